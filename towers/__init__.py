@@ -1,0 +1,35 @@
+"""Exact, fast and visible multi-GPU training for TensorFlow.
+
+The names in `__all__` are the public interface; every submodule is private. Each name is imported on
+first use, so that `import towers` does not load TensorFlow.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "TowersError": "errors",
+    "Tower": "core.builder",
+    "average_gradients": "core.averaging",
+    "build_towers": "core.builder",
+    "current_tower": "core.context",
+    "pin_variables": "core.pinning",
+    "variable_device_fn": "core.pinning",
+    "configure_devices": "devices.configure",
+    "session_config": "devices.configure",
+    "load_slim": "compat.slim",
+    "tower_fn": "step.function",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'towers' has no attribute '{name}'")
+    value = globals()[name] = getattr(importlib.import_module(f"towers.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Workarounds for TensorFlow, Keras and slim, and every use of their private modules."""

@@ -1,0 +1,1 @@
+"""The tower builder, the variable device and the gradient averager."""

@@ -1,0 +1,1 @@
+"""Device names, the card inventory, virtual devices and kernel support."""

@@ -1,0 +1,18 @@
+"""The errors that a user can cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TowersError(Exception):
+    """Base of every error that a user can cause. The message names the mistake, its cause and the fix."""
+
+
+class RunFailedError(TowersError):
+    """The input was good, but the work could not be finished. Commands exit with status 1, not 2."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the nearest choice; empty when none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Where a graph's ops run: read, predict, explain, rewrite and report."""

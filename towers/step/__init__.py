@@ -1,0 +1,1 @@
+"""The compiled step: one trace, N towers."""
