@@ -1,0 +1,158 @@
+"""Chooses the towers' devices, and creates the logical ones."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from towers.compat.runtime import has_started, runtime_config
+from towers.devices.cards import take_inventory
+from towers.devices.diagnosis import cuda_numbering
+from towers.devices.local import explain_no_gpu, logical_devices, require_devices
+from towers.devices.request import Request
+from towers.errors import TowersError
+
+__all__ = ["configure_devices", "default_devices", "require_devices", "session_config"]
+
+# CUDA's context, cuDNN and cuBLAS take memory outside TensorFlow's allocator.
+_RESERVED_MB = 1024
+
+_configured: list[str] = []
+
+
+def configure_devices(
+    count: int | None = None,
+    *,
+    kind: str = "auto",
+    ids: Sequence[int] | None = None,
+    virtual: bool = False,
+    memory_limit_mb: float | None = None,
+    memory_growth: bool = True,
+) -> list[str]:
+    """Returns the names of `count` devices for the towers. Call it before TensorFlow runs its first op.
+
+    A later request is harmless if the devices that exist satisfy it, and raises `TowersError` if they do not.
+
+    Args:
+        count: How many. By default every GPU, or else every logical CPU.
+        kind: `gpu`, `cpu`, or `auto` for GPUs where there are any. `gpu` never falls back to the CPU.
+        ids: The cards to use, by their CUDA numbers. TensorFlow numbers the chosen ones again from 0.
+        virtual: Allows more towers than cards, by splitting cards.
+        memory_limit_mb: The memory of each GPU device. A split card's free memory is shared equally by default.
+        memory_growth: Takes GPU memory as it is needed. A device with a limit takes all of it at once.
+    """
+    request = Request(count, str(kind).lower(), ids, virtual, memory_limit_mb, memory_growth)
+    on_gpus = request.kind == "gpu" or ids is not None or (request.kind == "auto" and logical_devices("GPU"))
+    _configured[:] = _gpus(request) if on_gpus else _cpus(request)
+    return list(_configured)
+
+
+def default_devices() -> list[str]:
+    """The devices last configured, else every GPU of this process, else every CPU."""
+    return list(_configured or logical_devices("GPU") or logical_devices("CPU"))
+
+
+def session_config(base: tf.compat.v1.ConfigProto | None = None) -> tf.compat.v1.ConfigProto:
+    """A copy of `base` with this process's devices. A `Session` given any other config does not have them."""
+    config, runtime = tf.compat.v1.ConfigProto(), runtime_config()
+    if base is not None and not isinstance(base, tf.compat.v1.ConfigProto):
+        raise TowersError(f"session_config takes a tf.compat.v1.ConfigProto, not a {type(base).__name__}.")
+    if base is not None:
+        config.CopyFrom(base)
+    listed, visible = config.gpu_options.visible_device_list, runtime.gpu_options.visible_device_list
+    if listed and listed.replace(" ", "") != visible:
+        raise TowersError(
+            f"The config's visible_device_list is {listed!r}, but this process uses the cards {visible!r}, and all "
+            "its sessions must agree. Choose cards with towers.configure_devices(ids=...), and devices by name."
+        )
+    config.device_count.update(runtime.device_count)
+    config.gpu_options.experimental.ClearField("virtual_devices")
+    config.gpu_options.MergeFrom(runtime.gpu_options)
+    config.pluggable_device_options.MergeFrom(runtime.pluggable_device_options)
+    return config
+
+
+def _is_settled(kind: str) -> bool:
+    """Whether the devices were already decided: by the runtime's start, an earlier call, or `tf.config`."""
+    split = any(tf.config.get_logical_device_configuration(device) for device in tf.config.get_visible_devices(kind))
+    return has_started() or bool(_configured) or split
+
+
+def _cpus(request: Request) -> list[str]:
+    if not _is_settled("CPU"):
+        tf.config.set_visible_devices([], "GPU")  # Or every op without a device would still run there.
+        if request.count:
+            logical = [tf.config.LogicalDeviceConfiguration()] * request.count
+            tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+    names = list(logical_devices("CPU"))
+    if (request.count or 1) > len(names):
+        raise _too_late(f"{request.count} logical CPUs", f"it has {len(names)}")
+    return names[: request.count]
+
+
+def _gpus(request: Request) -> list[str]:
+    cards = tf.config.list_physical_devices("GPU")
+    if not logical_devices("GPU"):
+        raise TowersError(f"A GPU was asked for, but TensorFlow has none.{cuda_numbering()} {explain_no_gpu()}")
+    if missing := [index for index in request.ids or () if index >= len(cards)]:
+        present = ", ".join(map(str, range(len(cards))))
+        raise TowersError(f"There is no card {missing[0]}: ids takes CUDA's numbers, {present}.{cuda_numbering()}")
+    if not _is_settled("GPU"):
+        _create_gpus(request, cards)
+    return _existing_gpus(request, cards)
+
+
+def _create_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> None:
+    shares = request.towers_per_card([cards.index(card) for card in tf.config.get_visible_devices("GPU")])
+    limited = request.memory_limit_mb is not None or max(shares.values()) > 1
+    limits = _memory_limits(shares, request.memory_limit_mb) if limited else {}
+    tf.config.set_visible_devices([cards[index] for index in shares], "GPU")
+    for index, count in shares.items():
+        if limited:
+            logical = [tf.config.LogicalDeviceConfiguration(limits[index])] * count
+            tf.config.set_logical_device_configuration(cards[index], logical)
+        else:
+            tf.config.experimental.set_memory_growth(cards[index], request.memory_growth)
+
+
+def _memory_limits(shares: dict[int, int], wanted: float | None) -> dict[int, float]:
+    """The megabytes of one device on each card."""
+    free = {card.cuda: card.free_mb for card in take_inventory().cards if card.free_mb is not None}
+    limits = {}
+    for index, count in shares.items():
+        if wanted is None and index not in free:
+            raise TowersError(f"Card {index} does not report its memory, so it cannot be shared. Set memory_limit_mb.")
+        limits[index] = wanted or (free[index] - _RESERVED_MB) // count
+        if index in free and not 0 < limits[index] * count <= free[index]:
+            size = f" of {wanted:g} MB" if wanted else ""
+            raise TowersError(
+                f"Card {index} has {free[index]} MB free, too little for {count} devices{size}. "
+                "Lower memory_limit_mb or count, or stop the programs that nvidia-smi lists on it."
+            )
+    return limits
+
+
+def _existing_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> list[str]:
+    """The devices that satisfy the request, card by card in the order of `ids`."""
+    card_of = {name: cards.index(card) for name, card in logical_devices("GPU").items()}
+    names = []
+    for index in request.ids or dict.fromkeys(card_of.values()):
+        if index not in card_of.values():
+            raise _too_late(f"card {index}", "that card is hidden")
+        limits = {part.memory_limit for part in tf.config.get_logical_device_configuration(cards[index]) or ()}
+        if request.memory_limit_mb is not None and limits != {request.memory_limit_mb}:
+            raise _too_late(f"a limit of {request.memory_limit_mb:g} MB", f"card {index} has another, or none")
+        if not limits and tf.config.experimental.get_memory_growth(cards[index]) == (not request.memory_growth):
+            raise _too_late(f"memory_growth={request.memory_growth}", "it has the opposite")
+        names += [name for name in card_of if card_of[name] == index]
+    if (request.count or 1) > len(names):
+        request.towers_per_card(range(len(cards)))  # Raises the better error if no restart would help.
+        raise _too_late(f"{request.count} GPUs", f"it has {len(names)}")
+    return names[: request.count]
+
+
+def _too_late(wanted: str, found: str) -> TowersError:
+    cause = "TensorFlow has already started" if has_started() else "the devices have already been configured"
+    return TowersError(
+        f"Cannot give this process {wanted}: {cause}, and {found}. Call towers.configure_devices once, before "
+        "any tensor, variable or model is made. In a notebook, restart the kernel first."
+    )
