@@ -1,0 +1,121 @@
+"""What TensorFlow and Keras do not tell about their variables."""
+
+import contextlib
+import contextvars
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
+
+from towers.compat.patching import wrapped
+
+_device_is_chosen = contextvars.ContextVar("device_is_chosen", default=False)
+
+
+def device_is_chosen() -> bool:
+    """Whether the variable now being made has a device that no pin may change."""
+    return _device_is_chosen.get()
+
+
+@contextlib.contextmanager
+def keeping_device(scope: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """Enters a device scope that holds for the variables made inside it, whatever pin is around it."""
+    token = _device_is_chosen.set(True)
+    try:
+        with scope:
+            yield
+    finally:
+        _device_is_chosen.reset(token)
+
+
+def slots_keep_their_device() -> contextlib.AbstractContextManager[None]:
+    """Marks optimizer slots as placed. Their colocation is invisible to a variable creator."""
+    return wrapped(
+        tf.distribute.get_strategy().extended,
+        "colocate_vars_with",
+        lambda colocate, variable: keeping_device(colocate(variable)),
+    )
+
+
+def is_colocating() -> bool:
+    """Whether new graph ops take their device from another op."""
+    return bool(tf.compat.v1.get_default_graph()._colocation_stack)
+
+
+def backend_variable(variable: Any) -> tf.Variable:
+    """The `tf.Variable` behind a Keras variable, or the variable itself."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def owners(handles: Iterable[tf.Tensor]) -> dict[int, Any]:
+    """The variable of each handle, by the handle's `id`: the Keras variable where there is one.
+
+    Nothing links a handle to its variable, nor that to the Keras variable which alone knows whether it is
+    trainable and what constrains it. So this looks through the live objects, which takes about 0.1 s.
+    """
+    wanted = {id(handle) for handle in handles}
+    if not wanted:
+        return {}
+    objects = gc.get_objects()
+    kinds = {
+        kind
+        for kind in set(map(type, objects))
+        if {keras.Variable, resource_variable_ops.BaseResourceVariable} & set(type.mro(kind))
+        and kind is not resource_variable_ops._UnreadVariable
+    }
+    found: dict[int, Any] = {}
+    for variable in (item for item in objects if type(item) in kinds):
+        is_keras = isinstance(variable, keras.Variable)
+        key = id(getattr(getattr(variable, "_value", None) if is_keras else variable, "_handle", None))
+        if key in wanted and (is_keras or key not in found):
+            found[key] = variable
+    return found
+
+
+def name_of(variable: Any) -> str:
+    """The name by which a user knows a variable."""
+    return variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0")
+
+
+def is_random_state(variable: Any) -> bool:
+    """Whether this is the state of a Keras `SeedGenerator` or of a `tf.random.Generator`."""
+    last_part = backend_variable(variable).name.rpartition("/")[2]
+    return tf.as_dtype(variable.dtype).is_integer and last_part.startswith(("seed_generator_state", "StateVar"))
+
+
+@contextlib.contextmanager
+def statistics_written_only_if(condition: tf.Tensor) -> Iterator[None]:
+    """Inside the block, a write to a non-trainable float variable changes nothing unless `condition` holds."""
+
+    def guard(unchanged: Any) -> Any:
+        def write(original: Any, variable: tf.Variable, value: Any, *args: Any, **kwargs: Any) -> Any:
+            if variable.dtype.is_floating and not variable.trainable:
+                value = tf.convert_to_tensor(value, variable.dtype)
+                value = tf.where(condition, value, unchanged(variable))
+            return original(variable, value, *args, **kwargs)
+
+        return write
+
+    base = resource_variable_ops.BaseResourceVariable
+    with (
+        wrapped(base, "assign", guard(tf.convert_to_tensor)),
+        wrapped(base, "assign_add", guard(lambda variable: tf.zeros([], variable.dtype))),
+        wrapped(base, "assign_sub", guard(lambda variable: tf.zeros([], variable.dtype))),
+    ):
+        yield
+
+
+def keras_updates(operations: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """The writes to Keras layers' state among graph ops. In a `tf.Graph` nothing else would run them."""
+    writes = [op for op in operations if op.type in ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")]
+    variables = owners(op.inputs[0] for op in writes)
+    return [
+        op
+        for op in writes
+        if isinstance(variable := variables.get(id(op.inputs[0])), keras.Variable)
+        and not variable.trainable
+        and op is not backend_variable(variable).initializer
+    ]

@@ -1,0 +1,85 @@
+"""The one rule by which a batch is split."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.errors import TowersError
+
+Count = int | tf.Tensor
+"""A number of rows: an int where it is known while tracing, else an int32 scalar."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The rows from `offset` to `offset + size`."""
+
+    offset: Count
+    size: Count
+
+    def part(self, index: Count, count: int) -> "Span":
+        """Part `index` of `count`. The first `size % count` parts get one extra row."""
+        base, extra = self.size // count, self.size % count
+        minimum = min if isinstance(extra, int) and isinstance(index, int) else tf.minimum
+        start, stop = (at * base + minimum(at, extra) for at in (index, index + 1))
+        return Span(self.offset + start, stop - start)
+
+    def parts(self, count: int) -> list["Span"]:
+        return [self.part(index, count) for index in range(count)]
+
+    def take(self, tensor: tf.Tensor) -> tf.Tensor:
+        """These rows of `tensor`, with a static shape where the size is static."""
+        rows = tensor[self.offset : self.offset + self.size]
+        rows.set_shape([self.size if isinstance(self.size, int) else None, *tensor.shape[1:]])
+        return rows
+
+
+def as_leaf(value: Any) -> Any:
+    """An input leaf with arrays made tensors. Python values are left as they are."""
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        raise TowersError(
+            f"Cannot split a {type(value).__name__} over towers. "
+            "Pad it to a dense tensor, and pass its mask or its lengths beside it."
+        )
+    return tf.convert_to_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def has_rows(leaf: Any) -> bool:
+    """Whether a leaf is split. Every other leaf goes whole to each tower."""
+    if not isinstance(leaf, tf.Tensor):
+        return False
+    if leaf.shape.rank is None:
+        raise TowersError(f"Cannot split '{leaf.name}': its rank is unknown. Give it a shape, such as [None, 28, 28].")
+    return leaf.shape.rank > 0
+
+
+def static_batch_size(tensors: Sequence[tf.Tensor]) -> int | None:
+    """The length that the tensors to split agree on, where their shapes say it."""
+    if not tensors:
+        raise TowersError(
+            "There is nothing to split over the towers: no positional input is a tensor or an array of rank 1 "
+            "or more. Pass the batch positionally, and turn Python lists into arrays."
+        )
+    lengths = {tensor.shape[0] for tensor in tensors} - {None}
+    if len(lengths) > 1:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        raise TowersError(
+            f"The inputs differ in length on axis 0, where they are split: their shapes are {shapes}. "
+            "Give each the same number of examples, and keep whatever is not per example out of the batch."
+        )
+    return lengths.pop() if lengths else None
+
+
+def whole_batch(tensors: Sequence[tf.Tensor]) -> Span:
+    """All rows of the tensors to split. Lengths that are unknown now are compared when the graph runs."""
+    static = static_batch_size(tensors)
+    if static is not None and all(tensor.shape[0] == static for tensor in tensors):
+        return Span(0, static)
+    lengths = tf.stack([tf.shape(tensor)[0] for tensor in tensors])
+    same = tf.reduce_all(tf.equal(lengths, lengths[0]))
+    check = tf.raw_ops.Assert(condition=same, data=["The inputs differ in length on axis 0:", lengths], summarize=-1)
+    with tf.control_dependencies([check]):
+        return Span(0, tf.identity(lengths[0]))

@@ -1,0 +1,56 @@
+"""The options of a step: `tower_fn`'s keywords, and the config's `step` section. Needs no TensorFlow."""
+
+from typing import Any, Literal
+
+import pydantic
+
+from towers.devices.names import parse_device
+from towers.errors import TowersError, did_you_mean
+
+MAX_MICRO_BATCHES = 65_536
+
+
+class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
+    variable_mode: Literal["central", "replicated", "auto"] = "central"
+    variable_device: str | list[str] = "/cpu:0"
+    xla: bool | Literal["auto"] = "auto"
+    batch_norm: Literal["local", "sync"] = "local"
+    micro_batches: int = pydantic.Field(1, ge=1, le=MAX_MICRO_BATCHES)
+    global_clip_norm: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
+
+    @pydantic.field_validator("variable_device", mode="before")
+    @classmethod
+    def _device_names(cls, value: Any) -> str | list[str]:
+        def name(device: Any) -> str:
+            try:
+                parsed = parse_device(device)
+            except TowersError as error:
+                raise ValueError(str(error)) from None
+            return device if isinstance(device, str) else str(parsed)
+
+        if not value:
+            raise ValueError("Name at least one device, such as /cpu:0.")
+        return [name(device) for device in value] if isinstance(value, list | tuple) else name(value)
+
+    @pydantic.model_validator(mode="after")
+    def _whole_batch_for_sync(self) -> "StepOptions":
+        if self.batch_norm == "sync" and self.micro_batches > 1:
+            raise ValueError(
+                "batch_norm: sync needs the whole batch at once, but micro_batches runs it part by part. "
+                "Use batch_norm: local, or micro_batches: 1."
+            )
+        return self
+
+
+def parse_options(options: dict[str, Any]) -> StepOptions:
+    """`tower_fn`'s keywords, checked."""
+    for key in options.keys() - StepOptions.model_fields.keys():
+        known = ["devices", "seed", *StepOptions.model_fields]
+        raise TowersError(f"There is no option '{key}'.{did_you_mean(key, known)} The options are {', '.join(known)}.")
+    try:
+        return StepOptions(**options)
+    except pydantic.ValidationError as error:
+        where = error.errors()[0]["loc"][:1]
+        reasons = [item["msg"].removeprefix("Value error, ") for item in error.errors() if item["loc"][:1] == where]
+        prefix = f"{where[0]}={options[str(where[0])]!r} is not valid: " if where else ""
+        raise TowersError(prefix + ", or ".join(reasons)) from None
