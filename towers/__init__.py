@@ -17,8 +17,16 @@ _HOMES = {
     "variable_device_fn": "core.pinning",
     "configure_devices": "devices.configure",
     "session_config": "devices.configure",
+    "list_devices": "devices.listing",
+    "strict_device": "devices.tracing",
+    "trace_placement": "devices.tracing",
+    "load_on": "placement.loading",
+    "place": "placement.rewrite",
+    "replicate": "placement.replication",
     "load_slim": "compat.slim",
     "tower_fn": "step.function",
+    "run": "training.running",
+    "warm_start": "training.warm_starting",
 }
 
 __all__ = sorted(_HOMES)

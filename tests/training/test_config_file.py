@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import pytest
+
+from towers import TowersError
+from towers.training.config_file import BUNDLED, load_config, to_yaml
+
+BASE = "model: {name: mlp}\ndata: {name: digits}\n"
+CLEAN = BASE + "optimizer:\n  name: adam\n  learning_rate: 0.001\ntrain:\n  batch_size: 1000\n"
+
+
+def load(folder, text, *overrides, encoding="utf-8"):
+    (folder / "job.yaml").write_bytes(text.encode(encoding))
+    return load_config(folder / "job.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("0.001", "'1E-3'"),
+        CLEAN.replace("1000", "1_000"),
+        CLEAN.replace("1000", "1e3"),
+        CLEAN.replace("adam", "Adam").replace("mlp", "MLP").replace("digits", "Digits"),
+        CLEAN + "step:\nloss:\ninit: {}\nmetrics:\noutput_dir:\n",
+        "---\n# Größe\n" + CLEAN + "  ema:\n...\n",
+    ],
+)
+def test_a_config_as_people_type_it_equals_a_clean_one(tmp_path, text):
+    assert load(tmp_path, text) == load(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "trian: {}", "unknown key 'trian'. Did you mean 'train'"),
+        (BASE + "train: {batchsize: 3}", "unknown key 'train.batchsize'. Did you mean 'batch_size'"),
+        (BASE + "train: {learning_rate: 3}", "Did you mean 'optimizer.learning_rate'"),
+        (BASE + "step: {xal: true}", "unknown key 'step.xal'. Did you mean 'xla'"),
+        (BASE + "train: {seed: 1}\ntrain: {seed: 2}", "line 4: the key 'train' is repeated"),
+        (BASE + "train:\n  seed: 1\n  seed: 1", "line 5: the key 'seed' is repeated"),
+        (BASE + "train:\n\tseed: 1", "line 4: this is not YAML"),
+        (BASE + "train: {batch_size: 0}", "train.batch_size is 0, but it should be greater than 0"),
+        (BASE + "train: {batch_size: true}", "train.batch_size is True, but it should be a number"),
+        (BASE + "optimizer:\n  learning_rate: 0,001", "optimizer.learning_rate is '0,001'"),
+        (BASE + "optimizer: adam", "optimizer is 'adam', but it is a section, with the keys name"),
+        (BASE + "train: {epochs: 1, steps: 2}", "exactly one of epochs, steps"),
+        (BASE + "train: {timeout_s: 5}", "timeout_s is for clusters"),
+        (BASE + "step: {xla: maybe}", "step.xla is 'maybe'.*'auto'"),
+        (BASE + "step: {variable_device: gpu0}", "step.variable_device.*not a device name"),
+        (BASE + "init: {exclude: [a]}", "exclude needs a checkpoint"),
+        (BASE + "seed: !!python/object/apply:os.getcwd []", "not YAML"),
+        ("model: {name: mlp}", "'data' is missing"),
+        ("model: {name: mlp}\ndata: {format: npz}", "needs train: PATH"),
+        ("", "holds no settings"),
+        (BASE + "a: &a [*a]", "past a config's limits"),
+        (BASE + "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28)), "limits"),
+        (BASE + "a: " + "[" * 5000, "levels deep"),
+        (BASE + "#" * 300_000, "larger than 256 KB"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
+    with pytest.raises(TowersError, match=rf"job\.yaml.*{message}"):
+        load(tmp_path, text)
+
+
+def test_another_encoding_and_a_missing_file_are_named(tmp_path):
+    with pytest.raises(TowersError, match="Save it as UTF-8"):
+        load(tmp_path, BASE, encoding="utf-16")
+    with pytest.raises(TowersError, match="Did you mean 'digits'"):
+        load_config("digit")
+
+
+def test_paths_are_relative_to_where_they_were_written(tmp_path):
+    folder = tmp_path / "mes données"
+    folder.mkdir()
+    text = "model: {factory: 'net.py:make'}\ndata: {format: npz, train: é 1.npz}\nloss: {factory: 'a.b:c'}"
+    config = load(folder, text, "data.eval=other #2.npz")
+    assert (config.model.factory, config.loss.factory) == (f"{folder}/net.py:make", "a.b:c")
+    assert (config.data.train, config.data.eval) == (f"{folder}/é 1.npz", f"{Path.cwd()}/other #2.npz")
+    assert config.output_dir == f"{Path.cwd()}/runs/job"
+
+
+def test_an_override_replaces_its_rival():
+    config = load_config("digits", ["train.steps=7", "model.factory=a.b:c", "train.trainable=[x, y]"])
+    assert (config.train.steps, config.train.epochs, config.model.name) == (7, None, None)
+    assert config.train.trainable == ["x", "y"]
+    for override in ("train.steps", "output_dir.x=1"):
+        with pytest.raises(TowersError, match=f"--set {override}"):
+            load_config("digits", [override])
+
+
+def test_the_variable_mode_is_auto_unless_a_device_is_named():
+    assert load_config("digits", ["step.xla=false"]).step.variable_mode == "auto"
+    assert load_config("digits", ["step.variable_device=/gpu:0"]).step.variable_mode == "central"
+
+
+@pytest.mark.parametrize("file", sorted(BUNDLED.glob("*.yaml")), ids=lambda file: file.stem)
+def test_a_config_as_used_reads_back_the_same(tmp_path, file):
+    config = load_config(file.stem)
+    assert load(tmp_path, to_yaml(config)) == config

@@ -1,0 +1,47 @@
+"""What the commands that take a config share."""
+
+import contextlib
+import json
+import os
+import sys
+from typing import Any
+
+from absl import flags
+
+from towers.errors import TowersError
+from towers.training.config import Config
+from towers.training.config_file import load_config
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("config", None, "A YAML file, or a bundled config: digits, fashion_mnist.", flag_values=values)
+    flags.DEFINE_multi_string(
+        "set", [], "Changes a setting, as in train.epochs=10. May be repeated.", flag_values=values
+    )
+
+
+def read_config(values: flags.FlagValues) -> Config:
+    """Call it before TensorFlow is imported, which is when oneDNN is chosen."""
+    if not values.config:
+        raise TowersError("--config is missing. Give a YAML file, or try --config digits.")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    return load_config(values.config, values["set"].value)
+
+
+def perform(name: str, values: flags.FlagValues) -> tuple[Config, dict[str, Any]]:
+    """Runs a function of `towers.training.commands`, and prints its result if --json asks for it."""
+    config = read_config(values)
+    with contextlib.redirect_stdout(sys.stderr if values.json else sys.stdout):  # A factory may print.
+        from towers.training import commands
+
+        result = getattr(commands, name)(config)
+    if values.json:
+        print(json.dumps(result, indent=2))
+    return config, result
+
+
+def print_scores(summary: dict[str, Any]) -> None:
+    from towers.training.display import describe_scores
+
+    scores = describe_scores(summary["eval"]) if summary["eval"] else "no evaluation data"
+    print(f"Step {summary['step']}: {scores}.")

@@ -1,0 +1,109 @@
+"""Opens the data that a config's `data` section names."""
+
+import dataclasses
+from pathlib import Path
+
+import keras
+
+from towers.data import arrays
+from towers.data.image_folder import read_image_folder
+from towers.data.images import Augmentation, Pixels, Preparation
+from towers.data.options import DataOptions
+from towers.data.splits import TableSplit
+from towers.data.stream import StreamSplit
+from towers.data.table import Table
+from towers.data.tfrecord import read_tfrecord
+from towers.errors import TowersError, did_you_mean
+from towers.settings import call_with, load_function
+
+Split = TableSplit | StreamSplit
+
+_BUNDLED = {"digits": arrays.digits, "synthetic": arrays.synthetic}
+_READERS = {
+    "npz": arrays.read_npz,
+    "idx": arrays.read_idx,
+    "image_folder": read_image_folder,
+    "tfrecord": read_tfrecord,
+}
+_AUGMENTATIONS = [field.name for field in dataclasses.fields(Augmentation)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    train: Split
+    eval: Split | None
+    class_names: tuple[str, ...] = ()
+
+
+def open_data(options: DataOptions, pixels: Pixels, batch_size: int, seed: int) -> Data:
+    keras.utils.set_random_seed(seed)
+    preprocess = load_function("data.preprocess", options.preprocess) if options.preprocess else None
+    prepare = Preparation(False, options.image_size, pixels, Augmentation(), preprocess)
+    if options.factory:
+        factory = load_function("data.factory", options.factory)
+
+        def stream(split: str) -> StreamSplit | None:
+            dataset = call_with("data", factory, split, args=options.args)
+            origin = f"data.factory's '{split}' data"
+            if dataset is None and split == "eval":
+                return None
+            return StreamSplit(origin, dataset, prepare, split == "train", batch_size, seed, options.batched)
+
+        return Data(stream("train"), stream("eval"))  # type: ignore[arg-type]
+
+    augmentation = {key: value for key, value in options.args.items() if key in _AUGMENTATIONS}
+    prepare = dataclasses.replace(prepare, augmentation=call_with("data", Augmentation, args=augmentation))
+    train, held_out = _tables(options, {key: options.args[key] for key in options.args if key not in augmentation})
+    if train.encoded:
+        prepare = dataclasses.replace(
+            prepare, encoded=True, size=options.image_size or (None if preprocess else pixels.size)
+        )
+    data = Data(
+        TableSplit(train, prepare, True, batch_size, seed),
+        TableSplit(held_out, prepare, False, batch_size, seed) if held_out else None,
+        train.class_names,
+    )
+    if data.eval and not preprocess and data.eval.spec != data.train.spec:
+        kinds = [
+            " and ".join(f"{leaf.dtype.name} {leaf.shape[1:]}" for leaf in split.spec)
+            for split in (data.train, data.eval)
+        ]
+        raise TowersError(
+            f"The inputs and labels of {train.origin} are {kinds[0]}, but those of {data.eval.origin} are "
+            f"{kinds[1]}. Store both the same way."
+        )
+    return data
+
+
+def _tables(options: DataOptions, args: dict[str, object]) -> tuple[Table, Table | None]:
+    if args and options.name != "synthetic":
+        key = next(iter(args))
+        raise TowersError(
+            f"data.args has an unknown key '{key}'.{did_you_mean(key, _AUGMENTATIONS)} It takes {', '.join(_AUGMENTATIONS)}."
+        )
+    if options.name:
+        train, held_out = (call_with("data", _BUNDLED[options.name], split, args=args) for split in ("train", "eval"))
+        return train, held_out
+    for key, path in (("train", options.train), ("eval", options.eval)):
+        if path and options.format != "tfrecord" and not Path(path).exists():
+            raise TowersError(
+                f"data.{key}: there is no {path}. Correct it in the config, or with --set data.{key}=PATH."
+            )
+    read = _READERS[str(options.format)]
+    train, held_out = read(str(options.train)), read(options.eval) if options.eval else None
+    if held_out and held_out.class_names and train.class_names:
+        _require_same_classes(train, held_out)
+    return train, held_out
+
+
+def _require_same_classes(train: Table, held_out: Table) -> None:
+    if train.class_names != held_out.class_names:
+        differences = [
+            f"only {one.origin} has {', '.join(extra)}"
+            for one, other in ((train, held_out), (held_out, train))
+            if (extra := sorted(set(one.class_names) - set(other.class_names)))
+        ]
+        raise TowersError(
+            f"Training and evaluation have different classes: {'; '.join(differences) or 'their order differs'}. "
+            "Give both the same ones."
+        )

@@ -1,0 +1,172 @@
+"""The training or the evaluation examples, as blocks of consecutive batches.
+
+A block holds many small batches, so that the cost of fetching it is shared by many steps. What a batch holds
+depends only on the seed and on its position, never on the block that it came in.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.data.images import Preparation
+from towers.data.table import Table
+from towers.errors import TowersError
+
+_BLOCK_BYTES, _BLOCK_BATCHES, _BLOCKS_AHEAD = 8 << 20, 64, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """How far training has read: whole epochs, then examples (batches, where a factory makes them)."""
+
+    epoch: int = 0
+    offset: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """`rows` is `(inputs, labels)` or `(inputs, labels, weights)`, with `size` examples from `start` on."""
+
+    start: Position
+    rows: tuple[Any, ...]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return tf.nest.flatten(self.rows)[0].shape[0]
+
+    def batches(self, size: int) -> Iterator[tuple[Any, ...]]:
+        leaves = tf.nest.flatten(self.rows)
+        for row in range(0, self.size, size or 1):
+            yield tf.nest.pack_sequence_as(self.rows, [leaf[row : row + size] for leaf in leaves])
+
+
+def block_rows(spec: Any, batch_size: int) -> int:
+    """How many examples go in a block, given the spec of a batch."""
+    leaves = tf.nest.flatten(spec)
+    if any(leaf.dtype == tf.string or not leaf.shape[1:].is_fully_defined() for leaf in leaves):
+        return batch_size
+    batch_bytes = batch_size * sum(leaf.shape[1:].num_elements() * leaf.dtype.size for leaf in leaves)
+    return batch_size * max(1, min(_BLOCK_BYTES // batch_bytes, _BLOCK_BATCHES))
+
+
+def epoch_seed(seed: int, epoch: Any, purpose: int) -> tf.Tensor:
+    return tf.stack([tf.constant(4 * seed + purpose, tf.int64), tf.cast(epoch, tf.int64)])
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSplit:
+    """A table, shuffled anew in each epoch when it is for training."""
+
+    table: Table
+    prepare: Preparation
+    training: bool
+    batch_size: int
+    seed: int
+    batched = False
+
+    @property
+    def origin(self) -> str:
+        return self.table.origin
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.table.labels
+
+    @property
+    def spec(self) -> Any:
+        return tf.nest.map_structure(tf.TensorSpec.from_tensor, self.load.structured_outputs)
+
+    @property
+    def stored_spec(self) -> tf.TensorSpec:
+        stored = self.table.read(tf.zeros([1], tf.int64))
+        return tf.TensorSpec([None, *stored.shape[1:]], stored.dtype)
+
+    @functools.cached_property
+    def load(self) -> Any:
+        """`load(rows, keys)` reads and prepares any of the examples, and only those."""
+        with tf.device("/cpu:0"):
+            labels = tf.constant(self.table.labels)
+
+        def load(rows: tf.Tensor, keys: tf.Tensor) -> tuple[Any, tf.Tensor]:
+            with tf.device("/cpu:0"):
+                return self.prepare(self.table.read(rows), keys, self.training), tf.gather(labels, rows)
+
+        vector = tf.TensorSpec([None], tf.int64)
+        return tf.function(load, autograph=False).get_concrete_function(vector, vector)
+
+    def batches_per_epoch(self) -> int:
+        return math.ceil(len(self.table) / self.batch_size)
+
+    def sample(self) -> Block:
+        return Block(Position(), self._load_or_blame(*(part[: self.batch_size] for part in self.order(0))))
+
+    def order(self, epoch: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """An epoch's rows in the order of use, and a random key for each."""
+        count = len(self.table)
+        with tf.device("/cpu:0"):
+            keys, ranks = (
+                tf.random.stateless_uniform([count], epoch_seed(self.seed, epoch, purpose), 0, 2**62, tf.int64)
+                for purpose in (0, 1)
+            )
+            return tf.cast(tf.argsort(ranks) if self.training else tf.range(count), tf.int64), keys
+
+    def blocks(self, start: Position) -> Iterator[Block]:
+        """Endless for training; every example once for evaluation."""
+        count = len(self.table)
+        length = self.batch_size if self.table.encoded else block_rows(self.spec, self.batch_size)
+        with tf.device("/cpu:0"):
+            iterator = iter(self._dataset(start, length))
+        for epoch in itertools.count(start.epoch) if self.training else [start.epoch]:
+            for offset in range(start.offset if epoch == start.epoch else 0, count, length):
+                try:
+                    rows = next(iterator)
+                except tf.errors.OpError:
+                    rows = self._load_or_blame(*(part[offset : offset + length] for part in self.order(epoch)))
+                yield Block(Position(epoch, offset), rows)
+
+    def _dataset(self, start: Position, length: int) -> tf.data.Dataset:
+        def cut(epoch: tf.Tensor) -> tf.data.Dataset:
+            rows, keys = self.order(epoch)
+            first = tf.where(epoch == start.epoch, tf.constant(start.offset, tf.int64), 0)
+            offsets = tf.data.Dataset.range(first, len(self.table), length)
+            return offsets.map(_plain(lambda offset: (rows[offset : offset + length], keys[offset : offset + length])))
+
+        epochs = tf.data.Dataset.range(start.epoch, 2**62 if self.training else start.epoch + 1)
+        blocks = epochs.flat_map(_plain(cut)).map(
+            _plain(lambda *chosen: self.load(*chosen)), num_parallel_calls=_BLOCKS_AHEAD
+        )
+        return without_autotune(blocks.prefetch(_BLOCKS_AHEAD))
+
+    def _load_or_blame(self, rows: tf.Tensor, keys: tf.Tensor) -> tuple[Any, ...]:
+        """TensorFlow's errors do not say which example failed, so a block that fails is halved until one is left."""
+        try:
+            return self.load(rows, keys)
+        except tf.errors.OpError as error:
+            if len(rows) == 1:
+                name = self.table.name_row(int(rows[0]))
+                raise TowersError(f"Cannot read {name}: {reason(error)}. Repair or remove it.") from None
+            for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+                self._load_or_blame(rows[half], keys[half])
+            raise TowersError(f"Cannot make a batch from {self.origin}: {reason(error)}.") from None
+
+
+_plain = tf.autograph.experimental.do_not_convert
+
+
+def without_autotune(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The autotuner would grow the buffers for as long as it finds memory."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def reason(error: tf.errors.OpError) -> str:
+    """The sentence of a TensorFlow error that says what went wrong, without its stack and node names."""
+    text = error.message.partition("\n\t [[")[0].strip()
+    return text.splitlines()[-1].rpartition("}} ")[2].partition(" [Op:")[0].rstrip(". ")

@@ -1,0 +1,143 @@
+"""A factory's `tf.data.Dataset`, which can only be read from its start."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.data.images import Preparation
+from towers.data.splits import Block, Position, block_rows, epoch_seed, reason
+from towers.errors import TowersError
+
+_SURVEY_EXAMPLES = 10_000
+_SURVEY_PASSES = 3  # The sample, the labels and the count.
+
+
+@dataclasses.dataclass
+class StreamSplit:
+    """The factory does its own shuffling. It is resumed by reading up to the position again."""
+
+    origin: str
+    dataset: tf.data.Dataset
+    prepare: Preparation
+    training: bool
+    batch_size: int
+    seed: int
+    batched: bool
+    passes: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dataset, tf.data.Dataset):
+            raise TowersError(f"{self.origin} is a {type(self.dataset).__name__}. Return a tf.data.Dataset.")
+        element = self.dataset.element_spec
+        if not isinstance(element, tuple) or len(element) not in (2, 3):
+            raise TowersError(f"{self.origin} yields {element}. Yield (inputs, labels) or (inputs, labels, weights).")
+        for leaf in tf.nest.flatten(element):
+            if not isinstance(leaf, tf.TensorSpec) or leaf.shape.rank is None or leaf.shape.rank < self.batched:
+                raise TowersError(
+                    f"{self.origin} yields {leaf}. Yield dense tensors of known rank (see tf.ensure_shape), "
+                    "with a batch axis if data.batched is set."
+                )
+        if not self.training and self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise TowersError(f"{self.origin} never ends, so it cannot be scored. Remove its repeat().")
+
+    @property
+    def stored_spec(self) -> Any:
+        return self._rows_spec[0]
+
+    @property
+    def _rows_spec(self) -> Any:
+        return tf.nest.map_structure(
+            lambda leaf: tf.TensorSpec([None, *leaf.shape[int(self.batched) :]], leaf.dtype), self.dataset.element_spec
+        )
+
+    @functools.cached_property
+    def spec(self) -> Any:
+        prepared = self._prepared.get_concrete_function(self._rows_spec, tf.TensorSpec([None], tf.int64))
+        return tf.nest.map_structure(tf.TensorSpec.from_tensor, prepared.structured_outputs)
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        """Those of the first examples."""
+        blocks = itertools.islice(
+            self._pass(Position(), self.batch_size), math.ceil(_SURVEY_EXAMPLES / self.batch_size)
+        )
+        return np.concatenate([counted_labels(block.rows) for block in blocks])
+
+    def batches_per_epoch(self) -> int:
+        count = int(self.dataset.cardinality())
+        if count == tf.data.INFINITE_CARDINALITY:
+            raise TowersError(
+                f"{self.origin} never ends, so it has no epochs. Set train.steps, or remove its repeat()."
+            )
+        if count == tf.data.UNKNOWN_CARDINALITY:
+            return sum(1 for _ in self._pass(Position(), self.batch_size))
+        return count if self.batched else math.ceil(count / self.batch_size)
+
+    def sample(self) -> Block:
+        return self._first
+
+    def blocks(self, start: Position) -> Iterator[Block]:
+        length = block_rows(self.spec, self.batch_size)
+        if not self.training:
+            yield from self._pass(start, length)
+            return
+        # Dataset.shuffle draws a new order for each iterator, so epoch E is always given the same iterator in line.
+        while self.passes < _SURVEY_PASSES + start.epoch:
+            self._iterator(self.dataset)
+        for epoch in itertools.count(start.epoch):
+            yield from self._pass(Position(epoch, start.offset if epoch == start.epoch else 0), length)
+
+    @functools.cached_property
+    def _first(self) -> Block:
+        return next(self._pass(Position(), self.batch_size))
+
+    @functools.cached_property
+    def _prepared(self) -> Any:
+        def prepared(rows: tuple[Any, ...], keys: tf.Tensor) -> tuple[Any, ...]:
+            with tf.device("/cpu:0"):
+                return self.prepare(rows[0], keys, self.training), *rows[1:]
+
+        return tf.function(prepared, autograph=False)
+
+    def _iterator(self, dataset: tf.data.Dataset) -> Iterator[Any]:
+        self.passes += 1
+        with tf.device("/cpu:0"):
+            return iter(dataset)
+
+    def _pass(self, start: Position, length: int) -> Iterator[Block]:
+        def prepare(number: tf.Tensor, rows: tuple[Any, ...]) -> tuple[Any, ...]:
+            places = tf.range(tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0])
+            places += (start.offset + number) * 2**20 if self.batched else start.offset + number * length
+            keys = tf.fingerprint(places[:, None] + base)
+            return self._prepared(rows, tf.bitcast(keys, tf.int64) % 2**62)
+
+        base = tf.random.stateless_uniform([], epoch_seed(self.seed, start.epoch, 0), 0, 2**62, tf.int64)
+        dataset = self.dataset.skip(start.offset)
+        dataset = (dataset if self.batched else dataset.batch(length)).enumerate()
+        dataset = dataset.map(tf.autograph.experimental.do_not_convert(prepare), num_parallel_calls=2).prefetch(2)
+        offset = start.offset
+        try:
+            for rows in self._iterator(dataset):
+                block = Block(Position(start.epoch, offset), rows)
+                if len(lengths := {leaf.shape[0] for leaf in tf.nest.flatten(rows)}) > 1:
+                    raise TowersError(f"{self.origin} has a batch whose parts differ in length: {sorted(lengths)}.")
+                offset += 1 if self.batched else block.size
+                yield block
+        except tf.errors.OpError as error:
+            raise TowersError(f"Cannot read {self.origin}, at or after element {offset}: {reason(error)}.") from None
+        if not offset:
+            raise TowersError(f"{self.origin} has no examples.")
+
+
+def counted_labels(rows: tuple[Any, ...]) -> np.ndarray:
+    """A batch's labels in a flat array, less the padding: those of weight zero."""
+    labels = np.asarray(rows[1])
+    if len(rows) == 3 and np.shape(rows[2]) == labels.shape:
+        return labels[np.asarray(rows[2]) != 0]
+    return labels.ravel()

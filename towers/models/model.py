@@ -1,0 +1,119 @@
+"""One face for every kind of model: Keras, slim, `tf.Module` or a plain function."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from towers.compat.variable_store import VariableStore
+from towers.compat.variables import name_of, owners
+from towers.data.images import Pixels
+from towers.errors import TowersError
+from towers.models.bundled import BUNDLED
+from towers.models.options import ModelOptions
+from towers.models.slim_nets import SLIM_NETS, WithAuxiliary, slim_net
+from towers.settings import call_with, choose, describe, load_function
+
+_HALVES = (tf.float16, tf.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """One pass. Half-precision outputs are widened, so that the loss is computed in float32."""
+
+    outputs: Any
+    auxiliary: tf.Tensor | None
+    penalties: list[tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    source: Any
+    call: Callable[[Any, bool], Forward]
+    variables: dict[str, Any]
+    output_spec: Any
+    computes_in_half: bool
+
+    @property
+    def returns_probabilities(self) -> bool:
+        """Whether this is a Keras model that ends in a softmax or a sigmoid."""
+        last = self.source
+        while isinstance(last, keras.Model) and last.layers:
+            last = last.layers[-1]
+        squashes = getattr(last, "activation", None) in (keras.activations.softmax, keras.activations.sigmoid)
+        return squashes or isinstance(last, keras.layers.Softmax)
+
+
+def expected_pixels(options: ModelOptions) -> Pixels:
+    if options.name:
+        choose("model.name", options.name, BUNDLED | SLIM_NETS)
+    return SLIM_NETS[options.name].pixels if options.name in SLIM_NETS else Pixels()
+
+
+def build_model(options: ModelOptions, inputs: Any, count_classes: Callable[[], int]) -> Model:
+    """Makes the model and all its variables for batches like the spec `inputs`, without running it."""
+    source, store = _source(options, inputs, count_classes), VariableStore()
+
+    def call(inputs: Any, training: bool) -> Forward:
+        with store.scope():
+            result = source(inputs, training=training) if isinstance(source, keras.Layer) else source(inputs, training)
+            penalties = [*tf.compat.v1.losses.get_regularization_losses(), *getattr(source, "losses", ())]
+        outputs, auxiliary = (result.logits, result.auxiliary) if isinstance(result, WithAuxiliary) else (result, None)
+        return Forward(tf.nest.map_structure(_widened, outputs), auxiliary, [_widened(term) for term in penalties])
+
+    try:
+        traced = tf.function(lambda inputs: call(inputs, True).outputs).get_concrete_function(inputs)
+    except TowersError:
+        raise
+    except Exception as error:
+        shapes = tf.nest.map_structure(lambda leaf: f"{leaf.dtype.name} {leaf.shape}", inputs)
+        raise TowersError(
+            f"The model {options.name or options.factory} cannot be called on the data's inputs, {shapes}. "
+            f"Check model.args and data.image_size. {describe(error)}"
+        ) from error
+    used = owners(traced.captured_inputs)
+    variables = [*getattr(source, "variables", ()), *(used[id(h)] for h in traced.captured_inputs if id(h) in used)]
+    return Model(
+        source=source,
+        call=call,
+        variables=by_name(variables),
+        output_spec=tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs),
+        computes_in_half=any(tensor.dtype in _HALVES for op in traced.graph.get_operations() for tensor in op.outputs),
+    )
+
+
+def by_name(variables: Iterable[Any]) -> dict[str, Any]:
+    """Each variable once. The second of one name is `name#2`."""
+    named, seen = {}, collections.Counter[str]()
+    for variable in {id(variable): variable for variable in variables}.values():
+        name = name_of(variable)
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = variable
+    return named
+
+
+def _source(options: ModelOptions, inputs: Any, count_classes: Callable[[], int]) -> Any:
+    if options.factory:
+        source = call_with("model", load_function("model.factory", options.factory), args=options.args)
+        if not callable(source):
+            raise TowersError(
+                f"model.factory returned {source!r}. Return a Keras model, or a function of (inputs, training)."
+            )
+        return source
+    if tf.nest.is_nested(inputs) or not inputs.shape[1:].is_fully_defined():
+        raise TowersError(
+            f"{options.name} takes one tensor of a fixed shape, but the data's inputs are {inputs}. "
+            "Set data.image_size or the dataset's shapes, or give a model.factory."
+        )
+    args = options.args if "num_classes" in options.args else {"num_classes": count_classes(), **options.args}
+    if options.name in SLIM_NETS:
+        return slim_net(options.name, args)
+    return call_with("model", BUNDLED[str(options.name)], tuple(inputs.shape[1:]), args=args)
+
+
+def _widened(value: Any) -> tf.Tensor:
+    value = tf.convert_to_tensor(value)
+    return tf.cast(value, tf.float32) if value.dtype in _HALVES else value

@@ -1,0 +1,143 @@
+"""Name-based TensorFlow checkpoints that appear whole or not at all, and are checked when they are read."""
+
+import dataclasses
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.compat.variables import backend_variable
+from towers.data.splits import Position, reason
+from towers.errors import RunFailedError, TowersError
+from towers.training.files import FORMAT, flush, require_format, write_text
+from towers.training.prefixes import listed
+
+_STATE_KEY = "towers/state"
+_PARTS = (".data-00000-of-00001", ".index")
+_FILE = re.compile(r"ckpt-(\d+)\.(?:index|data-00000-of-00001)")
+_log = logging.getLogger("towers")
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What a run has besides its variables. `tuning` was measured for `tuned_for`: the devices and step options."""
+
+    step: int = 0
+    examples: int = 0
+    position: Position = dataclasses.field(default_factory=Position)
+    loss: float | None = None
+    failures: int = 0
+    class_names: tuple[str, ...] = ()
+    tuning: dict[str, Any] | None = None
+    tuned_for: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: State
+
+    def restore(self, variables: dict[str, Any]) -> None:
+        reader = tf.train.load_checkpoint(str(self.path))
+        shapes = reader.get_variable_to_shape_map()
+        if unlike := [name for name, variable in variables.items() if shapes.get(name) != list(variable.shape)]:
+            raise TowersError(
+                f"{self.path} is from another model's run: it lacks {listed(unlike, 4)}, or has another shape there. "
+                "Choose a new output_dir; init.checkpoint starts a new run from these weights."
+            )
+        for name, variable in variables.items():
+            backend_variable(variable).assign(reader.get_tensor(name))
+
+
+def save(folder: Path, variables: dict[str, Any], state: State, keep: int) -> None:
+    """Older checkpoints are removed only once the new one is on the disk."""
+    name, staging = f"ckpt-{state.step}", folder / ".partial"
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        with tf.device("/cpu:0"):
+            extra = {
+                _STATE_KEY: json.dumps({"format": FORMAT, **dataclasses.asdict(state)}),
+                "global_step": np.int64(state.step),
+            }
+            tensors = {**{key: backend_variable(variable) for key, variable in variables.items()}, **extra}
+            values = [tf.convert_to_tensor(value) for value in tensors.values()]
+            tf.raw_ops.SaveV2(
+                prefix=str(staging / name),
+                tensor_names=list(tensors),
+                shape_and_slices=[""] * len(values),
+                tensors=values,
+            )
+        for part in _PARTS:
+            flush(staging / f"{name}{part}")
+        for part in _PARTS:
+            (staging / f"{name}{part}").replace(folder / f"{name}{part}")
+        flush(folder)
+    except (OSError, tf.errors.OpError) as error:
+        cause = error.strerror if isinstance(error, OSError) else reason(error)
+        raise RunFailedError(
+            f"Cannot write {folder / name}: {cause}. Earlier checkpoints are whole: make room, and run again."
+        ) from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    steps = saved_steps(folder)
+    write_pointer(folder, steps[-keep:])
+    for step in steps[:-keep]:
+        for part in reversed(_PARTS):
+            (folder / f"ckpt-{step}{part}").unlink(missing_ok=True)
+
+
+def write_pointer(folder: Path, steps: list[int]) -> None:
+    """The file that `tf.train.latest_checkpoint` reads. It is only for other tools."""
+    lines = [
+        f'model_checkpoint_path: "ckpt-{steps[-1]}"',
+        *(f'all_model_checkpoint_paths: "ckpt-{step}"' for step in steps),
+    ]
+    write_text(folder / "checkpoint", "\n".join(lines) + "\n")
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted({int(match[1]) for file in folder.glob("ckpt-*") if (match := _FILE.fullmatch(file.name))})
+
+
+def newest(folder: Path, had_one: bool) -> Checkpoint | None:
+    """The newest checkpoint that is whole. None only for a run that has never finished writing one."""
+    damaged = []
+    for path in (folder / f"ckpt-{step}" for step in reversed(saved_steps(folder))):
+        if state := _read_whole(path):
+            if damaged:
+                _log.warning("%s is damaged or unfinished; using %s.", listed(damaged), path)
+            return Checkpoint(path, state)
+        damaged.append(path.name)
+    if had_one:
+        found = f"every one is damaged ({listed(damaged)})" if damaged else "they are gone"
+        raise TowersError(
+            f"This run had checkpoints in {folder}, but {found}. Put a copy back, or choose a new output_dir."
+        )
+    return None
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Renames the damaged checkpoints that a resume passed over, which would otherwise count as the newest."""
+    for later in (later for later in saved_steps(folder) if later > step):
+        for file in folder.glob(f"ckpt-{later}.*"):
+            file.replace(file.with_name(f"damaged-{file.name}"))
+    if steps := saved_steps(folder):
+        write_pointer(folder, steps)
+
+
+def _read_whole(path: Path) -> State | None:
+    try:
+        reader = tf.train.load_checkpoint(str(path))
+        for name in reader.get_variable_to_shape_map():
+            reader.get_tensor(name)  # Checks its CRC.
+        stored = json.loads(reader.get_tensor(_STATE_KEY))
+    except (tf.errors.OpError, ValueError, IndexError, RuntimeError):
+        return None
+    require_format(path, stored.pop("format"))
+    return State(**{**stored, "position": Position(**stored["position"]), "class_names": tuple(stored["class_names"])})

@@ -1,0 +1,132 @@
+"""The four things that can be done with a config: train, evaluate, export and verify."""
+
+import dataclasses
+from typing import Any
+
+from towers.errors import TowersError
+from towers.training import checkpoints
+from towers.training.checkpoints import Checkpoint, State
+from towers.training.config import Config
+from towers.training.display import say, show_layout
+from towers.training.evaluation import Evaluator, finite
+from towers.training.export import check_export, export
+from towers.training.files import FORMAT
+from towers.training.history import History
+from towers.training.job import Job, open_job
+from towers.training.learner import Learner
+from towers.training.loop import Loop
+from towers.training.prefixes import listed
+from towers.training.run_folder import RunFolder
+from towers.training.warm_starting import load_weights
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Whatever can be wrong with the input is found before `folder.claim()`, the first write."""
+    with RunFolder(config) as folder:
+        folder.lock_if_used()
+        folder.require_same("model", "optimizer", "train")
+        job = open_job(config)
+        check_export(job)
+        total_steps = config.train.steps or (config.train.epochs or 1) * job.data.train.batches_per_epoch()
+        learner, evaluator = Learner(job, total_steps), Evaluator(job)
+        state = _start(learner, checkpoints.newest(folder.checkpoints, folder.had_checkpoint))
+        folder.claim()
+        checkpoints.set_aside_after(folder.checkpoints, state.step)
+        if state.step:
+            folder.note_checkpoint()
+            say(f"Resuming at step {state.step}." if state.step < total_steps else f"Already at step {state.step}.")
+        show_layout(learner)
+        loop = Loop(learner, evaluator, folder, History(folder.path, state.step), state, total_steps)
+        loop.run()
+        summary = _summary(job, loop.state, loop.scores or evaluator())
+        export(job, folder.path / "export")
+        folder.write_summary(summary)
+        return summary
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """Writes nothing, so it can run beside the training."""
+    job, state = _restored(RunFolder(config))
+    if job.data.eval is None:
+        raise TowersError("There is no evaluation data. Set data.eval, or have the data factory return some.")
+    return _summary(job, state, Evaluator(job)())
+
+
+def export_run(config: Config) -> dict[str, Any]:
+    with RunFolder(config) as folder:
+        folder.lock_if_used()
+        job, state = _restored(folder)
+        export(job, folder.path / "export")
+        return _summary(job, state, Evaluator(job)())
+
+
+def verify(config: Config) -> dict[str, Any]:
+    job = open_job(config)
+    _warm_start(job)
+    batch = job.data.train.sample()
+    report = Learner(job, total_steps=1).function.verify(*batch.rows)
+    return {
+        "ok": bool(report.ok),
+        "max_error": finite(report.max_error),
+        "towers": len(job.devices),
+        "examples": batch.size,
+    }
+
+
+def _start(learner: Learner, checkpoint: Checkpoint | None) -> State:
+    """Gives every variable its value, from the checkpoint or for a new run."""
+    job, state = learner.job, checkpoint.state if checkpoint else State()
+    tuned_for = {"devices": job.devices, **job.config.step.model_dump(mode="json")}
+    if checkpoint:
+        _require_same_classes(job, checkpoint)
+    else:
+        _warm_start(job)
+        job.averages.start()
+    learner.prepare(state.tuning if state.tuned_for == tuned_for else None)
+    if checkpoint:
+        checkpoint.restore(learner.variables)
+    learner.function.sync()
+    return dataclasses.replace(
+        state, class_names=job.data.class_names, tuning=learner.function.tuning, tuned_for=tuned_for
+    )
+
+
+def _warm_start(job: Job) -> None:
+    init = job.config.init
+    if init.checkpoint:
+        say(str(load_weights(job.model.variables, job.model.source, init.checkpoint, init.exclude, "init.exclude")))
+
+
+def _restored(folder: RunFolder) -> tuple[Job, State]:
+    folder.require_same("model")
+    if not folder.had_checkpoint and not checkpoints.saved_steps(folder.checkpoints):
+        raise TowersError(
+            f"There is no checkpoint in {folder.checkpoints}. Run towers train first, or correct output_dir."
+        )
+    job = open_job(folder.config)
+    checkpoint = checkpoints.newest(folder.checkpoints, had_one=True)
+    assert checkpoint is not None
+    _require_same_classes(job, checkpoint)
+    checkpoint.restore({**job.model.variables, **job.averages.variables})
+    return job, checkpoint.state
+
+
+def _require_same_classes(job: Job, checkpoint: Checkpoint) -> None:
+    before, now = checkpoint.state.class_names, job.data.class_names
+    if before and now and before != now:
+        raise TowersError(
+            f"{checkpoint.path} was trained on the classes {listed(before)}, but the data has {listed(now)}. "
+            "Choose a new output_dir."
+        )
+
+
+def _summary(job: Job, state: State, scores: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "step": state.step,
+        "examples": state.examples,
+        "towers": len(job.devices),
+        "devices": job.devices,
+        "loss": state.loss,
+        "eval": scores,
+    }

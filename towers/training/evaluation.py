@@ -1,0 +1,55 @@
+"""Scores a model on every evaluation example, exactly once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.data.splits import Position
+from towers.errors import TowersError
+from towers.settings import describe
+from towers.step.function import tower_fn
+from towers.training.job import Job
+
+
+class Evaluator:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        options = {"xla": False, "micro_batches": job.config.step.micro_batches}
+        function = tower_fn(job.objective.scoring, devices=job.devices, seed=job.config.train.seed, **options)
+
+        def sums(batch: Any) -> tf.Tensor:
+            return function(*batch).outputs["sums"]
+
+        if split := job.data.eval:
+            try:  # Traced now, so that data which does not fit is found before the training and not after it.
+                self._sums = tf.function(sums, [split.spec], autograph=False)
+                self._sums.get_concrete_function()
+            except (ValueError, TypeError, KeyError) as error:
+                raise TowersError(f"The model cannot be scored on {split.origin}. {describe(error)}") from error
+
+    def __call__(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, Any] | None:
+        """The weighted means of the loss and the metrics, with the averaged weights if there are any."""
+        split = self.job.data.eval
+        if split is None:
+            return None
+        names = ["loss", *self.job.objective.metrics]
+        totals, examples = np.zeros((len(names), 2)), 0
+        with self.job.averages.applied():
+            for block in split.blocks(Position()):
+                self.job.check_labels(split, block)
+                for batch in block.batches(block.size if split.batched else split.batch_size):
+                    between_batches()
+                    totals += self._sums(batch).numpy().sum(0, np.float64)
+                examples += block.size
+        means = {
+            name: finite(total / weight) if weight else None
+            for name, (total, weight) in zip(names, totals, strict=True)
+        }
+        return {**means, "examples": examples}
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if np.isfinite(value) else None

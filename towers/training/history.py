@@ -1,0 +1,71 @@
+"""metrics.jsonl, and the TensorBoard events that mirror it."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from towers.data.splits import reason
+from towers.errors import RunFailedError
+from towers.training.files import flush, writing
+
+
+class History:
+    """Opened at a step, it forgets what was logged after that step, so that a resume doubles nothing."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self.path = folder / "metrics.jsonl"
+        with writing(self.path):
+            self.path.touch()
+            for old in folder.glob("events.out.tfevents.*.towers"):
+                old.unlink()
+            self._events_path = folder / f"events.out.tfevents.{time.time():.6f}.towers"
+            self._events = tf.io.TFRecordWriter(str(self._events_path))
+            self._write_events([tf.compat.v1.Event(wall_time=time.time(), file_version="brain.Event:2")])
+            self._write_events(map(_event, self._keep_until(step)))
+
+    def append(self, entry: dict[str, Any]) -> None:
+        entry = {**entry, "time": round(time.time(), 3)}
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+        self._write_events([_event(entry)])
+
+    def flush(self) -> None:
+        with writing(self.path):
+            flush(self.path)
+
+    def _keep_until(self, step: int) -> Iterator[dict[str, Any]]:
+        with self.path.open("r+b") as file:
+            kept = 0
+            for line in file:
+                try:
+                    entry = json.loads(line)
+                except ValueError:  # A kill cut the line short.
+                    break
+                if entry["step"] > step or not line.endswith(b"\n"):
+                    break
+                kept += len(line)
+                yield entry
+            file.truncate(kept)
+
+    def _write_events(self, events: Any) -> None:
+        try:
+            for event in events:
+                self._events.write(event.SerializeToString())
+            self._events.flush()
+        except tf.errors.OpError as error:
+            raise RunFailedError(
+                f"Cannot write {self._events_path}: {reason(error)}. Make room, and run the command again."
+            ) from None
+
+
+def _event(entry: dict[str, Any]) -> Any:
+    event = tf.compat.v1.Event(wall_time=entry["time"], step=entry["step"])
+    scalars = {**entry, **{f"eval/{name}": value for name, value in entry.get("eval", {}).items()}}
+    for tag, value in scalars.items():
+        if tag not in ("step", "time", "eval", "eval/examples") and value is not None:
+            event.summary.value.add(tag=tag, simple_value=value)
+    return event

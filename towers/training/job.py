@@ -1,0 +1,135 @@
+"""Everything that a config describes, built and checked. Nothing here writes a file."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from towers.compat.keras_state import fresh_keras_state
+from towers.core.pinning import pin_variables
+from towers.data.sources import Data, Split, open_data
+from towers.data.splits import Block, TableSplit
+from towers.data.stream import counted_labels
+from towers.devices.configure import configure_devices
+from towers.errors import TowersError
+from towers.models.model import Model, build_model, expected_pixels
+from towers.step.modes import variable_home
+from towers.training.averages import Averages
+from towers.training.config import Config
+from towers.training.objective import Objective, class_count, make_objective, require_known_classes
+from towers.training.prefixes import matching
+
+MAX_INFERRED_CLASSES = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: Config
+    devices: list[str]
+    data: Data
+    model: Model
+    objective: Objective
+    averages: Averages
+    trainable: list[Any]
+
+    @property
+    def classes(self) -> int | None:
+        """How many classes there are, if the labels are class numbers."""
+        labels = self.data.train.spec[1]
+        count = class_count(self.model, labels)
+        if self.config.loss.name == "cross_entropy":
+            return count
+        return count if self.config.loss.factory and self.data.class_names and count and count > 1 else None
+
+    @property
+    def class_names(self) -> list[str]:
+        known = self.data.class_names
+        return [*known, *map(str, range(len(known), self.classes or 0))]
+
+    def check_labels(self, split: Split, block: Block) -> None:
+        """A table's labels were all checked at the start. A factory's are seen only as they come."""
+        if not isinstance(split, TableSplit) and self.classes:
+            require_known_classes(counted_labels(block.rows), self.classes, split.origin)
+
+
+def open_job(config: Config) -> Job:
+    _refuse_cluster(config)
+    try:
+        devices = configure_devices(**config.devices.model_dump())
+    except TowersError as error:
+        raise TowersError(f"devices: {error}") from None
+    job = build_job(config, devices, load_data(config))
+    for split in filter(None, (job.data.train, job.data.eval)):
+        if isinstance(split, TableSplit) and job.classes:
+            require_known_classes(split.labels, job.classes, split.origin)
+        job.check_labels(split, split.sample())
+    return job
+
+
+def load_data(config: Config) -> Data:
+    return open_data(config.data, expected_pixels(config.model), config.train.batch_size, config.train.seed)
+
+
+def build_job(config: Config, devices: Sequence[str], data: Data) -> Job:
+    """Works eagerly and, once the data's spec and classes have been read, in a `tf.Graph`."""
+    batch, precision = data.train.spec, config.train.precision
+    keras.utils.set_random_seed(config.train.seed)
+    with fresh_keras_state(precision), pin_variables(variable_home(config.step, list(devices))):
+        model = build_model(config.model, batch[0], lambda: count_classes(config, data))
+    if precision != "float32" and not model.computes_in_half:
+        raise TowersError(
+            f"train.precision is {precision}, which sets the policy of Keras layers, but this model computes nothing "
+            "in half precision. Use float32, or cast inside the model."
+        )
+    trainable = {name: variable for name, variable in model.variables.items() if variable.trainable}
+    if not trainable:
+        raise TowersError("The model has no trainable variables. Unfreeze a layer, or check model.factory.")
+    chosen = matching("train.trainable", config.train.trainable, trainable) or trainable
+    return Job(
+        config=config,
+        devices=list(devices),
+        data=data,
+        model=model,
+        objective=make_objective(config, model, batch),
+        averages=Averages.of(model.variables, config.train.ema),
+        trainable=[trainable[name] for name in chosen],
+    )
+
+
+def count_classes(config: Config, data: Data) -> int:
+    """The number of outputs that a bundled model needs for this data."""
+    labels = data.train.spec[1]
+    if tf.nest.is_nested(labels):
+        raise TowersError(f"{config.model.name} has one output, but the labels are a nest. Give a model.factory.")
+    width = labels.shape[-1] if labels.shape.rank > 1 else 1
+    if width > 1 or config.loss.name in ("mse", "binary_cross_entropy"):
+        return width
+    largest = len(data.class_names) - 1 if data.class_names else np.nan_to_num(data.train.labels).max(initial=0)
+    if largest >= MAX_INFERRED_CLASSES:
+        raise TowersError(
+            f"{data.train.origin} has the label {largest}. Number the classes from 0, or set model.args.num_classes."
+        )
+    return max(int(largest) + 1, 2)
+
+
+def _refuse_cluster(config: Config) -> None:
+    """Each task would otherwise train alone on all the data, and write over the others' files."""
+    if config.cluster == "none":
+        return
+    try:
+        jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        tasks = sum(map(len, jobs.values()))
+    except (ValueError, TypeError, AttributeError):
+        raise TowersError(
+            'TF_CONFIG is not JSON like {"cluster": {"worker": [...]}}. Unset it, or set cluster: none.'
+        ) from None
+    if tasks > 1 or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        raise TowersError(
+            f"{'TF_CONFIG' if tasks > 1 else 'Slurm'} describes several tasks, but this version trains in one process. "
+            "Set cluster: none to train alone."
+        )

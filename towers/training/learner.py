@@ -1,0 +1,86 @@
+"""The training step, and the compiled loop that makes many of them in one call."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from towers.compat.keras_state import fresh_keras_state
+from towers.core.pinning import pin_variables
+from towers.data.splits import Block
+from towers.models.model import by_name
+from towers.step.function import tower_fn
+from towers.step.modes import variable_home
+from towers.training.job import Job
+from towers.training.optimizers import make_optimizer
+
+
+class Outcome(NamedTuple):
+    """The last step's loss, and how many steps in a row, up to it, had a loss or a gradient that was not finite."""
+
+    loss: Any
+    failures: Any
+
+
+class Learner:
+    def __init__(self, job: Job, total_steps: int) -> None:
+        config = job.config
+        self.job = job
+        with fresh_keras_state("float32"), pin_variables(variable_home(config.step, job.devices)):
+            self.optimizer, self.schedule = make_optimizer(config.optimizer, total_steps, config.train.precision)
+        self.function = tower_fn(
+            job.objective.training, devices=job.devices, seed=config.train.seed, **config.step.model_dump()
+        )
+        self._rate = tf.function(self.schedule.__call__, [tf.TensorSpec([], tf.int64)], autograph=False)
+        self._loops: dict[int | None, Any] = {}
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """All that training changes, by checkpoint key. Complete once `prepare` has run."""
+        slots = {f"optimizer/{name}": variable for name, variable in by_name(self.optimizer.variables).items()}
+        return {**self.job.model.variables, **self.job.averages.variables, **slots, "towers/calls": self.function.calls}
+
+    def prepare(self, tuning: dict[str, Any] | None) -> None:
+        if tuning:
+            self.function.tuning = tuning
+        with fresh_keras_state("float32"):
+            self.function.prepare(self.optimizer, *self.job.data.train.sample().rows, variables=self.job.trainable)
+
+    def last_rate(self) -> float:
+        """The learning rate of the latest update."""
+        return float(self._rate(max(int(self.optimizer.iterations.numpy()) - 1, 0)))
+
+    def step(self, *batch: Any) -> Any:
+        result = self.function.step(self.optimizer, *batch, variables=self.job.trainable)
+        if self.job.averages.pairs:
+            self.job.averages.update(self.optimizer.iterations, result.skipped)
+        return result
+
+    def run(self, block: Block, row: int, size: int, count: int, failures: int) -> Outcome:
+        """Makes `count` steps on consecutive batches of `size` examples, from `row` of the block.
+
+        Every step runs the same loop body, so how the steps are grouped into calls changes no bit.
+        """
+        loss, failures = self.loop(None if self.job.data.train.batched else size)(block.rows, row, count, failures)
+        return Outcome(float(loss), int(failures))
+
+    def loop(self, size: int | None) -> Any:
+        """Traced once for each batch size. Without one, the block is a single batch."""
+        if size not in self._loops:
+            signature = [self.job.data.train.spec, *[tf.TensorSpec([], tf.int64)] * 3]
+            self._loops[size] = tf.function(lambda *args: self._steps(size, *args), signature, autograph=False)
+        return self._loops[size]
+
+    def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor, failures: tf.Tensor) -> Outcome:
+        def cut(leaf: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+            with tf.device("/cpu:0"):
+                return leaf if size is None else tf.ensure_shape(leaf[start : start + size], [size, *leaf.shape[1:]])
+
+        def body(done: tf.Tensor, outcome: Outcome) -> tuple[tf.Tensor, Outcome]:
+            start = row + done * (size or 0)
+            result = self.step(*tf.nest.map_structure(lambda leaf: cut(leaf, start), rows))
+            failed = (result.weight != 0) & (result.skipped | ~tf.math.is_finite(result.loss))
+            streak = (outcome.failures + 1) * tf.cast(failed, tf.int64)
+            return done + 1, Outcome(tf.cast(result.loss, tf.float32), streak)
+
+        first = tf.zeros_like(count), Outcome(tf.constant(0.0), failures)
+        return tf.while_loop(lambda done, _: done < count, body, first, parallel_iterations=1)[1]

@@ -1,0 +1,117 @@
+"""The functions that one tower runs: the training loss, and the scores of an evaluation."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.errors import TowersError
+from towers.models.model import Model
+from towers.settings import call_with, choose, describe, load_function
+from towers.training.config import Config
+from towers.training.measures import AUXILIARY_WEIGHT, LOSSES, Measure, bundled_metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    model: Model
+    loss: Measure
+    auxiliary_weight: float
+    metrics: dict[str, Measure]
+
+    def training(self, inputs: Any, labels: Any, weights: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+        forward = self.model.call(inputs, True)
+        result = {"loss": self.loss(labels, forward.outputs)}
+        if forward.auxiliary is not None and self.auxiliary_weight:
+            result["loss"] += self.auxiliary_weight * self.loss(labels, forward.auxiliary)
+        if weights is not None:
+            result["weight"] = _weights_for(result["loss"], weights)
+        if forward.penalties:
+            result["regularization"] = tf.add_n([tf.reduce_sum(term) for term in forward.penalties])
+        return result
+
+    def scoring(self, inputs: Any, labels: Any, weights: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+        """`sums[example, measure]` is a weighted sum and its weight, for the loss and then each metric."""
+        outputs = self.model.call(inputs, False).outputs
+        sums = []
+        for measure in (self.loss, *self.metrics.values()):
+            values = tf.cast(measure(labels, outputs), tf.float32)
+            weight = tf.ones_like(values) if weights is None else _weights_for(values, weights)
+            pair = tf.stack([tf.math.multiply_no_nan(values, weight), weight], -1)
+            sums.append(tf.reduce_sum(pair, list(range(1, values.shape.rank))))
+        return {"loss": sums[0][:, 0], "sums": tf.stack(sums, 1)}
+
+
+def make_objective(config: Config, model: Model, batch: tuple[Any, ...]) -> Objective:
+    """`batch` is the spec of one."""
+    options = config.loss
+    if options.factory:
+        loss = call_with("loss", load_function("loss.factory", options.factory), args=options.args)
+    else:
+        loss = call_with(
+            "loss", choose("loss.name", str(options.name), LOSSES), model.returns_probabilities, args=options.args
+        )
+    names = config.metrics if config.metrics is not None else ["accuracy"] * _classifies(config, model, batch[1])
+    metrics = dict(_metric(name, model) for name in names)
+    if taken := metrics.keys() & {"loss", "examples"}:
+        raise TowersError(f"metrics: the name '{taken.pop()}' is taken by the evaluation itself. Rename the function.")
+    for name, measure in {
+        "The loss": loss,
+        **{f"The metric {name}": metric for name, metric in metrics.items()},
+    }.items():
+        _require_fit(name, measure, model.output_spec, batch)
+    return Objective(model, loss, float(options.args.get("auxiliary_weight", AUXILIARY_WEIGHT)), metrics)
+
+
+def class_count(model: Model, labels: Any) -> int | None:
+    """How many classes the model scores, if the labels (a spec) are class numbers for them."""
+    outputs = model.output_spec
+    if tf.nest.is_nested(outputs) or tf.nest.is_nested(labels) or outputs.shape.rank < 2:
+        return None
+    is_column = labels.shape.rank == outputs.shape.rank and labels.shape[-1] == 1
+    return outputs.shape[-1] if is_column or labels.shape.rank == outputs.shape.rank - 1 else None
+
+
+def require_known_classes(labels: np.ndarray, classes: int, origin: str) -> None:
+    wrong = labels[(labels < 0) | (labels >= classes) | (labels != np.floor(labels))]
+    if wrong.size:
+        raise TowersError(
+            f"{origin} has the label {wrong.max()}, but the model's {classes} classes are 0 to {classes - 1}. "
+            "Correct the labels, or the model's number of classes (model.args.num_classes)."
+        )
+
+
+def _metric(name: str, model: Model) -> tuple[str, Measure]:
+    if ":" in name:
+        return name.rpartition(":")[2], load_function("metrics", name)
+    return name.lower(), choose("metrics", name.lower(), bundled_metrics(model))
+
+
+def _classifies(config: Config, model: Model, labels: Any) -> bool:
+    if config.loss.name:
+        return config.loss.name != "mse"
+    return (class_count(model, labels) or 0) > 1 and labels.dtype.is_integer
+
+
+def _weights_for(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """An example's weight covers all its values, and a value for a whole example has the sum of its weights."""
+    weights = tf.cast(weights, values.dtype)
+    weights = tf.reduce_sum(weights, list(range(values.shape.rank, weights.shape.rank)))
+    return weights[(..., *[None] * (values.shape.rank - weights.shape.rank))] + tf.zeros_like(values)
+
+
+def _require_fit(name: str, measure: Measure, outputs: Any, batch: tuple[Any, ...]) -> None:
+    def measured(outputs: Any, labels: Any, weights: tf.Tensor | None = None) -> tf.Tensor:
+        values = tf.convert_to_tensor(measure(labels, outputs))
+        if not values.shape.rank:
+            raise ValueError("it returned a scalar; return one value for each example")
+        return values if weights is None else _weights_for(tf.cast(values, tf.float32), weights)
+
+    try:
+        tf.function(measured).get_concrete_function(outputs, *batch[1:])
+    except Exception as error:
+        labels, outputs = tf.nest.map_structure(lambda leaf: f"{leaf.dtype.name} {leaf.shape}", (batch[1], outputs))
+        raise TowersError(
+            f"{name} does not fit the labels, {labels}, and the outputs, {outputs}. {describe(error)}"
+        ) from error

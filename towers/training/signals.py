@@ -1,0 +1,54 @@
+"""Stopping on SIGTERM or Ctrl-C. Needs no TensorFlow."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+RESUMABLE = 75
+
+
+class Stopped(SystemExit):
+    """A signal ended the run, which can be resumed. Left alone, it ends the process with status 75."""
+
+    def __init__(self) -> None:
+        super().__init__(RESUMABLE)
+
+
+@contextlib.contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For the time before and after the steps, when there is nothing to save."""
+
+    def stop(number: int, frame: Any) -> None:
+        raise Stopped
+
+    with _handled(stop):
+        yield
+
+
+@contextlib.contextmanager
+def stopping_when_asked() -> Iterator[Callable[[], None]]:
+    """Yields a function that raises `Stopped` once a signal has come. A second Ctrl-C does not wait for it."""
+    received: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    def check() -> None:
+        if received:
+            raise Stopped
+
+    with _handled(note):
+        yield check
+
+
+@contextlib.contextmanager
+def _handled(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        yield

@@ -1,0 +1,26 @@
+"""The trainer's step as a graph, for GPUs that need not be there."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from towers.training.config import Config
+from towers.training.job import build_job, count_classes, load_data
+from towers.training.learner import Learner
+
+
+def step_graph(config: Config, gpus: int) -> Any:
+    """The `GraphDef` of one training step on /gpu:0 to /gpu:N-1, with its variables. The batch is on the CPU."""
+    data, size = load_data(config), config.train.batch_size
+    spec = data.train.spec
+    if config.model.name and "num_classes" not in config.model.args:
+        count_classes(config, data)  # Reads a factory's labels now, which cannot be done in a graph.
+    total_steps = config.train.steps or (config.train.epochs or 1) * data.train.batches_per_epoch()
+    with tf.Graph().as_default() as graph:
+        job = build_job(config, [f"/gpu:{index}" for index in range(gpus)] or ["/cpu:0"], data)
+        with tf.device("/cpu:0"):
+            batch = tf.nest.map_structure(
+                lambda leaf: tf.compat.v1.placeholder(leaf.dtype, [size, *leaf.shape[1:]], "batch"), spec
+            )
+        Learner(job, total_steps).step(*batch)
+    return graph.as_graph_def()
