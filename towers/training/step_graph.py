@@ -9,8 +9,8 @@ from towers.training.job import build_job, count_classes, load_data
 from towers.training.learner import Learner
 
 
-def step_graph(config: Config, gpus: int) -> Any:
-    """The `GraphDef` of one training step on /gpu:0 to /gpu:N-1, with its variables. The batch is on the CPU."""
+def step_graph(config: Config, gpus: int) -> tuple[Any, Learner]:
+    """The `GraphDef` of one training step on /gpu:0 to /gpu:N-1, fed from the CPU, and the learner that made it."""
     data, size = load_data(config), config.train.batch_size
     spec = data.train.spec
     if config.model.name and "num_classes" not in config.model.args:
@@ -22,5 +22,6 @@ def step_graph(config: Config, gpus: int) -> Any:
             batch = tf.nest.map_structure(
                 lambda leaf: tf.compat.v1.placeholder(leaf.dtype, [size, *leaf.shape[1:]], "batch"), spec
             )
-        Learner(job, total_steps).step(*batch)
-    return graph.as_graph_def()
+        learner = Learner(job, total_steps)
+        learner.step(*batch)
+    return graph.as_graph_def(add_shapes=True), learner
