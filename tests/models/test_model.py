@@ -44,7 +44,7 @@ def test_every_slim_entry_names_a_network_of_its_usual_size():
 def test_mistakes_are_named():
     with pytest.raises(TowersError, match="Did you mean 'slim/inception_v3'"):
         expected_pixels(ModelOptions(name="inception_v3"))
-    with pytest.raises(TowersError, match="unknown key 'hiden'. Did you mean 'hidden'"):
+    with pytest.raises(TowersError, match=r"unknown key 'hiden'\. Did you mean 'hidden'"):
         built("mlp", hiden=[3])
     with pytest.raises(TowersError, match=r"model\.args\.dropout is 2"):
         built("mlp", dropout=2)

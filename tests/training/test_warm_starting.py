@@ -66,7 +66,7 @@ def test_a_tf1_saver_is_read(tmp_path):
 
 def test_mistakes_are_named(tmp_path):
     path = save(network(), tmp_path, "name")
-    with pytest.raises(towers.TowersError, match="the prefix 'net/haed' matches no variable. Did you mean 'net/head'"):
+    with pytest.raises(towers.TowersError, match=r"'net/haed' matches no variable\. Did you mean 'net/head'"):
         towers.warm_start(network(), path, ["net/haed"])
     with pytest.raises(towers.TowersError, match="no value for 1 of 1 variables: other"):
         towers.warm_start([tf.Variable(1.0, name="other")], path)

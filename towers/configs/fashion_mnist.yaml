@@ -2,7 +2,7 @@
 # For a copy elsewhere: --set data.train=PATH --set data.eval=PATH
 model:
   name: convnet
-  args: {filters: [32, 64], hidden: [256], batch_norm: true, dropout: 0.25}
+  args: {filters: [16, 32, 64], convs_per_stage: 2, hidden: [256], batch_norm: true, dropout: 0.2}
 data:
   format: idx
   train: /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
@@ -15,5 +15,5 @@ optimizer:
   learning_rate: 3e-3
   args: {weight_decay: 0.05}
   schedule: {name: cosine, warmup_steps: 300}
-train: {batch_size: 128, epochs: 20, eval_every: 2000}
+train: {batch_size: 128, epochs: 18, eval_every: 2000}
 output_dir: runs/fashion_mnist

@@ -13,7 +13,7 @@ from towers.data.splits import TableSplit
 from towers.data.stream import StreamSplit
 from towers.data.table import Table
 from towers.data.tfrecord import read_tfrecord
-from towers.errors import TowersError, did_you_mean
+from towers.errors import TowersError
 from towers.settings import call_with, load_function
 
 Split = TableSplit | StreamSplit
@@ -77,10 +77,7 @@ def open_data(options: DataOptions, pixels: Pixels, batch_size: int, seed: int) 
 
 def _tables(options: DataOptions, args: dict[str, object]) -> tuple[Table, Table | None]:
     if args and options.name != "synthetic":
-        key = next(iter(args))
-        raise TowersError(
-            f"data.args has an unknown key '{key}'.{did_you_mean(key, _AUGMENTATIONS)} It takes {', '.join(_AUGMENTATIONS)}."
-        )
+        call_with("data", Augmentation, args=args)  # Names the key that it does not know.
     if options.name:
         train, held_out = (call_with("data", _BUNDLED[options.name], split, args=args) for split in ("train", "eval"))
         return train, held_out

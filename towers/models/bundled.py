@@ -72,7 +72,7 @@ def resnet(
     return keras.Model(inputs, _logits(x, num_classes, weight_decay), name="resnet")
 
 
-BUNDLED = {"mlp": mlp, "convnet": convnet, "resnet": resnet}
+BUNDLED: dict[str, Any] = {"mlp": mlp, "convnet": convnet, "resnet": resnet}
 
 
 def _image_input(name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:

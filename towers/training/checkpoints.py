@@ -107,7 +107,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 def newest(folder: Path, had_one: bool) -> Checkpoint | None:
     """The newest checkpoint that is whole. None only for a run that has never finished writing one."""
-    damaged = []
+    damaged: list[str] = []
     for path in (folder / f"ckpt-{step}" for step in reversed(saved_steps(folder))):
         if state := _read_whole(path):
             if damaged:

@@ -95,7 +95,7 @@ class Config(Section):
     metrics: Names | None = None
     init: InitOptions = InitOptions()
     devices: DeviceOptions = DeviceOptions()
-    step: StepOptions = StepOptions(variable_mode="auto")
+    step: StepOptions = StepOptions.model_validate({"variable_mode": "auto"})
     optimizer: OptimizerOptions = OptimizerOptions(args={})
     train: TrainOptions = TrainOptions()
     cluster: Annotated[Literal["auto", "none"], AnyCase] = "auto"

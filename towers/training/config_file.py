@@ -95,7 +95,7 @@ def _parse(text: str, origin: str) -> Any:
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         raise TowersError(
-            f"{where}: this is not YAML ({problem}). Check its brackets and quotes, and indent with spaces."
+            f"{where}: this is not YAML ({problem}). Check its brackets and quotes, and use only plain spaces."
         ) from None
     except RecursionError:
         raise TowersError(f"{origin} is nested more than {MAX_DEPTH} levels deep, the limit for a config.") from None

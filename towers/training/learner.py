@@ -63,6 +63,11 @@ class Learner:
         loss, failures = self.loop(None if self.job.data.train.batched else size)(block.rows, row, count, failures)
         return Outcome(float(loss), int(failures))
 
+    def warm_up(self, block: Block, size: int) -> None:
+        """Traces and places the loop for a new batch size, so that this is not timed as training."""
+        if (None if self.job.data.train.batched else size) not in self._loops:
+            self.run(block, 0, size, count=0, failures=0)
+
     def loop(self, size: int | None) -> Any:
         """Traced once for each batch size. Without one, the block is a single batch."""
         if size not in self._loops:

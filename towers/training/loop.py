@@ -47,7 +47,8 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._options = self.learner.job.config.train
-        self._saved_step, self._steps_per_call, self._meter = self.state.step, 1, _Meter()
+        self._saved_step, self._owes_checkpoint = self.state.step, False
+        self._steps_per_call, self._meter = 1, _Meter()
 
     def run(self) -> None:
         options = self._options
@@ -58,7 +59,7 @@ class Loop:
                     self._require_progress()
                     if self._is_due(options.log_every) or self._is_due(options.eval_every):
                         self._log(progress, check_signals)
-                    if self._is_due(options.checkpoint_every):
+                    if self._owes_checkpoint or self._is_due(options.checkpoint_every):
                         self._save()
                     check_signals()
             except (Stopped, TowersError) as error:
@@ -89,6 +90,7 @@ class Loop:
         periods = filter(None, (options.log_every, options.eval_every, options.checkpoint_every))
         limits = [every - state.step % every for every in periods]
         count = min(*limits, (block.size - row) // size, self.total_steps - state.step, self._steps_per_call)
+        self.learner.warm_up(block, size)
         started = time.perf_counter()
         outcome = self.learner.run(block, row, size, count, state.failures)
         seconds = time.perf_counter() - started
@@ -135,18 +137,16 @@ class Loop:
         progress.report(entry, seconds / meter.steps)
 
     def _save(self) -> None:
-        """Weights that keep giving a loss that is not finite never displace a good checkpoint."""
+        """Waits while the loss is not finite, so that broken weights never displace a good checkpoint."""
         state = self.state
-        if (
-            state.step == self._saved_step
-            or (state.loss is None and state.failures > 1)
-            or not self._weights_are_finite()
-        ):
+        is_suspect = state.loss is None and state.step < self.total_steps
+        self._owes_checkpoint = state.step != self._saved_step
+        if not self._owes_checkpoint or is_suspect or not self._weights_are_finite():
             return
         self.history.flush()
         checkpoints.save(self.folder.checkpoints, self.learner.variables, state, self._options.keep_checkpoints)
         self.folder.note_checkpoint()
-        self._saved_step = state.step
+        self._saved_step, self._owes_checkpoint = state.step, False
 
     def _weights_are_finite(self) -> bool:
         variables = map(backend_variable, self.learner.job.trainable)
