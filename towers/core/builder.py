@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.graphs import with_callers_autograph
 from towers.compat.variable_store import VariableStore
 from towers.compat.variables import keras_updates, statistics_written_only_if
 from towers.core.context import TowerContext, inside
@@ -66,7 +67,7 @@ def build_towers(
                 store.scope(reuse=index > 0),
                 _as_tower(index, len(names), span, batch),
             ):
-                outputs = fn(*tf.nest.pack_sequence_as(inputs, shard))
+                outputs = with_callers_autograph(fn)(*tf.nest.pack_sequence_as(inputs, shard))
             towers.append(Tower(index, str(name), name_scope, span.size, outputs, update_ops))
     return towers
 

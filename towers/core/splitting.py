@@ -32,6 +32,8 @@ class Span:
 
     def take(self, tensor: tf.Tensor) -> tf.Tensor:
         """These rows of `tensor`, with a static shape where the size is static."""
+        if isinstance(self.size, int) and self.size == tensor.shape[0]:
+            return tensor
         rows = tensor[self.offset : self.offset + self.size]
         rows.set_shape([self.size if isinstance(self.size, int) else None, *tensor.shape[1:]])
         return rows

@@ -1,0 +1,86 @@
+"""Makes Keras's and slim's batch norm take their moments over all towers."""
+
+import contextlib
+import functools
+import importlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.ops import gen_nn_ops
+
+from towers.compat.patching import wrapped
+from towers.compat.slim import slim_is_imported
+
+AllSum = Callable[[tf.Tensor], tf.Tensor]
+
+
+@contextlib.contextmanager
+def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
+    """Inside the block, every batch norm that is traced sums its moments with `all_sum`."""
+
+    def keras_moments(_: Any, layer: Any, inputs: tf.Tensor, mask: Any) -> Any:
+        weights = None if mask is None else tf.expand_dims(mask, layer.axis)
+        return _moments(all_sum, inputs, layer._reduction_axes, False, weights)[:2]
+
+    def layer_moments(_: Any, layer: Any, inputs: tf.Tensor, axes: Any, keep_dims: bool, mask: Any = None) -> Any:
+        return _moments(all_sum, inputs, axes, keep_dims, None if mask is None else mask[..., None])[:2]
+
+    def slim_moments(local: Any, x: tf.Tensor, axes: Any, weights: Any = None, **keep: bool) -> Any:
+        if 0 not in axes:  # Layer, group and instance norm.
+            return local(x, axes, *([] if weights is None else [weights]), **keep)
+        return _moments(all_sum, x, axes, any(keep.values()), weights)[:2]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(wrapped(keras.layers.BatchNormalization, "_moments", keras_moments))
+        stack.enter_context(wrapped(gen_nn_ops, "fused_batch_norm_v3", functools.partial(_fused, all_sum)))
+        if slim_is_imported():
+            layer: Any = importlib.import_module("tf_keras.src.layers.normalization.batch_normalization")
+            stack.enter_context(wrapped(layer.BatchNormalizationBase, "_calculate_mean_and_var", layer_moments))
+            nn: types.ModuleType = importlib.import_module("tf_slim.layers.layers").nn
+            stack.enter_context(wrapped(nn, "moments", slim_moments))
+            stack.enter_context(wrapped(nn, "weighted_moments", slim_moments))
+        yield
+
+
+def _moments(
+    all_sum: AllSum, x: tf.Tensor, axes: Sequence[int], keepdims: bool, weights: tf.Tensor | None = None
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Mean, variance and count. Two passes, since E[x²] - E[x]² loses all digits when the mean is large."""
+    dtype, axes = x.dtype, list(axes)
+    x = tf.cast(x, tf.float64 if dtype == tf.float64 else tf.float32)
+    weights = None if weights is None else tf.broadcast_to(tf.cast(weights, x.dtype), tf.shape(x))
+
+    def total(values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(values if weights is None else values * weights, axes, keepdims=True)
+
+    sums = total(x)
+    rows = tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), [axis % x.shape.rank for axis in axes])), x.dtype)
+    counts = tf.fill(tf.shape(sums), rows) if weights is None else tf.reduce_sum(weights, axes, keepdims=True)
+    sums, counts = tf.unstack(all_sum(tf.stack([sums, counts])), 2)
+    counts = tf.stop_gradient(counts)
+    mean = tf.math.divide_no_nan(sums, counts)
+    variance = tf.math.divide_no_nan(all_sum(total(tf.square(x - tf.stop_gradient(mean)))), counts)
+    mean, variance, counts = (value if keepdims else tf.squeeze(value, axes) for value in (mean, variance, counts))
+    return tf.cast(mean, dtype), tf.cast(variance, dtype), counts
+
+
+def _fused(all_sum: AllSum, local: Any, x: Any, scale: Any, offset: Any, mean: Any, variance: Any, **attrs: Any) -> Any:
+    """`FusedBatchNormV3`, which corrects the variance that it reports for the size of the sample."""
+    if not attrs["is_training"]:
+        return local(x, scale, offset, mean, variance, **attrs)
+    channels = 1 if attrs["data_format"].startswith("NC") else x.shape.rank - 1
+    axes = [axis for axis in range(x.shape.rank) if axis != channels]
+    wide = tf.cast(x, scale.dtype)
+    batch_mean, batch_variance, count = _moments(all_sum, wide, axes, keepdims=True)
+    shape = [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
+    y = tf.nn.batch_normalization(
+        wide, batch_mean, batch_variance, tf.reshape(offset, shape), tf.reshape(scale, shape), attrs["epsilon"]
+    )
+    batch = [tf.reshape(value, [-1]) for value in (batch_mean, batch_variance * count / tf.maximum(count - 1, 1))]
+    rate = attrs["exponential_avg_factor"]
+    if rate != 1:
+        batch = [(1 - rate) * old + rate * new for old, new in zip((mean, variance), batch, strict=True)]
+    return tf.cast(y, x.dtype), *batch, None, None, None

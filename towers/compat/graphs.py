@@ -1,0 +1,129 @@
+"""Reading and copying the ops of a traced function."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import control_flow_util_v2
+
+# A user's tf.function would otherwise have AutoGraph rewrite the whole engine, on its way to the model.
+autograph_config.CONVERSION_RULES = (
+    *(autograph_config.DoNotConvert(f"towers.{name}") for name in ("cluster", "compat", "core", "devices", "step")),
+    *autograph_config.CONVERSION_RULES,
+)
+
+_LEFT_BEHIND = ("_class", "_gradient_op_type", "_output_shapes", "_has_manual_control_dependencies")
+
+
+def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` with its Python control flow converted, as `tf.function` would."""
+    return autograph.convert(recursive=True, user_requested=True)(fn)
+
+
+def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, converted if the code that called us is."""
+    status = tf.__internal__.autograph.control_status_ctx()
+    return tf.__internal__.autograph.tf_convert(fn, status, convert_by_default=False)
+
+
+def set_text_attribute(op: tf.Operation, name: str, text: str) -> None:
+    op._set_attr(name, tf.compat.v1.AttrValue(s=text.encode()))
+
+
+def written_inputs(op: tf.Operation) -> set[int]:
+    """The positions of the resources that `op` may write."""
+    _, writes = auto_control_deps_utils.get_read_write_resource_inputs(op)
+    return {position for position, tensor in enumerate(op.inputs) if tensor in writes}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OpRecord:
+    """What is needed to make a traced op again, in another graph."""
+
+    source: tf.Operation
+    type: str
+    attrs: Mapping[str, Any]
+    device: str
+
+    @classmethod
+    def of(cls, op: tf.Operation) -> "OpRecord":
+        attrs = op.node_def.attr
+        device = "" if "_class" in attrs else op.device  # A colocated op has only the device of its variable.
+        return cls(op, op.type, {key: attrs[key] for key in attrs if key not in _LEFT_BEHIND}, device)
+
+    def copy(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        graph = tf.compat.v1.get_default_graph()
+        for name in _function_names(self.attrs):
+            graph._add_function_recursive(self._function(name))
+        return self._create(inputs, self.attrs)
+
+    def copy_with_extra_input(
+        self, inputs: Sequence[tf.Tensor], extra: tf.Tensor, rebuild: Callable[[str, tf.Graph], Any]
+    ) -> list[tf.Tensor]:
+        """A copy of a call, branch or loop whose functions, from `rebuild(attribute, graph)`, take `extra` last."""
+        attrs = {key: tf.compat.v1.AttrValue.FromString(attr.SerializeToString()) for key, attr in self.attrs.items()}
+        for key, attr in attrs.items():
+            for function in _functions(attr):
+                rebuilt = rebuild(key, self.function_graph(function.name))
+                rebuilt.add_to_graph()
+                function.name = rebuilt.name
+        is_loop = "body" in attrs
+        attrs["T" if is_loop else "Tin"].list.type.append(extra.dtype.as_datatype_enum)
+        if is_loop and attrs["output_shapes"].list.shape:
+            attrs["output_shapes"].list.shape.append(extra.shape.as_proto())
+        return self._create([*inputs, extra], attrs)
+
+    def function_graph(self, name: str) -> tf.Graph:
+        return control_flow_util_v2.get_func_graph(self.source, None, name)
+
+    def inner_types(self) -> set[str]:
+        """The types of all ops in the functions that this op runs, at any depth."""
+        types, seen, pending = set(), set(), list(_function_names(self.attrs))
+        while pending:
+            if (name := pending.pop()) not in seen:
+                seen.add(name)
+                for node in self._function(name).cached_definition.node_def:
+                    types.add(node.op)
+                    pending.extend(_function_names(node.attr))
+        return types
+
+    def _function(self, name: str) -> Any:
+        graph = self.source.graph
+        while (function := graph._get_function(name)) is None:
+            graph = graph.outer_graph
+        return function
+
+    def _create(self, inputs: Sequence[tf.Tensor], attrs: Mapping[str, Any]) -> list[tf.Tensor]:
+        graph = tf.compat.v1.get_default_graph()
+        op = graph._create_op_internal(self.type, list(inputs), name=self.source.name, attrs=dict(attrs))
+        for output, original in zip(op.outputs, self.source.outputs, strict=False):
+            if output.shape != original.shape:
+                output.set_shape(original.shape)
+        return op.outputs[: len(self.source.outputs)]
+
+
+def _functions(attr: Any) -> list[Any]:
+    kind = attr.WhichOneof("value")
+    return [attr.func] if kind == "func" else list(attr.list.func) if kind == "list" else []
+
+
+def _function_names(attrs: Mapping[str, Any]) -> Iterator[str]:
+    return (function.name for attr in attrs.values() for function in _functions(attr))
+
+
+def call(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor] | None = None) -> Any:
+    """Calls a concrete function on flat tensors, unseen by any tape, and without binding its signature again."""
+    with record.stop_recording():
+        return function._call_flat(list(arguments), function.captured_inputs if captures is None else captures)
+
+
+def temporary_variable(value: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that starts as `value`, and lasts for one run of the graph."""
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name())
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle

@@ -1,0 +1,177 @@
+"""One kind of call, from its traces to a function that runs it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.graphs import call
+from towers.compat.optimizers import Optimizer
+from towers.compat.variables import backend_variable
+from towers.devices.names import parse_device
+from towers.errors import TowersError
+from towers.step.fan_out import shard_sizes
+from towers.step.gradients import Pairs
+from towers.step.modes import is_replicated
+from towers.step.nodes import Node
+from towers.step.options import StepOptions
+from towers.step.program import Program
+from towers.step.result import Result
+from towers.step.signature import Signature
+from towers.step.tower import make_program
+from towers.step.trace import Model, Shard, Trace, trace_tower
+from towers.step.tuning import Tuning
+from towers.step.update import Updates
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """What a call asks for, beyond the forward pass."""
+
+    gradients: bool = False
+    variables: Sequence[Any] | None = None
+    optimizer: Any = None
+    global_step: Any = None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        variables = None if self.variables is None else tuple(map(id, self.variables))
+        return self.gradients, variables, id(self.optimizer), id(self.global_step)
+
+    def trained(self, used: list[Any]) -> list[Any]:
+        """The variables to train, as the model knows them."""
+        known = {id(backend_variable(variable)): variable for variable in used}
+        asked = used if self.variables is None else self.variables
+        candidates = {id(own): own for own in (known.get(id(backend_variable(item)), item) for item in asked)}
+        return [item for item in candidates.values() if item.trainable and not tf.as_dtype(item.dtype).is_integer]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """The traces of one call, from which it can be built with any tuning."""
+
+    traces: dict[int | None, Trace]
+    request: Request
+    signature: Signature
+    devices: Sequence[str]
+    options: StepOptions
+
+    @classmethod
+    def make(
+        cls, model: Model, request: Request, signature: Signature, devices: Sequence[str], options: StepOptions
+    ) -> "Traced":
+        batch_size = signature.batch_size
+        sizes = shard_sizes(batch_size, len(devices), options.micro_batches)
+        equal_shards = batch_size // sizes[0] if batch_size and sizes[0] and len(sizes) == 1 else None
+        choose = request.trained if request.gradients else None
+        with tf.device(None):
+            traces = {
+                size: trace_tower(model, signature, Shard(len(devices), size, batch_size, equal_shards), choose)
+                for size in sizes
+            }
+        return cls(traces, request, signature, devices, options)
+
+    @property
+    def first(self) -> Trace:
+        return next(iter(self.traces.values()))
+
+    @property
+    def trainable(self) -> list[bool]:
+        """The flags that the traces depend on, as they are now."""
+        return [variable.trainable for variable in self.first.variables]
+
+    @property
+    def captures_callers_tensors(self) -> bool:
+        """Whether the traces use tensors of an enclosing `tf.function`, and so end with it."""
+        return any(
+            tf.is_symbolic_tensor(item) and item.graph.building_function for item in self.first.captures.values()
+        )
+
+    @property
+    def has_exchanges(self) -> bool:
+        return any(node.exchange for node in self.first.nodes)
+
+    @property
+    def host(self) -> str:
+        return str(parse_device(self.devices[0]).host)
+
+    def program(
+        self,
+        tuning: Tuning,
+        randomness: Callable[[Sequence[Node]], list[Node]],
+        calls: Callable[[], tf.Variable] | None,
+    ) -> Program:
+        request, trace = self.request, self.first
+        if self.has_exchanges and self.options.micro_batches > 1:
+            raise TowersError(
+                "all_sum and all_gather need the whole batch at once, but micro_batches runs it part by part. "
+                "Use micro_batches=1 with this function."
+            )
+        mirrored = request.optimizer is not None and is_replicated(self.options, self.devices)
+        towers = {
+            size: make_program(
+                each, randomness(each.nodes), self.host, xla=tuning.xla, packed=tuning.packed, mirrored=mirrored
+            )
+            for size, each in self.traces.items()
+        }
+        layout = next(iter(towers.values())).layout
+        self._require_alike([program.layout for program in towers.values()])
+        program = Program(towers, self.devices, self.host, self.signature.is_split, self.options, calls)
+        if request.gradients:
+            asked = trace.trained if request.variables is None else request.variables
+            numbers = {id(backend_variable(variable)): number for number, variable in enumerate(trace.variables)}
+            pairs = Pairs(layout, asked, [numbers.get(id(backend_variable(variable))) for variable in asked])
+            program = dataclasses.replace(program, pairs=pairs)
+        if request.optimizer is None:
+            return program
+        optimizer = Optimizer.of(request.optimizer)
+        optimizer.build(trace.trained)
+        with tf.device(None):
+            updates = Updates.trace(optimizer, layout, self.devices if mirrored else ())
+            updates = updates.compiled(layout) if tuning.xla_update else updates
+        return dataclasses.replace(
+            program, optimizer=optimizer, updates=updates, global_step=request.global_step, is_replicated=mirrored
+        )
+
+    def _require_alike(self, layouts: list[Any]) -> None:
+        def outline(trace: Trace) -> Any:
+            return list(map(id, trace.variables)), [node.exchange for node in trace.nodes if node.exchange]
+
+        if layouts[0] != layouts[-1] or outline(self.first) != outline(list(self.traces.values())[-1]):
+            raise TowersError(
+                f"The function uses other variables or returns other things for shards of {' and of '.join(map(str, self.traces))} "
+                "examples, so the towers cannot be merged. Create the model once, outside the function, and branch "
+                "on current_tower().size rather than on a static shape."
+            )
+
+
+class Compiled:
+    """A program as functions that can be called eagerly or from any graph."""
+
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.program = program
+
+        def whole(*tensors: tf.Tensor) -> Result:
+            computed = program.compute(*tensors)
+            program.commit(computed)
+            return computed.result
+
+        # In a Session, fetching the loss must not train: there, only train_op does.
+        is_split = program.optimizer is not None and not tf.compat.v1.executing_eagerly_outside_functions()
+        self._is_split = is_split and not tf.inside_function()
+        with tf.device(None):
+            function = tf.function(program.compute if self._is_split else whole, autograph=False)
+            self.function = function.get_concrete_function(*signature.specs)
+        self._captures = self.function.captured_inputs
+
+    def __call__(self, tensors: Sequence[tf.Tensor]) -> Result:
+        with tf.device(None), tf.device(self.program.host):
+            returned = call(self.function, tensors, self._captures)
+        if not self._is_split:
+            return returned
+        with tf.device(None), tf.device(self.program.host):
+            committed = tf.function(lambda: (self.program.commit(returned), tf.constant(True))[1], autograph=False)()
+        result = dataclasses.replace(returned.result, train_op=committed.op)
+        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
+        return result

@@ -1,0 +1,171 @@
+"""Runs the tower program on every device's shard, in micro-batches if asked."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.core.splitting import Count, Span
+from towers.devices.names import parse_device
+from towers.step.exchange import GATHER, SUM, contribution, exchange
+from towers.step.nodes import Node, emit
+from towers.step.tower import Layout, TowerProgram
+
+Programs = Mapping[int | None, TowerProgram]
+"""The program for each shard size; `None` serves any size."""
+Values = dict[str, Any]
+
+
+def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> list[int | None]:
+    """The sizes that need a trace: at most two, whatever the number of towers."""
+    if not batch_size:
+        return [None]
+    shards = [span for span in Span(0, batch_size).parts(towers) if span.size]
+    return sorted({size for shard in shards for _, size in _runs(shard.size, micro_batches)}, reverse=True)
+
+
+def _runs(size: int, micro_batches: int) -> list[tuple[range, int]]:
+    """The micro-batches of a shard that have rows, grouped by size."""
+    base, extra = divmod(size, micro_batches)
+    runs = [(range(extra), base + 1), (range(extra, micro_batches), base)]
+    return [(numbers, rows) for numbers, rows in runs if numbers and rows]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Tower:
+    """A tower with work to do.
+
+    A shard that may turn out empty borrows a row, since batch norm and many reshapes cannot take none.
+    `is_real` then says whether its results count.
+    """
+
+    index: int
+    device: str
+    rows: Span
+    offset: Count
+    is_real: tf.Tensor | None
+    values: Values
+
+    @property
+    def host(self) -> str:
+        return str(parse_device(self.device).host)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FanOut:
+    """One batch on its way to the towers."""
+
+    programs: Programs
+    tensors: Sequence[tf.Tensor]
+    is_split: Sequence[bool]
+    batch: Span
+    micro_batches: int
+
+    @property
+    def _layout(self) -> Layout:
+        return next(iter(self.programs.values())).layout
+
+    def run(self, devices: Sequence[str], given: Sequence[Values]) -> dict[int, Values]:
+        """The sums and rows of each tower that has work, by its index. `given` has each tower's parameters."""
+        towers = list(self._towers(devices, given))
+        results = self._in_lockstep(towers) if self.micro_batches == 1 else map(self._in_micro_batches, towers)
+        return {tower.index: self._counted(tower, values) for tower, values in zip(towers, results, strict=True)}
+
+    def _towers(self, devices: Sequence[str], given: Sequence[Values]) -> Iterator[_Tower]:
+        for index, (device, values) in enumerate(zip(devices, given, strict=True)):
+            span = self.batch.part(index, len(devices))
+            if tf.is_tensor(span.size):
+                start = tf.maximum(tf.minimum(span.offset, self.batch.size - 1), 0)
+                yield _Tower(index, device, Span(start, tf.maximum(span.size, 1)), span.offset, span.size > 0, values)
+            elif span.size:
+                yield _Tower(index, device, span, span.offset, None, values)
+
+    def _start(self, tower: _Tower, part: Span) -> tuple[list[Node], Values]:
+        """The nodes and first values for a part of the tower's shard."""
+        program = self.programs[None if tf.is_tensor(part.size) else part.size]
+        with tf.device(tower.host):
+            rows, offset = Span(tower.rows.offset + part.offset, part.size), tower.offset + part.offset
+            inputs = {
+                f"input/{number}": rows.take(tensor) if is_split else tensor
+                for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
+            }
+        numbers = {"index": tower.index, "size": part.size, "offset": offset, "batch_size": self.batch.size}
+        return program.nodes, tower.values | program.trace.captures | inputs | numbers
+
+    def _in_lockstep(self, towers: list[_Tower]) -> list[Values]:
+        """Takes all towers as far as their next exchange, makes that, and goes on."""
+        programs, values = zip(*(self._start(tower, Span(0, tower.rows.size)) for tower in towers), strict=True)
+        for segments in zip(*map(_segments, programs), strict=True):
+            parts = []
+            for tower, own, (nodes, marker) in zip(towers, values, segments, strict=True):
+                with tf.name_scope(f"{tf.get_current_name_scope()}/tower_{tower.index}/".lstrip("/")):
+                    emit(nodes, own, tower.device)
+                    if marker and marker.exchange:
+                        with tf.device(tower.device):
+                            parts.append(contribution(marker.exchange, own[marker.inputs[0]], tower.is_real))
+            if marker and marker.exchange:
+                with tf.name_scope("exchange"), tf.device(towers[0].device):
+                    results = exchange(marker.exchange, parts, [tower.is_real for tower in towers])
+                for own, (_, own_marker), result in zip(values, segments, results, strict=True):
+                    own[own_marker.outputs[0]] = result
+        return list(values)
+
+    def _in_micro_batches(self, tower: _Tower) -> Values:
+        """A loop on the tower's own device, so that its gradients still travel once."""
+        size, specs = tower.rows.size, self._layout.sums
+        trace = next(iter(self.programs.values())).trace
+
+        def body(number: tf.Tensor, sums: Values, rows: Values, static_size: int | None) -> tuple[Any, ...]:
+            part = Span(0, size).part(number, self.micro_batches)
+            nodes, values = self._start(tower, Span(part.offset, static_size or part.size))
+            emit(nodes, values, tower.device)
+            with tf.device(tower.device):
+                sums = {name: total + values[name] for name, total in sums.items()}
+            return number + 1, sums, {name: array.write(number, values[name]) for name, array in rows.items()}
+
+        with tf.name_scope(f"tower_{tower.index}"), tf.device(tower.host):
+            with tf.device(tower.device):
+                sums = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
+            count = tf.minimum(size, self.micro_batches)
+            rows = {
+                name: tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=[None] * spec.shape.rank)
+                for name, spec in trace.rows.items()
+            }
+            runs = (
+                [(0, count, None)]
+                if tf.is_tensor(size)
+                else [(n.start, n.stop, s) for n, s in _runs(size, self.micro_batches)]
+            )
+            for start, stop, static_size in runs:
+                _, sums, rows = tf.while_loop(
+                    lambda number, *_, stop=stop: number < stop,
+                    lambda *state, static_size=static_size: body(*state, static_size),
+                    (tf.constant(start), sums, rows),
+                    parallel_iterations=1,
+                )
+            return sums | {
+                name: tf.ensure_shape(array.concat(), [None, *trace.rows[name].shape[1:]])
+                for name, array in rows.items()
+            }
+
+    def _counted(self, tower: _Tower, values: Values) -> Values:
+        kinds = itertools.chain(
+            ((name, SUM) for name in self._layout.sums), ((name, GATHER) for name in self._layout.rows)
+        )
+        counted = {}
+        for name, kind in kinds:
+            with tf.device(tower.device if kind == SUM else self._layout.rows[name]):
+                counted[name] = contribution(kind, values[name], tower.is_real)
+        return counted
+
+
+def _segments(nodes: Sequence[Node]) -> Iterator[tuple[Sequence[Node], Node | None]]:
+    """The stretches between exchanges, each with the exchange that ends it."""
+    start = 0
+    for position, node in enumerate(nodes):
+        if node.exchange:
+            yield nodes[start:position], node
+            start = position + 1
+    yield nodes[start:], None

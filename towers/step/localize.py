@@ -1,0 +1,164 @@
+"""The pass that gives a tower its own copy of each variable, so that it reads each once and writes none."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.graphs import temporary_variable, written_inputs
+from towers.compat.variables import backend_variable, is_random_state, name_of
+from towers.core.averaging import zero_unless
+from towers.errors import TowersError
+from towers.step.nodes import TOWER, Node, alias, compute
+
+_WRITES = {
+    "AssignVariableOp": lambda old, value: value,
+    "AssignAddVariableOp": tf.add,
+    "AssignSubVariableOp": tf.subtract,
+}
+_PLAIN_USES = frozenset({"ReadVariableOp", "ResourceGather", "VariableShape", *_WRITES})
+_SHAPE_OPS = frozenset({"Shape", "VariableShape"})
+_STREAM_STRIDE = 0x9E3779B97F4A7C15 >> 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Localized:
+    """Nodes that take `value/N` for the variables in `copied`, and give `state/N` for those in `written`.
+
+    A variable that is only gathered from is in neither: its rows are taken from `variable/N`, where it lives.
+    A state is what the towers add up: a float times the shard's size, or else the first shard's value.
+    """
+
+    nodes: list[Node]
+    copied: list[int]
+    written: list[int]
+
+
+def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> Localized:
+    users: dict[str, list[Node]] = collections.defaultdict(list)
+    for node in nodes:
+        for name in dict.fromkeys(node.inputs):
+            users[name].append(node)
+    constants = {node.outputs[0]: node for node in nodes if node.is_constant}
+    streams, temporaries, finals, states, copied, written = [], [], [], [], [], []
+    replaced: dict[Node, Node | None] = {}
+    for number, variable in enumerate(variables):
+        handle = f"variable/{number}"
+        if not users[handle]:
+            continue
+        if lookups := _lookups(handle, backend_variable(variable), users, constants):
+            replaced |= lookups
+            continue
+        copied.append(number)
+        value = f"value/{number}"
+        if is_random_state(variable):
+            streams.append(compute(f"{value}/own", _own_stream, value, "offset"))
+            value = f"{value}/own"
+        if all(node.type in _PLAIN_USES for node in users[handle]):
+            final = _as_values(users[handle], value, replaced)
+        else:
+            # Branches, loops and rarer ops keep their handle, which is now that of a variable of the tower's own.
+            temporaries.append(compute(handle, temporary_variable, value, place=TOWER))
+            final = f"{handle}/final"
+            finals.append(compute(final, _reader(variable), handle, place=TOWER))
+        if any(_writes(node, handle) for node in users[handle]):
+            written.append(number)
+            states.append(compute(f"state/{number}", _share_of_state(variable), final, "size", "offset"))
+    body = [new for node in nodes if (new := replaced.get(node, node))]
+    return Localized([*streams, *temporaries, *body, *finals, *states], copied, written)
+
+
+def state_dtype(variable: Any) -> tf.DType:
+    dtype = tf.as_dtype(variable.dtype)
+    if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+        raise TowersError(
+            f"The function writes '{name_of(variable)}', but the towers' {dtype.name} values cannot be merged. "
+            "Return the value as an output, and assign it outside."
+        )
+    return tf.int64 if not dtype.is_floating else tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def _writes(node: Node, handle: str) -> bool:
+    return node.op is not None and any(node.inputs[position] == handle for position in written_inputs(node.op.source))
+
+
+def _as_values(uses: Iterable[Node], value: str, replaced: dict[Node, Node | None]) -> str:
+    """Turns reads and writes, in program order, into arithmetic on a value. Returns the name of the last value."""
+    for node in uses:
+        assert node.op is not None
+        if node.type in _WRITES:
+            replaced[node] = compute(f"{value}'", _WRITES[node.type], value, node.inputs[1])
+            value += "'"
+        elif node.type == "ResourceGather":
+            depth = node.op.attrs["batch_dims"].i
+            gather = lambda table, rows, depth=depth: tf.gather(table, rows, batch_dims=depth)  # noqa: E731
+            replaced[node] = compute(node.outputs[0], gather, value, node.inputs[1])
+        elif node.type == "VariableShape":
+            dtype = node.op.source.outputs[0].dtype
+            replaced[node] = compute(node.outputs[0], lambda tensor, dtype=dtype: tf.shape(tensor, dtype), value)
+        else:
+            replaced[node] = alias(node.outputs[0], value)
+    return value
+
+
+def _lookups(
+    handle: str, table: tf.Variable, users: dict[str, list[Node]], constants: dict[str, Node]
+) -> dict[Node, Node | None]:
+    """Replacements for the uses of a variable that is only gathered from; nothing for any other variable."""
+
+    def uses() -> Iterator[tuple[Node, str]]:
+        for node in users[handle]:
+            if node.type == "ReadVariableOp":  # Keras reads the whole table, and gathers from that.
+                yield from ((user, node.outputs[0]) for user in users[node.outputs[0]])
+            else:
+                yield node, handle
+
+    def gather(handle: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        found = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=table.dtype)
+        return tf.ensure_shape(found, rows.shape.concatenate(table.shape[1:]))
+
+    replaced: dict[Node, Node | None] = {node: None for node in users[handle]}
+    for node, source in uses():
+        if node.op is None or node.inputs.count(source) > 1 or not table.shape.is_fully_defined():
+            return {}
+        if node.type in _SHAPE_OPS:
+            dtype = node.op.source.outputs[0].dtype
+            replaced[node] = compute(node.outputs[0], lambda dtype=dtype: tf.constant(table.shape, dtype))
+        elif node.inputs[0] == source and _gathers_rows(node, constants):
+            replaced[node] = compute(node.outputs[0], gather, handle, node.inputs[1], place=table.device or TOWER)
+        else:
+            return {}
+    return replaced
+
+
+def _gathers_rows(node: Node, constants: dict[str, Node]) -> bool:
+    if node.op is None or node.type not in ("GatherV2", "ResourceGather") or node.op.attrs["batch_dims"].i:
+        return False
+    if node.type == "ResourceGather":
+        return True
+    axis = constants.get(node.inputs[2])
+    return bool(axis and axis.op and tf.make_ndarray(axis.op.attrs["value"].tensor) == 0)
+
+
+def _own_stream(state: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+    """Moves a generator far along for every shard but the first, whose state is the one that is kept."""
+    stride = [0] * state.shape.num_elements()
+    stride[max(-2, -len(stride))] = _STREAM_STRIDE  # Keras's seed; the high word of TensorFlow's counter.
+    return tf.cast(tf.cast(state, tf.int64) + tf.constant(stride, tf.int64) * tf.cast(offset, tf.int64), state.dtype)
+
+
+def _reader(variable: Any) -> Any:
+    dtype, shape = tf.as_dtype(variable.dtype), variable.shape
+    return lambda handle: tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), shape)
+
+
+def _share_of_state(variable: Any) -> Any:
+    dtype = state_dtype(variable)
+
+    def share(value: tf.Tensor, size: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        value = tf.cast(value, dtype)
+        return value * tf.cast(size, dtype) if dtype.is_floating else zero_unless(offset == 0, value)
+
+    return share

@@ -1,0 +1,31 @@
+"""Explains running out of memory."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from towers.errors import RunFailedError
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(batch_size: int, devices: Sequence[str], micro_batches: int) -> Iterator[None]:
+    """Turns TensorFlow's error into one that names the device, the shard's size and a remedy."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        named = re.search(r"/device:\w+:\d+", error.message)
+        shard = -(-batch_size // len(devices))
+        at_once = -(-shard // micro_batches)
+        remedy = (
+            f"Set micro_batches to {min(2 * micro_batches, shard)} or more: the update stays the same, and less is "
+            "held at once."
+            if at_once > 1
+            else "One example at a time does not fit, so micro_batches cannot help: use mixed precision, a smaller "
+            "input, or a smaller model."
+        )
+        raise RunFailedError(
+            f"{named[0] if named else 'One of ' + ', '.join(devices)} ran out of memory with a shard of {shard} "
+            f"examples, {at_once} at a time. {remedy}"
+        ) from error

@@ -1,0 +1,131 @@
+"""A tower as a list of nodes in program order, which the passes rewrite and `emit` turns back into ops."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.graphs import OpRecord
+from towers.devices.names import parse_device
+
+MARKER_ATTRIBUTE = "_towers_exchange"
+TOWER, HOST = "tower", "host"
+
+_ALIASES = frozenset({"Identity", "IdentityN", "StopGradient"})
+_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+_PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One step of a tower: `outputs = build(*inputs)`, over named values.
+
+    A node with no `place` is pure arithmetic, which may be compiled. Any other runs by itself: on the
+    `TOWER`, on its `HOST`, or on a named device. An `exchange` involves all towers, and has no `build` of its own.
+    """
+
+    build: Callable[..., Sequence[tf.Tensor]]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    op: OpRecord | None = None
+    place: str | None = None
+    has_effect: bool = False
+    exchange: str | None = None
+
+    @property
+    def type(self) -> str:
+        return self.op.type if self.op else ""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.type == "Const"
+
+
+def compute(output: str, function: Callable[..., tf.Tensor], *inputs: str, place: str | None = None) -> Node:
+    """A node with one output."""
+    return Node(lambda *values: [function(*values)], inputs, (output,), place=place)
+
+
+def alias(output: str, source: str) -> Node:
+    return compute(output, lambda value: value, source)
+
+
+def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> tuple[list[Node], Callable[..., str]]:
+    """The nodes of a traced graph, and a function that gives a tensor's name among them.
+
+    `inputs` names the graph's placeholders. Identities are dropped, and calls of plain functions are opened
+    up, so that the passes see what is inside.
+    """
+    names, nodes = dict(inputs), []
+
+    def name_of(tensor: tf.Tensor) -> str:
+        return names.get(tensor.name) or prefix + tensor.name
+
+    for op in graph.get_operations():
+        if op.type == "NoOp" or (op.type == "Placeholder" and op.outputs[0].name in names):
+            continue
+        record, sources = OpRecord.of(op), tuple(map(name_of, op.inputs))
+        if op.type in _ALIASES and not record.device:
+            names.update(zip((tensor.name for tensor in op.outputs), sources, strict=True))
+        elif op.type in _CALLS and not record.device and not _must_compile(record):
+            body = record.function_graph(record.attrs["f"].func.name)
+            arguments = dict(zip((tensor.name for tensor in body.inputs), sources, strict=True))
+            inner, inner_name = read_graph(body, arguments, f"{prefix}{op.name}/")
+            nodes += inner
+            names.update(zip((tensor.name for tensor in op.outputs), map(inner_name, body.outputs), strict=True))
+        else:
+            nodes.append(_node(record, sources, tuple(map(name_of, op.outputs))))
+    return nodes, name_of
+
+
+def _must_compile(op: OpRecord) -> bool:
+    return "_XlaMustCompile" in op.attrs and op.attrs["_XlaMustCompile"].b
+
+
+def _node(op: OpRecord, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Node:
+    if MARKER_ATTRIBUTE in op.attrs:
+        return Node(op.copy, inputs, outputs, op, TOWER, exchange=op.attrs[MARKER_ATTRIBUTE].s.decode())
+    is_stateful = op.source.op_def.is_stateful
+    return Node(op.copy, inputs, outputs, op, _place(op, is_stateful), is_stateful and op.type not in _READS)
+
+
+def _place(op: OpRecord, is_stateful: bool) -> str | None:
+    dtypes = {tensor.dtype for tensor in itertools.chain(op.source.inputs, op.source.outputs)}
+    if op.device:
+        return op.device
+    if tf.string in dtypes or op.type in _PYTHON_OPS or op.type.startswith("LookupTable") or _only_reports(op):
+        return HOST
+    return TOWER if is_stateful or dtypes & {tf.resource, tf.variant} else None
+
+
+def _only_reports(op: OpRecord) -> bool:
+    """Whether this is the branch around an assertion or a summary."""
+    return op.type == "If" and all(tensor.dtype == tf.bool for tensor in op.source.outputs)
+
+
+def prune(nodes: Sequence[Node], results: Iterable[str]) -> list[Node]:
+    """The nodes that have an effect, or lead to one or to a result."""
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        if node.has_effect or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def emit(nodes: Iterable[Node], values: MutableMapping[str, Any], device: str = "") -> None:
+    """Adds the nodes' ops to the current graph, as the tower on `device`, and their outputs to `values`."""
+    places = {None: device, TOWER: device, HOST: str(parse_device(device).host)}
+    for place, run in itertools.groupby(nodes, key=lambda node: node.place):
+        with tf.device(device), tf.device(places.get(place, place)):
+            for node in run:
+                outputs = node.build(*(_as_tensor(values[name]) for name in node.inputs))
+                values.update(zip(node.outputs, outputs, strict=True))
+
+
+def _as_tensor(value: Any) -> tf.Tensor:
+    """A number becomes a constant where it is used, which saves sending it there."""
+    return value if isinstance(value, tf.Tensor) else tf.constant(value)

@@ -1,0 +1,96 @@
+"""Flat buckets: many tensors cross between devices as a few."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from towers.step.nodes import Node
+
+BUCKETS = 8
+"""Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
+MIN_BUCKET_BYTES = 4 << 20
+_PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """A named tensor, and the device that it comes from or goes to."""
+
+    name: str
+    shape: tf.TensorShape
+    dtype: tf.DType
+    home: str
+
+    @property
+    def bytes(self) -> int:
+        return (self.shape.num_elements() or 0) * self.dtype.size if self.dtype in _PACKED_DTYPES else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Items of one dtype and home. One that is alone keeps its shape, and is never copied."""
+
+    name: str
+    items: tuple[Item, ...]
+
+    @property
+    def home(self) -> str:
+        return self.items[0].home
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(item.name for item in self.items)
+
+    @property
+    def spec(self) -> tf.TensorSpec:
+        first = self.items[0]
+        return tf.TensorSpec(first.shape if len(self.items) == 1 else [sum(self._sizes())], first.dtype)
+
+    def pack(self, *tensors: tf.Tensor) -> tf.Tensor:
+        if len(tensors) == 1:
+            return tensors[0]
+        flat = tf.constant([-1])
+        return tf.concat([tensor if tensor.shape.rank == 1 else tf.reshape(tensor, flat) for tensor in tensors], 0)
+
+    def unpack(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        if len(self.items) == 1:
+            return [flat]
+        parts = zip(tf.split(flat, self._sizes()), self.items, strict=True)
+        return [part if item.shape.rank == 1 else tf.reshape(part, item.shape) for part, item in parts]
+
+    def packing_node(self) -> Node:
+        return Node(lambda *tensors: [self.pack(*tensors)], self.names, (self.name,))
+
+    def unpacking_node(self) -> Node:
+        return Node(self.unpack, (self.name,), self.names)
+
+    def _sizes(self) -> list[int]:
+        return [item.shape.num_elements() for item in self.items]
+
+
+def make_buckets(name: str, items: Sequence[Item], pack: bool = True) -> tuple[Bucket, ...]:
+    """Fills buckets in the items' order."""
+    full = max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES)
+    groups: list[list[Item]] = []
+    filling: dict[tuple[str, tf.DType], tuple[list[Item], int]] = {}
+    for item in items:
+        if not pack or not 0 < item.bytes < full:
+            groups.append([item])
+            continue
+        group, size = filling.pop((item.home, item.dtype), ([], 0))
+        if not group:
+            groups.append(group)
+        group.append(item)
+        if size + item.bytes < full:
+            filling[item.home, item.dtype] = group, size + item.bytes
+    return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(groups))
+
+
+def unpack_all(buckets: Iterable[Bucket], flat: Mapping[str, tf.Tensor], at_home: bool = True) -> dict[str, tf.Tensor]:
+    """Every item of the buckets by name, each on its home device or else on the current one."""
+    items: dict[str, tf.Tensor] = {}
+    for bucket in buckets:
+        with tf.device(bucket.home if at_home else ""):
+            items.update(zip(bucket.names, bucket.unpack(flat[bucket.name]), strict=True))
+    return items

@@ -1,0 +1,198 @@
+"""The whole step as a graph: split, towers, reduce, update."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from towers.compat.optimizers import Optimizer
+from towers.compat.variables import backend_variable
+from towers.core.splitting import Span, whole_batch
+from towers.step.exchange import GATHER, SUM, combine
+from towers.step.fan_out import FanOut, Programs, Values
+from towers.step.gradients import Pairs, Summed, fold_in_penalties, join_sparse, norm_of
+from towers.step.modes import AllReduce, copy_on, refresh, same_device
+from towers.step.options import StepOptions
+from towers.step.packing import unpack_all
+from towers.step.result import Result
+from towers.step.returns import Returned, merge_outputs
+from towers.step.tower import Layout, home_of, number_in
+from towers.step.update import Updates
+
+
+class Computed(NamedTuple):
+    """A step before it has changed anything. `copies` has the summed buckets on each replica's device."""
+
+    result: Result
+    state: dict[str, tf.Tensor]
+    is_finite: tf.Tensor
+    copies: dict[str, dict[str, tf.Tensor]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """Builds the ops of one kind of call, in the current graph."""
+
+    towers: Programs
+    devices: Sequence[str]
+    host: str
+    is_split: Sequence[bool]
+    options: StepOptions
+    calls: Callable[[], tf.Variable] | None
+    pairs: Pairs | None = None
+    optimizer: Optimizer | None = None
+    updates: Updates | None = None
+    global_step: Any = None
+    is_replicated: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return next(iter(self.towers.values())).layout
+
+    @functools.cached_property
+    def _is_random(self) -> bool:
+        return any("calls" in node.inputs for program in self.towers.values() for node in program.nodes)
+
+    @property
+    def _returned(self) -> Returned:
+        return next(iter(self.towers.values())).trace.returned
+
+    def compute(self, *tensors: tf.Tensor) -> Computed:
+        with tf.device(self.host):
+            batch = whole_batch([tensor for tensor, is_split in zip(tensors, self.is_split, strict=True) if is_split])
+            if None in self.towers:
+                batch = Span(0, tf.convert_to_tensor(batch.size))
+            rows = tf.cast(tf.maximum(batch.size, 1), tf.float64)
+            loss_scale = self.optimizer and self.optimizer.loss_scale()
+            # Scaled by the batch's size, a tower's gradients are as large as one device's, which float16 needs.
+            scale = (1 if loss_scale is None else loss_scale) / rows
+            given = self._given(scale)
+            towers = FanOut(self.towers, tensors, self.is_split, batch, self.options.micro_batches).run(
+                self.devices, given
+            )
+            with tf.name_scope("reduce"):
+                return self._reduce(towers, rows, scale)
+
+    def commit(self, computed: Computed) -> None:
+        """Writes the state, and makes the update unless the step is skipped."""
+        with tf.device(self.host), tf.name_scope("update"):
+            if self._is_random and self.calls:
+                self.calls().assign(self._calls_so_far() + 1)
+            self._write_state(computed.state, computed.is_finite)
+            if self.optimizer and self.updates:
+                tf.cond(computed.result.skipped, lambda: None, lambda: self._update(computed))
+                self.optimizer.adjust_loss_scale(computed.is_finite)
+
+    def _given(self, scale: tf.Tensor) -> list[Values]:
+        """What each tower gets besides its shard. Every variable is read once."""
+        layout = self.layout
+        shared: Values = {
+            f"variable/{n}": backend_variable(variable).handle for n, variable in enumerate(layout.variables)
+        }
+        shared |= {"scale": scale} | ({"calls": self._calls_so_far()} if self._is_random else {})
+        with tf.name_scope("parameters"):
+            for bucket in layout.parameters:
+                with tf.device(bucket.home):
+                    values = (backend_variable(layout.variables[number_in(name)]).value() for name in bucket.names)
+                    shared[bucket.name] = bucket.pack(*values)
+            if not self.is_replicated:
+                return [shared] * len(self.devices)
+            self._fill_new_copies()
+            return [shared | self._own_weights(device) for device in self.devices]
+
+    def _own_weights(self, device: str) -> Values:
+        with tf.device(device):
+            return {f"value/{n}": copy_on(self.layout.variables[n], device).value() for n in self.layout.dense}
+
+    def _fill_new_copies(self) -> None:
+        """In a `tf.Graph`, no initializer that the user knows of sets the copies."""
+        if self.updates and self.updates.replicas and not tf.compat.v1.executing_eagerly_outside_functions():
+            mirrored, device = self.updates.mirrored, self.updates.replicas[0]
+            are_set = tf.reduce_all([copy_on(variable, device).is_initialized() for variable in mirrored])
+            tf.cond(are_set, tf.no_op, lambda: refresh(mirrored))
+
+    def _calls_so_far(self) -> tf.Tensor:
+        if self.calls is None:
+            return tf.constant(0, tf.int64)
+        calls = self.calls()
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            return calls.value()
+        return tf.cond(calls.is_initialized(), calls.value, lambda: tf.constant(0, tf.int64))
+
+    def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, scale: tf.Tensor) -> Computed:
+        layout = self.layout
+        summed = {bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.totals}
+        totals = unpack_all(layout.totals, summed)
+        totals |= {name: _at(self.host, GATHER, towers, name) for name in self._returned.rows}
+        outputs = merge_outputs(self._returned.outputs, totals, rows)
+        state = {name: _merged_state(total, rows) for name, total in totals.items() if name.startswith("state/")}
+        if "loss" not in totals:
+            return Computed(Result(None, None, outputs, None, tf.constant(False)), state, tf.constant(True), {})
+        weight = totals["weight"]
+        loss = tf.math.divide_no_nan(totals["loss"], weight)
+        if "regularization" in totals:
+            loss += totals["regularization"] / tf.cast(rows, loss.dtype)
+        if not self.pairs:
+            return Computed(Result(loss, weight, outputs, None, weight == 0), state, tf.constant(True), {})
+
+        total_weight = tf.cast(weight, tf.float64)
+        tensors, copies = self._sum_gradients(towers, total_weight / rows)
+        factor = tf.math.divide_no_nan(tf.ones_like(scale), scale * total_weight)
+        unscaled_norm = norm_of(tensors)
+        is_finite, norm = tf.math.is_finite(unscaled_norm), unscaled_norm * factor
+        if limit := self.options.global_clip_norm:
+            factor *= limit / tf.maximum(norm, limit)
+        skipped = tf.logical_or(weight == 0, tf.logical_not(is_finite))
+        result = Result(loss, weight, outputs, tf.cast(norm, loss.dtype), skipped, Summed(tensors, factor), self.pairs)
+        return Computed(result, state, is_finite, copies)
+
+    def _sum_gradients(self, towers: dict[int, Values], weight_per_row: tf.Tensor) -> tuple[Values, dict[str, Values]]:
+        layout = self.layout
+        for index, tower in towers.items():
+            with tf.device(self.devices[index]):
+                fold_in_penalties(layout, tower, weight_per_row)
+        tensors = join_sparse(layout, list(towers.values()))
+        if not (self.updates and self.updates.replicas):
+            return tensors | {
+                bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.gradients
+            }, {}
+        devices, all_reduce = self.devices, AllReduce(tuple(self.devices))
+        copies: dict[str, Values] = {device: {} for device in devices}
+        for number, bucket in enumerate(layout.gradients):
+            sums = all_reduce(number, {index: tower[bucket.name] for index, tower in towers.items()})
+            for device, total in zip(devices, sums, strict=True):
+                copies[device][bucket.name] = total
+        nearest = next((device for device in devices if same_device(device, self.updates.home)), devices[0])
+        return tensors | copies[nearest], {device: copies[device] for device in self.updates.replicas}
+
+    def _write_state(self, state: Mapping[str, tf.Tensor], is_finite: tf.Tensor) -> None:
+        """Statistics of a batch that overflowed are not kept. Counters and seeds always move on."""
+
+        def write(floats: bool) -> None:
+            for name, value in state.items():
+                variable = backend_variable(self.layout.variables[number_in(name)])
+                if variable.dtype.is_floating == floats:
+                    with tf.device(home_of(variable)):
+                        variable.assign(tf.cast(value, variable.dtype), read_value=False)
+
+        write(floats=False)
+        if any(value.dtype.is_floating for value in state.values()):
+            tf.cond(is_finite, lambda: write(floats=True), lambda: None)
+
+    def _update(self, computed: Computed) -> None:
+        assert self.updates is not None and computed.result._summed is not None
+        self.updates.run(computed.result._summed, computed.copies)
+        if self.global_step is not None:
+            self.global_step.assign_add(1)
+
+
+def _at(device: str, kind: str, towers: Mapping[int, Values], name: str) -> tf.Tensor:
+    with tf.device(device):
+        return combine(kind, [tower[name] for tower in towers.values()])
+
+
+def _merged_state(total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    with tf.device(total.device):
+        return total / tf.cast(rows, total.dtype) if total.dtype.is_floating else total

@@ -1,0 +1,56 @@
+"""The last pass: each run of pure nodes becomes one function, which every tower calls."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.graphs import call
+from towers.step.nodes import TOWER, Node, emit
+
+
+def into_stages(nodes: Sequence[Node], results: Iterable[str], xla: bool) -> list[Node]:
+    """Replaces the runs of pure nodes by calls. Most towers are a single run.
+
+    Constants are made again wherever they are used, since XLA needs to see them.
+    """
+    constants = {node.outputs[0]: node for node in nodes if node.is_constant}
+    others = (node for node in nodes if not node.is_constant)
+    runs = [list(run) for _, run in itertools.groupby(others, key=lambda node: node.place is None)]
+    needed, staged = set(results), list[Node]()
+    for run in reversed(runs):
+        if run[0].place is None:
+            run = [_stage(run, constants, needed, xla)]
+        else:
+            run = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
+        needed.update(name for node in run for name in node.inputs)
+        staged[:0] = run
+    return staged
+
+
+def _constants_of(nodes: Sequence[Node], constants: dict[str, Node], place: str | None) -> list[Node]:
+    used = dict.fromkeys(name for node in nodes for name in node.inputs if name in constants)
+    return [Node(constants[name].build, (), (name,), place=place) for name in used]
+
+
+def _stage(run: list[Node], constants: dict[str, Node], needed: set[str], xla: bool) -> Node:
+    body = _constants_of(run, constants, None) + run
+    made = dict.fromkeys(name for node in body for name in node.outputs)
+    inputs = tuple(dict.fromkeys(name for node in body for name in node.inputs if name not in made))
+    outputs = tuple(name for name in made if name in needed and name not in constants)
+    traced: dict[tuple[tf.TensorSpec, ...], Any] = {}
+
+    def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        values = dict(zip(inputs, arguments, strict=True))
+        emit(body, values)
+        return [values[name] for name in outputs]
+
+    def build(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        specs = tuple(tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments)
+        if specs not in traced:
+            with tf.device(None):
+                traced[specs] = tf.function(stage, autograph=False, jit_compile=xla).get_concrete_function(*specs)
+        return call(traced[specs], arguments)
+
+    return Node(build, inputs, outputs, place=TOWER)

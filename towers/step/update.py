@@ -1,0 +1,130 @@
+"""The optimizer's update: traced once, and run on the variables and on each tower's copies of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.graphs import call, written_inputs
+from towers.compat.optimizers import Optimizer
+from towers.compat.variables import owners
+from towers.errors import TowersError
+from towers.step.gradients import Summed
+from towers.step.modes import copy_on, refresh, same_device
+from towers.step.tower import Layout, home_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    """`function` takes the tensors called `names` and their factor. `variables` has those among its captures."""
+
+    function: Any
+    names: tuple[str, ...]
+    variables: dict[int, Any]
+
+    @classmethod
+    def trace(cls, optimizer: Optimizer, layout: Layout, *, for_copies: bool = False) -> "Update":
+        """With `for_copies`, the update leaves out sparse gradients, whose tables are not copied."""
+        if for_copies and layout.sparse and optimizer.clips_globally:
+            raise TowersError(
+                "The optimizer's global_clipnorm needs the sparse gradients, which replicated towers do not get. "
+                "Pass global_clip_norm to tower_fn instead."
+            )
+        specs = {bucket.name: bucket.spec for bucket in layout.gradients}
+        for number in () if for_copies else layout.sparse:
+            table = layout.variables[number]
+            specs[f"gradient/{number}/values"] = tf.TensorSpec([None, *table.shape[1:]], table.dtype)
+            specs[f"gradient/{number}/indices"] = tf.TensorSpec([None], tf.int64)
+        is_spread = not for_copies and len({home_of(layout.variables[n]) for n in layout.dense + layout.sparse}) > 1
+
+        def update(*tensors: tf.Tensor) -> None:
+            summed = Summed(dict(zip(specs, tensors[:-1], strict=True)), tensors[-1])
+            numbers, gradients = zip(*sorted(summed.unpacked(layout, is_spread).items()), strict=True)
+            optimizer.apply(gradients, [layout.variables[number] for number in numbers], is_spread)
+
+        function = tf.function(update, autograph=False)
+        concrete = function.get_concrete_function(*specs.values(), tf.TensorSpec([], tf.float64))
+        return cls(
+            concrete, tuple(specs), owners(item for item in concrete.captured_inputs if item.dtype == tf.resource)
+        )
+
+    def is_on(self, device: str) -> bool:
+        return all(same_device(home_of(variable), device) for variable in self.variables.values())
+
+    def read_only(self) -> list[Any]:
+        """The variables that steer the update, such as the learning rate."""
+        graph = self.function.graph
+        written = {id(op.inputs[position]) for op in graph.get_operations() for position in written_inputs(op)}
+        return [
+            self.variables[id(outer)]
+            for outer, inner in graph.captures
+            if id(outer) in self.variables and id(inner) not in written
+        ]
+
+    def compiled(self) -> "Update":
+        """The same update under XLA, which needs all its variables on one device."""
+
+        def update(*tensors: tf.Tensor) -> None:
+            call(self.function, tensors)
+
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.function.inputs[: len(self.names) + 1]]
+        concrete = tf.function(update, autograph=False, jit_compile=True).get_concrete_function(*specs)
+        return dataclasses.replace(self, function=concrete)
+
+    def run(self, summed: Summed, device: str, on_copies: bool = False) -> None:
+        captures = [
+            copy_on(self.variables[id(item)], device).handle if on_copies and id(item) in self.variables else item
+            for item in self.function.captured_inputs
+        ]
+        with tf.device(device):
+            call(self.function, [*(summed.tensors[name] for name in self.names), summed.factor], captures)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Updates:
+    """The update of the variables on `home`, and of their copies on the `replicas`' devices."""
+
+    own: Update
+    home: str
+    copied: Update | None
+    replicas: Sequence[str]
+    steering: Sequence[Any]
+
+    @classmethod
+    def trace(cls, optimizer: Optimizer, layout: Layout, towers: Sequence[str]) -> "Updates":
+        """`towers` are the devices that keep copies; none in central mode."""
+        own = Update.trace(optimizer, layout)
+        weights = [layout.variables[number] for number in layout.dense]
+        replicas = [
+            device
+            for device in dict.fromkeys(towers)
+            if not all(same_device(home_of(weight), device) for weight in weights)
+        ]
+        home = home_of(layout.variables[(layout.dense + layout.sparse)[0]])
+        if not replicas:
+            return cls(own, home, None, (), ())
+        if len({home_of(weight) for weight in weights}) > 1:
+            raise TowersError(
+                "variable_mode='replicated' needs the trained variables on one device, but they are spread over "
+                f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='central'."
+            )
+        copied = own if own.is_on(home) and not layout.sparse else Update.trace(optimizer, layout, for_copies=True)
+        return cls(own, home, copied, replicas, copied.read_only())
+
+    @property
+    def mirrored(self) -> list[Any]:
+        return list(self.copied.variables.values()) if self.copied else []
+
+    def compiled(self, layout: Layout) -> "Updates":
+        own = self.own.compiled() if self.own.is_on(self.home) and not layout.sparse else self.own
+        copied = own if self.copied is self.own else self.copied and self.copied.compiled()
+        return dataclasses.replace(self, own=own, copied=copied)
+
+    def run(self, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
+        """`copies` has the summed buckets on each replica's device."""
+        refresh(self.steering)
+        self.own.run(summed, self.home)
+        for device in self.replicas:
+            assert self.copied is not None
+            self.copied.run(Summed(copies[device], summed.factor), device, on_copies=True)
