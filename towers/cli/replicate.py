@@ -1,0 +1,33 @@
+"""Writes a SavedModel with MODEL's signatures, which splits each request by rows over several devices.
+
+Each device gets its own copy of the variables. A signature that writes state or has no batch axis is refused.
+"""
+
+import dataclasses
+import json
+
+from absl import flags
+
+from towers.errors import TowersError
+
+ARGUMENTS = ("MODEL", "OUT")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_list("devices", [], "The serving machine's devices, such as /gpu:0,/gpu:1.", flag_values=values)
+    flags.DEFINE_list("signatures", [], "Keep only these signatures.", flag_values=values)
+    flags.DEFINE_bool("overwrite", False, "Replace an earlier model at OUT.", flag_values=values)
+
+
+def main(values: flags.FlagValues, model: str, out: str) -> int:
+    if not values.devices:
+        raise TowersError("towers replicate needs --devices, such as --devices /gpu:0,/gpu:1.")
+
+    from towers.placement.replication import replicate
+
+    done = replicate(model, out, values.devices, signatures=values.signatures, overwrite=values.overwrite)
+    if values.json:
+        print(json.dumps(dataclasses.asdict(done), indent=2))
+    else:
+        print(f"Wrote {out}, which splits requests to {', '.join(done.signatures)} over {', '.join(done.devices)}.")
+    return 0
