@@ -8,13 +8,11 @@ from towers.compat.runtime import has_started, runtime_config
 from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering
 from towers.devices.local import explain_no_gpu, logical_devices, require_devices
+from towers.devices.memory import memory_limits
 from towers.devices.request import Request
 from towers.errors import TowersError
 
 __all__ = ["configure_devices", "default_devices", "require_devices", "session_config"]
-
-# CUDA's context, cuDNN and cuBLAS take memory outside TensorFlow's allocator.
-_RESERVED_MB = 1024
 
 _configured: list[str] = []
 
@@ -103,32 +101,14 @@ def _gpus(request: Request) -> list[str]:
 
 def _create_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> None:
     shares = request.towers_per_card([cards.index(card) for card in tf.config.get_visible_devices("GPU")])
-    limited = request.memory_limit_mb is not None or max(shares.values()) > 1
-    limits = _memory_limits(shares, request.memory_limit_mb) if limited else {}
+    limits = memory_limits(shares, request.memory_limit_mb, take_inventory().cards)
     tf.config.set_visible_devices([cards[index] for index in shares], "GPU")
     for index, count in shares.items():
-        if limited:
+        if limits:
             logical = [tf.config.LogicalDeviceConfiguration(limits[index])] * count
             tf.config.set_logical_device_configuration(cards[index], logical)
         else:
             tf.config.experimental.set_memory_growth(cards[index], request.memory_growth)
-
-
-def _memory_limits(shares: dict[int, int], wanted: float | None) -> dict[int, float]:
-    """The megabytes of one device on each card."""
-    free = {card.cuda: card.free_mb for card in take_inventory().cards if card.free_mb is not None}
-    limits = {}
-    for index, count in shares.items():
-        if wanted is None and index not in free:
-            raise TowersError(f"Card {index} does not report its memory, so it cannot be shared. Set memory_limit_mb.")
-        limits[index] = wanted or (free[index] - _RESERVED_MB) // count
-        if index in free and not 0 < limits[index] * count <= free[index]:
-            size = f" of {wanted:g} MB" if wanted else ""
-            raise TowersError(
-                f"Card {index} has {free[index]} MB free, too little for {count} devices{size}. "
-                "Lower memory_limit_mb or count, or stop the programs that nvidia-smi lists on it."
-            )
-    return limits
 
 
 def _existing_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> list[str]:
