@@ -27,7 +27,7 @@ def diagram(report: Inspection) -> str:
     heaviest = max((route.bytes for route in routes), default=0)
     for lane, route in enumerate(routes):
         parts.append(_arrow(route, ports[route, route.source], ports[route, route.destination], lane, heaviest))
-    width = _BOX_WIDTH + 2 + (280 + _LANE * len(routes) if routes else 0)
+    width = _BOX_WIDTH + 2 + (340 + _LANE * len(routes) if routes else 0)
     left_out = len(report.by_device) > _MAX_DEVICES or len(routes) < len(report.transfers)
     return (
         f'<svg role="img" aria-label="Devices and transfers" viewBox="0 0 {width} {top - _GAP + 1}" width="{width}">'
@@ -62,10 +62,11 @@ def _box(device: str, lines: list[tuple[str, str]], top: int, height: int) -> st
 
 
 def _arrow(route: Transfer, start: int, end: int, lane: int, heaviest: int) -> str:
-    edge, turn = _BOX_WIDTH + 1, _BOX_WIDTH + 280 + _LANE * lane
-    text = f"{count(route.tensors, 'tensor')}, {transfer_size(route)}".replace("unknown", "size unknown")
+    edge, turn = _BOX_WIDTH + 1, _BOX_WIDTH + 340 + _LANE * lane
+    load = f"{count(route.tensors, 'tensor')}, {transfer_size(route)}".replace("unknown", "size unknown")
+    text = f"to {label(route.destination)}: {load}"
     return (
-        f'<g class="transfer"><title>{escape(f"{label(route.source)} to {label(route.destination)}: {text}")}</title>'
+        f'<g class="transfer"><title>{escape(f"{label(route.source)} {text}")}</title>'
         f'<path d="M{edge} {start}H{turn}V{end}H{edge + 10}" stroke-width="{1 + 3 * route.bytes / (heaviest or 1):.1f}"'
         f' marker-end="url(#head)"/><text x="{edge + 18}" y="{start - 5}">{escape(text)}</text></g>'
     )

@@ -11,7 +11,8 @@ from towers.devices.names import DeviceName, parse_device
 from towers.placement.stored import CONTROL, REF, Library
 
 _STORED_DEVICE = re.compile(
-    r"/|(/job:([A-Za-z]\w*|\*)|/(replica|task|cpu|CPU|gpu|GPU):(\d{1,9}|\*)|/device:([A-Z][A-Z\d_]*|\*)(:(\d{1,9}|\*))?)*",
+    r"/|(/job:([A-Za-z]\w*|\*)|/(replica|task|cpu|CPU|gpu|GPU):(\d{1,9}|\*)"
+    r"|/device:((?P<kind>[A-Za-z]\w*)|\*)(:(\d{1,9}|\*))?)*",
     re.ASCII,
 )
 
@@ -109,7 +110,10 @@ def dtype_of(tensor: Tensor) -> int:
 @functools.lru_cache(maxsize=4096)
 def stored_device(text: str) -> DeviceName | None:
     """A node's device field, or None where TensorFlow's runtime, which is stricter than its Python, cannot read it."""
-    return parse_device(text) if _STORED_DEVICE.fullmatch(text) else None
+    if not (match := _STORED_DEVICE.fullmatch(text)):
+        return None
+    name = parse_device(text)
+    return dataclasses.replace(name, kind=match["kind"] or name.kind)  # To the runtime, /device:gpu:0 is no GPU.
 
 
 @functools.lru_cache(maxsize=4096)

@@ -99,9 +99,10 @@ def _report(
 
 
 def _following_variables(graph: Graph, devices: dict[Node, str]) -> dict[Node, str]:
-    """An op that takes a variable runs with it, whatever device is stored for that op."""
-    devices = dict(devices)
+    """An op that takes a variable or is colocated with one runs with it, whatever device is stored for that op."""
     seen = {node for node in graph.nodes if node.op in sizes.VARIABLE_OPS}
+    homes = {node.name: devices[node] for node in seen}
+    devices = {node: next(filter(None, map(homes.get, node.colocated)), device) for node, device in devices.items()}
     for node in (queue := [node for node in graph.nodes if node in seen]):
         for edge in node.consumers:
             if edge.target not in seen and ties(edge):

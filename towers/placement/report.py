@@ -55,7 +55,7 @@ def notes(report: Inspection) -> list[str]:
     """Facts that a table would not make plain."""
     found = []
     if report.devices.get(""):
-        found.append("A node with no device goes to GPU:0 if it can. `towers plan` shows where each would run.")
+        found.append("A node with no device goes to GPU:0 if it can. The plan command shows where each would run.")
     if report.unknown_ops:
         found.append(f"Custom ops, unknown to this TensorFlow: {', '.join(report.unknown_ops)}.")
     return found
