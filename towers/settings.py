@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -14,6 +15,8 @@ from typing import Annotated, Any
 import pydantic
 
 from towers.errors import TowersError, did_you_mean
+
+_USER = "towers_user_"
 
 
 def _lowered(value: Any) -> Any:
@@ -85,14 +88,14 @@ def call_with(key: str, function: Callable[..., Any], *leading: Any, args: Mappi
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the last line of the user's own code that it passed through."""
-    frames = traceback.walk_tb(error.__traceback__)
-    own = [
-        f" ({frame.f_code.co_filename}, line {line})"
-        for frame, line in frames
-        if frame.f_globals.get("__name__", "").startswith("towers_user_")
-    ]
-    text = " ".join(str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split())
-    return f"{type(error).__name__}: {text[:700]}{own[-1] if own else ''}"
+    files = {getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name.startswith(_USER)}
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if text.startswith("in user code:"):  # AutoGraph puts a traceback of its own in front of the message.
+        frames += re.findall(r'File "(.*)", line (\d+)', text)
+        text = text.split("\n\n", 2)[-1].strip().removeprefix(f"{type(error).__name__}: ")
+    own = [f" ({file}, line {line})" for file, line in frames if file in files]
+    return f"{type(error).__name__}: {' '.join(text.split())[:700]}{own[-1] if own else ''}"
 
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
@@ -114,7 +117,7 @@ def load_function(key: str, reference: str) -> Callable[..., Any]:
 @functools.cache
 def _run_file(path: str, source: bytes) -> ModuleType:
     """Runs a file once for each content that it has. Like a script, it can import its neighbours."""
-    name = f"towers_user_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
+    name = f"{_USER}{hashlib.sha256(path.encode()).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = path
     if (folder := str(Path(path).parent)) not in sys.path:

@@ -10,6 +10,7 @@ from towers.data.splits import Position
 from towers.errors import TowersError
 from towers.settings import describe
 from towers.step.function import tower_fn
+from towers.step.memory import explaining_out_of_memory
 from towers.training.job import Job
 
 
@@ -36,7 +37,8 @@ class Evaluator:
             return None
         names = ["loss", *self.job.objective.metrics]
         totals, examples = np.zeros((len(names), 2)), 0
-        with self.job.averages.applied():
+        memory = explaining_out_of_memory(split.batch_size, self.job.devices, self.job.config.step.micro_batches)
+        with self.job.averages.applied(), memory:
             for block in split.blocks(Position()):
                 self.job.check_labels(split, block)
                 for batch in block.batches(block.size if split.batched else split.batch_size):

@@ -9,6 +9,7 @@ from towers.core.pinning import pin_variables
 from towers.data.splits import Block
 from towers.models.model import by_name
 from towers.step.function import tower_fn
+from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import variable_home
 from towers.training.job import Job
 from towers.training.optimizers import make_optimizer
@@ -60,7 +61,9 @@ class Learner:
 
         Every step runs the same loop body, so how the steps are grouped into calls changes no bit.
         """
-        loss, failures = self.loop(None if self.job.data.train.batched else size)(block.rows, row, count, failures)
+        loop = self.loop(None if self.job.data.train.batched else size)
+        with explaining_out_of_memory(size, self.job.devices, self.job.config.step.micro_batches):
+            loss, failures = loop(block.rows, row, count, failures)
         return Outcome(float(loss), int(failures))
 
     def warm_up(self, block: Block, size: int) -> None:
@@ -83,7 +86,7 @@ class Learner:
         def body(done: tf.Tensor, outcome: Outcome) -> tuple[tf.Tensor, Outcome]:
             start = row + done * (size or 0)
             result = self.step(*tf.nest.map_structure(lambda leaf: cut(leaf, start), rows))
-            failed = (result.weight != 0) & (result.skipped | ~tf.math.is_finite(result.loss))
+            failed = tf.not_equal(result.weight, 0) & (result.skipped | ~tf.math.is_finite(result.loss))
             streak = (outcome.failures + 1) * tf.cast(failed, tf.int64)
             return done + 1, Outcome(tf.cast(result.loss, tf.float32), streak)
 

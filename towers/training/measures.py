@@ -60,19 +60,19 @@ def mse(probabilities: bool) -> Measure:
 
 
 def _accuracy(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    return tf.argmax(outputs, -1) == _class_ids(labels, outputs)
+    return tf.equal(tf.argmax(outputs, -1), _class_ids(labels, outputs))
 
 
 def _top_5_accuracy(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     best = tf.math.top_k(outputs, min(5, outputs.shape[-1])).indices
-    return tf.reduce_any(tf.cast(best, tf.int64) == _class_ids(labels, outputs)[..., None], -1)
+    return tf.reduce_any(tf.equal(tf.cast(best, tf.int64), _class_ids(labels, outputs)[..., None]), -1)
 
 
 def bundled_metrics(model: Model) -> dict[str, Measure]:
     def accuracy(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         if outputs.shape.rank > 1 and outputs.shape[-1] > 1:
             return _accuracy(labels, outputs)
-        agrees = (outputs > (0.5 if model.returns_probabilities else 0)) == (_like(labels, outputs) > 0.5)
+        agrees = tf.equal(outputs > (0.5 if model.returns_probabilities else 0), _like(labels, outputs) > 0.5)
         return _mean_over_outputs(tf.cast(agrees, tf.float32))
 
     return {

@@ -56,11 +56,9 @@ def make_objective(config: Config, model: Model, batch: tuple[Any, ...]) -> Obje
     metrics = dict(_metric(name, model) for name in names)
     if taken := metrics.keys() & {"loss", "examples"}:
         raise TowersError(f"metrics: the name '{taken.pop()}' is taken by the evaluation itself. Rename the function.")
-    for name, measure in {
-        "The loss": loss,
-        **{f"The metric {name}": metric for name, metric in metrics.items()},
-    }.items():
-        _require_fit(name, measure, model.output_spec, batch)
+    _require_fit("The loss", loss, model.output_spec, batch)
+    for name, metric in metrics.items() if tf.executing_eagerly() else ():  # A step's graph has no metrics.
+        _require_fit(f"The metric {name}", metric, model.output_spec, batch)
     return Objective(model, loss, float(options.args.get("auxiliary_weight", AUXILIARY_WEIGHT)), metrics)
 
 
