@@ -43,6 +43,18 @@ def test_lost_variables_are_named_and_leave_nothing_behind(model, tmp_path, monk
     assert not list(tmp_path.glob("towers-*"))
 
 
+def test_a_signature_may_return_a_reference_variable(tmp_path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        step = tf.compat.v1.placeholder(tf.float32, [])
+        count = tf.compat.v1.Variable(1.0, use_resource=False)
+        session.run(count.initializer)
+        tf.compat.v1.saved_model.simple_save(
+            session, str(tmp_path / "m"), {"step": step}, {"n": count.assign_add(step)}
+        )
+    add = towers.load_on(tmp_path / "m", "cpu:1")["serving_default"]
+    assert [add(step=2)["n"].numpy() for _ in range(2)] == [3, 5]
+
+
 def test_a_bare_graph_has_no_signatures(tmp_path):
     with tf.Graph().as_default() as graph:
         tf.no_op()

@@ -102,6 +102,9 @@ def mixed(tmp_path_factory):
         vague=(lambda _, x, y: x * y, ROWS, tf.TensorSpec(None)),
         scaled=(lambda _, x, y, k: tf.reshape(x + y, [tf.shape(x)[0], -1]) * k, ROWS, ROWS, tf.TensorSpec([])),
         doubled=(lambda _, x: tf.concat([x, x], 0), ROWS),
+        centred=(lambda _, x: x - tf.reduce_mean(x, 0), ROWS),
+        noisy=(lambda _, x: tf.nn.dropout(x, 0.5) + tf.random.normal([]), ROWS),
+        text=(lambda _, x: tf.concat([x, x], 0), tf.TensorSpec([None], tf.string)),
     )
 
 
@@ -112,18 +115,21 @@ def test_every_refusal_comes_at_once_with_its_reason(mixed, tmp_path, capsys):
     assert "'fixed' has no batch axis: 'args_0' has shape [4, 2]" in error
     assert "'total' has no batch axis in its output 'output_0' of shape [2]" in error
     assert "'vague' has no shape for its input 'args_1'" in error
-    assert "--signatures doubled,scaled" in error
+    assert "'doubled' has no batch axis in its output 'output_0': 3 rows gave the shape (6, 2)" in error
+    assert "'centred' mixes rows" in error
+    assert "--signatures noisy,scaled,text," in error
     assert not list(tmp_path.iterdir())
 
 
 def test_scalars_go_whole_and_rows_are_checked_as_it_runs(mixed, tmp_path):
-    towers.replicate(mixed, tmp_path / "out", ["cpu:0", "cpu:1"], signatures=["scaled", "doubled"])
+    done = towers.replicate(mixed, tmp_path / "out", ["cpu:0", "cpu:1"], signatures=["scaled", "text", "noisy"])
+    assert list(done.unchecked) == ["noisy", "text"]
     with serving(tmp_path / "out", cpus=2) as server:
         assert server("scaled", args_0=[[1, 2]], args_1=[[1, 1]], args_2=3)["output_0"].tolist() == [[6, 9]]
         with pytest.raises(tf.errors.InvalidArgumentError, match="differ in length"):
             server("scaled", args_0=[[1, 2]], args_1=[[1, 1], [2, 2]], args_2=3)
         with pytest.raises(tf.errors.InvalidArgumentError, match="one row per example"):
-            server("doubled", args_0=[[1, 2], [3, 4]])
+            server("text", args_0=["a", "b"])
 
 
 @pytest.mark.parametrize(

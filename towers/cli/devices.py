@@ -58,7 +58,7 @@ def main(values: flags.FlagValues) -> int:
     if values["config-proto"].present:
         return _write_config(values, request)
     configure_devices(**request)
-    machine = list_devices(self_test=True, bench=values.bench, max_size=values["max-size"].value)
+    machine = list_devices(self_test=True, bench=values.bench, max_size=getattr(values, "max-size"))
     if values.json:
         print(json.dumps({"ok": machine.ok, **dataclasses.asdict(machine)}, indent=2))
     else:
@@ -100,7 +100,7 @@ def _write_config(values: flags.FlagValues, request: dict[str, Any]) -> int:
 
     config = config_proto(Request(**request), values.cards)
     data, names = config.SerializeToString(deterministic=True), devices_of(config)
-    with _writing(values["config-proto"].value) as path:
+    with _writing(getattr(values, "config-proto")) as path:
         path.write_bytes(data)
     if values.json:
         print(json.dumps({"devices": [{"name": name} for name in names], "config_proto": data.hex()}, indent=2))

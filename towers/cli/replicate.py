@@ -1,6 +1,7 @@
 """Writes a SavedModel with MODEL's signatures, which splits each request by rows over several devices.
 
-Each device gets its own copy of the variables. A signature that writes state or has no batch axis is refused.
+Each device gets its own copy of the variables. A signature is refused if it writes state, has no batch axis,
+or, when it is run on the CPU on made-up input, lets one row affect another.
 """
 
 import dataclasses
@@ -30,4 +31,6 @@ def main(values: flags.FlagValues, model: str, out: str) -> int:
         print(json.dumps(dataclasses.asdict(done), indent=2))
     else:
         print(f"Wrote {out}, which splits requests to {', '.join(done.signatures)} over {', '.join(done.devices)}.")
+        for key, reason in done.unchecked.items():
+            print(f"Make sure that '{key}' treats each row on its own. That was not checked: {reason}.")
     return 0

@@ -10,13 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.registry import MetaGraphDef
 from towers.devices.local import require_devices
 from towers.errors import TowersError, did_you_mean
 from towers.placement.model_file import read_model
 from towers.placement.moves import Moves, one_device
 from towers.placement.output import companions
 from towers.placement.rewrite import rewrite_model
-from towers.placement.serving import served_graph
+from towers.placement.serving import node_name, served_graph
+from towers.placement.stored import REF, argument_types, signature
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Signature:
     def __call__(self, *inputs: Any, **named: Any) -> dict[str, tf.Tensor]:
         specs = self.structured_input_signature[1]
         if len(inputs) == len(specs) == 1 and not named:
-            inputs, named = (), dict.fromkeys(specs, inputs[0])
+            named, inputs = dict(zip(specs, inputs, strict=True)), ()
         for name in named.keys() - specs.keys():
             raise TowersError(f"There is no input '{name}'.{did_you_mean(name, specs)} The inputs are {sorted(specs)}.")
         with tf.device(self.device):
@@ -50,7 +52,8 @@ def load_on(path: str | os.PathLike[str], device: Any) -> dict[str, Signature]:
     target = one_device(device)
     require_devices([target])
     model = read_model(path)
-    tags = list(served_graph(model).meta_info_def.tags)
+    meta = served_graph(model)
+    _read_references(meta)
     unknown = rewrite_model(model, Moves(everything=target)).unknown_ops
     if unknown:
         raise TowersError(f"{path} uses ops that are not loaded: {', '.join(unknown)}. Import their library first.")
@@ -60,7 +63,7 @@ def load_on(path: str | os.PathLike[str], device: Any) -> dict[str, Signature]:
             (folder / child.name).symlink_to(child.absolute())
         (folder / "saved_model.pb").write_bytes(model.proto.SerializeToString())
         with tf.device(str(target)):
-            loaded = tf.saved_model.load(str(folder), tags)
+            loaded = tf.saved_model.load(str(folder), list(meta.meta_info_def.tags))
     except BaseException as error:
         shutil.rmtree(folder)
         if isinstance(error, tf.errors.OpError | OSError):
@@ -69,6 +72,19 @@ def load_on(path: str | os.PathLike[str], device: Any) -> dict[str, Signature]:
         raise
     weakref.finalize(loaded, shutil.rmtree, folder)  # The model reads its assets through this folder.
     return {name: Signature(str(target), function, loaded) for name, function in loaded.signatures.items()}
+
+
+def _read_references(meta: MetaGraphDef) -> None:
+    """A Session can fetch a TensorFlow 1 variable itself, but a function can only return its value."""
+    nodes = {node.name: node for node in meta.graph_def.node}
+    outputs = [info for served in meta.signature_def.values() for info in served.outputs.values()]
+    for index, info in enumerate(outputs):
+        node = nodes.get(node_name(info.name))
+        types = argument_types(node, signature(node.op, {}).output_arg) if node else ()
+        if len(types) == 1 and types[0] > REF:
+            read = meta.graph_def.node.add(name=f"towers/output_{index}", op="Identity", input=[info.name])
+            info.name, info.dtype = f"{read.name}:0", types[0] - REF
+            read.attr["T"].type = info.dtype
 
 
 def _tensor(value: Any, spec: Any) -> Any:

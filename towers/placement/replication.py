@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from towers.compat.registry import MetaGraphDef, NodeDef
 from towers.devices.names import DeviceName
-from towers.errors import TowersError, did_you_mean
+from towers.errors import TowersError
 from towers.placement.front import build_front
 from towers.placement.model_file import read_model
 from towers.placement.moves import one_device
 from towers.placement.output import check_output, write_model
 from towers.placement.replica import Template, in_replica
-from towers.placement.serving import served_graph, tensor_name, why_unsplittable
-from towers.placement.ties import library_of
+from towers.placement.serving import served_graph, tensor_name
+from towers.placement.splittable import check_signatures, choose_signatures
 
 MAX_REPLICAS = 64
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -28,10 +28,11 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer
 
 @dataclasses.dataclass(frozen=True)
 class Replication:
-    """The devices and the signatures of the new model."""
+    """The new model's devices and signatures. `unchecked` says why any were not tried for rows that mix."""
 
     devices: list[str]
     signatures: list[str]
+    unchecked: dict[str, str]
 
 
 def replicate(
@@ -44,21 +45,24 @@ def replicate(
 ) -> Replication:
     """Writes a SavedModel with the same signatures, which splits each request by rows over `devices`.
 
+    It first runs each signature on the CPU, on made-up rows, and refuses one whose rows affect each other.
+
     Args:
         model: A TensorFlow 1 or 2 SavedModel, or a Serving folder of versions.
         out: The folder to write.
         devices: The serving machine's devices. This machine need not have them.
-        signatures: The signatures to keep; all by default. Each must treat its rows independently.
+        signatures: The signatures to keep; all by default.
         overwrite: Replaces an earlier model at `out`.
     """
     targets = _read_devices(devices)
     source = read_model(model)
     meta = served_graph(source)
     target = check_output(source, out, overwrite)
-    keys = _choose_signatures(meta, signatures)
+    keys = choose_signatures(meta, signatures)
+    unchecked = check_signatures(source.path.parent, meta, keys)
     meta.CopyFrom(_replicated(meta, keys, targets))
     write_model(source, target)
-    return Replication([str(device) for device in targets], keys)
+    return Replication([str(device) for device in targets], keys, unchecked)
 
 
 def _read_devices(devices: Sequence[Any]) -> list[DeviceName]:
@@ -70,28 +74,11 @@ def _read_devices(devices: Sequence[Any]) -> list[DeviceName]:
     return names
 
 
-def _choose_signatures(meta: MetaGraphDef, wanted: Sequence[str] | None) -> list[str]:
-    present = sorted(key for key in meta.signature_def if not key.startswith("__saved_model_"))
-    keys = sorted({wanted} if isinstance(wanted, str) else set(wanted or present))
-    if not present:
-        raise TowersError("This model has no signature to serve. Save it with tf.saved_model.save(signatures=...).")
-    if unknown := [key for key in keys if key not in present]:
-        raise TowersError(f"There is no signature '{unknown[0]}'.{did_you_mean(unknown[0], present)} It has {present}.")
-    nodes, library = {node.name: node for node in meta.graph_def.node}, library_of(meta.graph_def)
-    reasons = {key: why_unsplittable(meta.signature_def[key], nodes, library) for key in keys}
-    if any(reasons.values()):
-        lines = [f"  '{key}' {reason}." for key, reason in reasons.items() if reason]
-        others = ",".join(key for key in keys if not reasons[key])
-        advice = f"Keep the others with --signatures {others}" if others else "Put it on one device with towers place"
-        raise TowersError("\n".join(["Cannot replicate these signatures:", *lines, f"{advice}, or export it anew."]))
-    return keys
-
-
 def _replicated(old: MetaGraphDef, keys: list[str], devices: list[DeviceName]) -> MetaGraphDef:
     new, template = MetaGraphDef(meta_info_def=old.meta_info_def), Template(old.graph_def)
     new.meta_info_def.ClearField("function_aliases")
     wirings: dict[str, dict[str, str]] = {f"replica_{index}": {} for index in range(len(devices))}
-    answers = {}
+    answers: dict[str, str] = {}
     with tf.Graph().as_default() as front, tf.device(str(devices[0].host)):
         for index, key in enumerate(keys):
             part, signature = f"signature_{index}", old.signature_def[key]

@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from towers.compat.registry import GraphDef, MetaGraphDef, NodeDef, find_op
-from towers.devices.kernels import can_hold_variable, has_kernel
+from towers.devices.kernels import attribute, can_hold_variable, has_kernel
 from towers.devices.names import DeviceName, parse_device
 from towers.errors import TowersError
 from towers.placement.model_file import ModelFile, all_nodes, read_model
@@ -94,12 +96,17 @@ def rewrite_graph(graph: GraphDef, moves: Moves) -> dict[str, str]:
         unfit = [node for node in unfit if not is_call(node, library)]
         if not unfit and input_functions.isdisjoint(function for function, _ in group):
             continue
-        reason = f"{unfit[0].op} '{unfit[0].name}' has no GPU kernel" if unfit else "tf.data runs it"
+        reason = _no_kernel(unfit[0]) if unfit else "tf.data runs it"
         for function, node in group:
             if _on_gpu(node.device):
                 node.device = str(parse_device(node.device).host)
                 kept[f"{function}/{node.name}" if function else node.name] = reason
     return kept
+
+
+def _no_kernel(node: NodeDef) -> str:
+    dtype = attribute(node, "dtype").type or attribute(node, "T").type
+    return f"{node.op} '{node.name}' has no GPU kernel" + (f" for {tf.as_dtype(dtype).name}" if dtype else "")
 
 
 def _move(group: list[NodeDef], moves: Moves) -> bool:
