@@ -1,3 +1,4 @@
+import functools
 import inspect
 import threading
 
@@ -62,7 +63,11 @@ def test_strict_names_the_op_and_the_scope(mode):
     assert f"not on /device:CPU:1: {scope_of(library_code, 'CPU:2', mode)} overrides it" in str(caught.value)
 
 
-def test_a_trace_prints_by_device():
+def test_a_trace_prints_by_device(request):
+    # Soft placement starts off in a process whose first op was made in a graph.
+    request.addfinalizer(functools.partial(tf.config.set_soft_device_placement, tf.config.get_soft_device_placement()))
+    tf.config.set_soft_device_placement(True)
+
     def work(x):
         with tf.device("/cpu:3"):
             x = tf.exp(tf.exp(x))

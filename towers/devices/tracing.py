@@ -102,7 +102,10 @@ def strict_device(device: Any) -> Iterator[None]:
         except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
             if not any(text in error.message for text in ("Could not satisfy", "Cannot assign a device")):
                 raise
-            raise TowersError(f"Work cannot run on {wanted}. {error.message.splitlines()[0]}") from error
+            raise TowersError(
+                f"An op has no kernel for {wanted}, or an inner scope names a missing device. "
+                f"With soft placement off, TensorFlow says: {error.message.splitlines()[0]}"
+            ) from error
 
 
 def _strayed(sighting: Sighting, wanted: DeviceName, where: str) -> TowersError:

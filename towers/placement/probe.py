@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.compat.registry import MetaGraphDef
+from towers.compat.saved_model_files import SavedModelLoader
 from towers.placement.serving import is_batched
 
 _ROWS = 3
@@ -36,7 +37,7 @@ def probe_rows(folder: Path, meta: MetaGraphDef, keys: Sequence[str]) -> Probe:
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         try:
-            tf.compat.v1.saved_model.load(session, meta.meta_info_def.tags, str(folder), clear_devices=True)
+            SavedModelLoader(str(folder)).load(session, meta.meta_info_def.tags, clear_devices=True)
         except (tf.errors.OpError, ValueError, KeyError) as error:
             return Probe({}, dict.fromkeys(keys, f"the model does not load here ({_first_line(error)})"))
         for key in keys:
