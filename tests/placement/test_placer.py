@@ -40,6 +40,15 @@ def test_random_graphs(seed):
             assert len(explanation.reasons) > 1
 
 
+@pytest.mark.parametrize(
+    ("seed", "variant"),
+    [(256, 256001), (303, 303007), (331, 331006)],
+    ids=["a TPU passed on in a loop", "a TPU passed on to a conditional", "a list of strings tied to a GPU-only op"],
+)
+def test_rules_that_few_random_graphs_reach(seed, variant):
+    agreed_plan(with_random_devices(random_graph(seed), variant), 2, soft=True)
+
+
 @pytest.mark.parametrize("file", PUBLIC_FILES, ids=lambda file: file.parent.name)
 @pytest.mark.parametrize(("gpus", "soft"), [(2, False), (2, True), (0, True)])
 def test_public_graphs(file, gpus, soft):

@@ -38,7 +38,7 @@ class _Builder:
 
     def grow(self, count):
         moves = [self.arithmetic, self.arithmetic, self.metadata, self.strings, self.use_variable, self.use_variable]
-        moves += [self.tensor_list]
+        moves += [self.tensor_list, self.unusual_kernel]
         moves += [self.call, self.cond, self.case, self.loop] * (self.depth < 2)
         moves += [self.variable, self.variable, self.variable, self.dataset, self.old_control_flow] * (self.depth == 0)
         for _ in range(count):
@@ -64,6 +64,12 @@ class _Builder:
 
     def strings(self):
         return tf.strings.length(tf.identity(tf.strings.as_string(self.pick())))
+
+    def unusual_kernel(self):
+        """One that only a GPU has, or one that prefers the CPU."""
+        if self.rng.random() < 0.3:
+            return tf.raw_ops.NcclAllReduce(input=self.pick(), reduction="sum", num_devices=1, shared_name="sum")
+        return tf.raw_ops.OptionalHasValue(optional=tf.identity(tf.raw_ops.OptionalFromValue(components=[self.pick()])))
 
     def variable(self):
         dtype = self.rng.choice([tf.float32, tf.float32, tf.int32, tf.int64])

@@ -71,11 +71,11 @@ def _print_problems(problems: Sequence["Problem"]) -> None:
     """Problems with one fix are printed together."""
     by_fix = collections.defaultdict(list)
     for problem in problems:
-        by_fix[problem.kind, problem.fix].append(problem)
-    for (kind, fix), alike in by_fix.items():
-        print_lines("", f"{kind.replace('_', ' ').capitalize()}:")
+        by_fix[problem.fix].append(problem)
+    for fix, alike in by_fix.items():
+        print_lines("")
         for problem in alike[:_SHOWN]:
-            print_lines(f"  {problem.message}", *_some([f"    {link}" for link in problem.chain]))
+            print_lines(f"{problem.kind}: {problem.message}", *_some([f"    {link}" for link in problem.chain]))
         print_lines(*_more(len(alike)), f"  Fix: {fix}")
 
 

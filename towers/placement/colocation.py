@@ -54,9 +54,9 @@ class Colocation:
         for edge in graph.edges:
             if ties(edge):
                 self._join(Link(edge.target, edge.source, is_resource=True))
+        self._join_classes(graph)
         for group in map(self.group_of.__getitem__, self.host_only):
             group.kernels = _common(group.kernels, {"CPU": 0}) or group.kernels
-        self._join_classes(graph)
 
     def chain(self, node: Node, origin: Node) -> list[Link]:
         """The fewest links that lead from a node to another of its group."""

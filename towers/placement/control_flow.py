@@ -10,9 +10,11 @@ import tensorflow as tf
 from towers.compat.registry import FunctionDef, NodeDef
 from towers.devices.kernels import attribute
 from towers.errors import TowersError
-from towers.placement.graph import Graph, Node, Tensor, dtype_of
+from towers.placement.graph import Graph, Node, Tensor, dtype_of, stored_device
 
 OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile"})
+_FORWARDS = frozenset({"Identity", "IdentityN", "Enter", "Exit", "Switch", "Merge", "NextIteration"})
+_LOOP_EDGES = {("LoopCond", "Switch"), ("Enter", "Merge")}
 
 
 def functions(proto: NodeDef) -> list[str]:
@@ -28,6 +30,18 @@ def unfold(graph: Graph, node: Node, called: Sequence[FunctionDef]) -> list[Node
     if not node.inputs or any(edge.port >= len(node.outputs) for edge in node.consumers):
         raise TowersError(f"Node '{node.name}' has the wrong inputs or outputs for {node.op}. Export the model again.")
     return (_unfold_loop if node.op.endswith("While") else _unfold_branches)(_Builder(graph, node), called)
+
+
+def pass_on_tpus(graph: Graph) -> None:
+    """An inlined node that only forwards what comes from a TPU asks for that TPU too. No other device is passed on."""
+    queue = [node for node in graph.nodes if getattr(stored_device(node.device), "kind", None) == "TPU"]
+    for source in queue:
+        for node in (edge.target for edge in source.consumers):
+            if node.op in _FORWARDS and not node.device and (node.is_glue or node.function):
+                asked = {each.device for each, _ in node.tensors if (each.op, node.op) not in _LOOP_EDGES}
+                if asked == {source.device}:
+                    node.device = source.device
+                    queue.append(node)
 
 
 class _Builder:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from towers.errors import TowersError
 from towers.placement.colocation import ANYWHERE, Group, request_of
-from towers.placement.graph import Graph, Node
+from towers.placement.graph import Graph, Node, collector_paused
 from towers.placement.inlining import inlined
 from towers.placement.placer import Choice, Placement, Rule, check_gpus
 from towers.placement.planning import Model, graph_of
@@ -24,6 +24,7 @@ class Explanation:
     fix: str
 
 
+@collector_paused()
 def explain(model: Model, node: str, gpus: int = 1, *, soft: bool = False) -> Explanation:
     """Why TensorFlow would put `node` where it does, on a machine with `gpus` GPUs. Needs no GPU, and runs nothing.
 

@@ -1,10 +1,12 @@
 """A graph that can be rewired, which keeps its nodes and edges in the order of their creation."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from towers.compat.registry import AttrValue, NodeDef
 from towers.devices.names import DeviceName, parse_device
@@ -99,6 +101,18 @@ class Graph:
                 source, port = (done, CONTROL) if edge.port == CONTROL else outputs[edge.port]
                 self.connect(source, port, edge.target, edge.slot)
         del self.nodes[node]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python would walk a growing graph again and again and free nothing, which doubles the time for a large one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def dtype_of(tensor: Tensor) -> int:

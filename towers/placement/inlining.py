@@ -34,6 +34,7 @@ def inlined(graph_def: GraphDef) -> Graph:
                 arguments = [argument.name for argument in function.signature.input_arg]
                 bodies[names[0]] = Body(function.node_def, graph.library, arguments)
             queue += _inline(graph, node, function, bodies[names[0]])
+    control_flow.pass_on_tpus(graph)
     return graph
 
 

@@ -11,7 +11,7 @@ from towers.compat.registry import GraphDef, find_op
 from towers.errors import TowersError
 from towers.placement import sizes
 from towers.placement.events_file import events_files, read_events
-from towers.placement.graph import Graph, Node, short_name
+from towers.placement.graph import Graph, Node, collector_paused, short_name
 from towers.placement.inlining import inlined
 from towers.placement.model_file import all_nodes, read_model
 from towers.placement.op_traits import ties
@@ -65,6 +65,7 @@ def _log_report(source: str, log: GraphDef) -> Inspection:
     return _report(source, _LOG, log, devices, variables)
 
 
+@collector_paused()
 def _graph_report(source: str, kind: str, graph_def: GraphDef) -> Inspection:
     graph = inlined(graph_def)
     devices = {node: short_name(node.device) for node in graph.nodes}

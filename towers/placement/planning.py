@@ -2,18 +2,20 @@
 
 import dataclasses
 import os
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from towers.compat.registry import GraphDef
 from towers.placement import sizes
 from towers.placement.colocation import request_of
+from towers.placement.graph import collector_paused
 from towers.placement.inlining import inlined
 from towers.placement.model_file import read_model
 from towers.placement.placer import Placement
 from towers.placement.problems import Problem, find_problems
 
-Model = str | os.PathLike[str] | GraphDef | tf.Graph
+Model: TypeAlias = str | os.PathLike[str] | GraphDef | tf.Graph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Plan:
     fits: bool | None = None
 
 
+@collector_paused()
 def plan_graph(graph_def: GraphDef, gpus: int, soft: bool) -> Plan:
     graph = inlined(graph_def)
     strict = lenient = Placement(graph, gpus, soft=False)

@@ -62,7 +62,7 @@ class Towers:
     def mistakes(self) -> list[Mistake]:
         if len(self.scopes) < 2:
             return []
-        return list(self._unshared()) + list(self._variables_in_a_tower()) + list(self._backward_on_one_device())
+        return [*self._unshared(), *self._variables_in_a_tower(), *self._backward_on_one_device()]
 
     def _unshared(self) -> Iterator[Mistake]:
         """Towers may each keep a little, such as moving averages, but not most of the model."""
@@ -96,8 +96,8 @@ class Towers:
             unpinned = "" if variables[0].device else " (a variable with no device goes there)"
             yield Mistake(
                 "variables_in_tower",
-                f"{len(variables):,} of {len(self._variables):,} variables, such as '{variables[0].name}', are on "
-                f"{device}{unpinned}. That is {homes[device]}'s device, so it must also serve every other tower.",
+                f"Variables are on {homes[device]}'s device, {device}{unpinned}, which must then serve every other "
+                f"tower too: {len(variables):,} of {len(self._variables):,}, such as '{variables[0].name}'.",
                 "Create them under towers.pin_variables(), or move them with `towers place --variables /cpu:0`.",
             )
 
