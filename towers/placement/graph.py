@@ -6,7 +6,7 @@ import functools
 import gc
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from towers.compat.registry import AttrValue, NodeDef
 from towers.devices.names import DeviceName, parse_device
@@ -113,6 +113,17 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """These nodes and all that they lead to, nearest first."""
+    seen = dict.fromkeys(start)
+    for node in (queue := list(seen)):
+        for neighbour in neighbours(node):
+            if neighbour not in seen:
+                seen[neighbour] = None
+                queue.append(neighbour)
+    return queue
 
 
 def dtype_of(tensor: Tensor) -> int:

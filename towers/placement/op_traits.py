@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from towers.compat.registry import find_op
 from towers.devices.kernels import attribute, kernel_priority, kernels_of
-from towers.placement.graph import Edge, Graph, Node, dtype_of
+from towers.placement.graph import Edge, Graph, Node, dtype_of, reachable
 from towers.placement.stored import REF, argument_types
 
 RESOURCE, VARIANT, STRING = (dtype.as_datatype_enum for dtype in (tf.resource, tf.variant, tf.string))
@@ -70,14 +70,10 @@ def host_only(graph: Graph) -> Iterator[Node]:
 
 
 def _downstream(nodes: list[Node]) -> list[Node]:
-    seen = set(nodes)
-    for node in nodes:
-        for edge in node.consumers:
-            carries_it = dtype_of((node, edge.port)) == VARIANT and _element_type(edge.target) in (0, VARIANT)
-            if carries_it and edge.target not in seen:
-                seen.add(edge.target)
-                nodes.append(edge.target)
-    return nodes
+    def carries_it(edge: Edge) -> bool:
+        return dtype_of((edge.source, edge.port)) == VARIANT and _element_type(edge.target) in (0, VARIANT)
+
+    return reachable(nodes, lambda node: (edge.target for edge in node.consumers if carries_it(edge)))
 
 
 def _element_type(node: Node) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -9,7 +10,7 @@ import tensorflow as tf
 from towers.compat.registry import GraphDef
 from towers.placement import sizes
 from towers.placement.colocation import request_of
-from towers.placement.graph import collector_paused
+from towers.placement.graph import Graph, Node, collector_paused
 from towers.placement.inlining import inlined
 from towers.placement.model_file import read_model
 from towers.placement.placer import Placement
@@ -61,7 +62,8 @@ class Plan:
 
 
 @collector_paused()
-def plan_graph(graph_def: GraphDef, gpus: int, soft: bool) -> Plan:
+def plan_graph(graph_def: GraphDef, gpus: int, soft: bool, running: Callable[[Graph], set[Node]] | None = None) -> Plan:
+    """`running` picks the nodes whose transfers are counted; by default all are."""
     graph = inlined(graph_def)
     strict = lenient = Placement(graph, gpus, soft=False)
     strict_problems = lenient_problems = find_problems(graph_def, strict)
@@ -72,6 +74,7 @@ def plan_graph(graph_def: GraphDef, gpus: int, soft: bool) -> Plan:
     names = {device: str(device) for device in set(placement.devices.values())}
     devices = {node: names[placement.devices[node]] for node in graph.nodes if node in placement.devices}
     variables = [sizes.variable(n.name, n.proto, device) for n, device in devices.items() if n.op in sizes.VARIABLE_OPS]
+    counted = {node: devices[node] for node in running(graph) & devices.keys()} if running else devices
     return Plan(
         ok=not problems,
         gpus=gpus,
@@ -80,7 +83,7 @@ def plan_graph(graph_def: GraphDef, gpus: int, soft: bool) -> Plan:
         problems=problems,
         ok_if_soft=not lenient_problems,
         moved=_moves(strict, lenient),
-        transfers=sizes.transfers(graph, devices),
+        transfers=sizes.transfers(graph, counted),
         variable_bytes=sizes.bytes_by_device(variables),
     )
 

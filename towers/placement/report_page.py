@@ -14,7 +14,7 @@ from towers.placement.graph import short_name
 from towers.placement.model_file import all_nodes
 from towers.placement.report import Inspection, Table, headline, label, notes, size, tables
 from towers.placement.sizes import VARIABLE_OPS
-from towers.placement.tower_scopes import tower_name
+from towers.placement.tower_scopes import tower_scope
 
 
 def write_page(report: Inspection, graph_def: GraphDef, path: Path, overwrite: bool) -> None:
@@ -58,13 +58,13 @@ def _table(table: Table) -> str:
 
 def _node_rows(report: Inspection, graph_def: GraphDef) -> list[list[str]]:
     """Name, op, device, tower, function, and a text that only variables have."""
-    sizes = {variable.name: size(variable.bytes) for variable in report.variables if variable.bytes is not None}
+    sizes = {each.name: "unknown" if each.bytes is None else size(each.bytes) for each in report.variables}
     return [
         [
             node.name,
             node.op,
             label(short_name(node.device)),
-            tower_name(node.name),
+            scope[0] if (scope := tower_scope(node.name, sizes)) else "",
             function,
             sizes.get(node.name, "unknown") if node.op in VARIABLE_OPS else "",
         ]

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from towers.devices.names import DeviceName
 from towers.placement.graph import Node, stored_device
@@ -37,13 +37,15 @@ class Towers:
 
     def __init__(self, devices: Mapping[Node, str], variables: Mapping[Node, Variable]) -> None:
         self._variables = variables
-        self._index = {node: tower_index(node.name) for node in devices}
+        variable_names = {node.name for node in variables}
+        scopes = {node: tower_scope(node.name, variable_names) for node in devices}
+        self._index = {node: int(scope[1]) if scope else None for node, scope in scopes.items()}
         names: dict[int, str] = {}
         self._forward: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self._backward: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        for node, index in self._index.items():
-            if index is not None and not node.is_glue and node not in variables:
-                names.setdefault(index, tower_name(node.name))
+        for node, scope in scopes.items():
+            if scope and not node.is_glue and node not in variables:
+                names.setdefault(index := int(scope[1]), scope[0])
                 (self._backward if _BACKWARD.search(node.name) else self._forward)[index][devices[node]] += 1
         owned = collections.defaultdict(list)
         for node, variable in variables.items():
@@ -125,15 +127,13 @@ class Towers:
         return {index for index in readers if index is not None}
 
 
-def tower_name(node_name: str) -> str:
-    """The innermost tower scope in a name, or "": `tower_1/gradients/tower_0/x_grad` is tower 0's work."""
-    scopes = list(_TOWER.finditer(node_name))
-    return scopes[-1][0] if scopes else ""
+def tower_scope(node_name: str, variable_names: Container[str]) -> re.Match[str] | None:
+    """The innermost tower scope in a name, and its number: `tower_1/gradients/tower_0/x_grad` is tower 0's work.
 
-
-def tower_index(node_name: str) -> int | None:
-    indexes = _TOWER.findall(node_name)
-    return int(indexes[-1]) if indexes else None
+    A variable called `replica_1` has nodes under its name, but is no tower.
+    """
+    scopes = [scope for scope in _TOWER.finditer(node_name) if node_name[: scope.end()] not in variable_names]
+    return scopes[-1] if scopes else None
 
 
 def _name(device: str) -> DeviceName:

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.errors import TowersError
+from towers.placement.graph import Graph, Node, reachable
 from towers.placement.placer import check_gpus
 from towers.placement.planning import Memory, Model, Plan, graph_of, plan_graph
 from towers.placement.problems import Problem
@@ -15,6 +16,7 @@ from towers.placement.report import size
 from towers.training.config_file import ConfigSource, load_config
 
 MAX_TOWERS = 256
+_FILLS_REPLICAS = re.compile(r"/parameters/(cond|All|VarIsInitializedOp)")
 _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT])(?:i?B)?\s*", re.IGNORECASE)
 
 
@@ -46,11 +48,14 @@ def plan(
 
 
 def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -> Plan:
-    from towers.training.step_graph import step_graph  # A saved model's plan has no use for the trainer.
+    # Imported here, because a saved model's plan has no use for Keras and the trainer.
+    from towers.step.modes import is_replicated
+    from towers.training.step_graph import step_graph
 
     graph_def, learner = step_graph(load_config(config), gpus)
-    found = plan_graph(graph_def, gpus, soft)
-    memory = [_memory(found, learner, f"/device:GPU:{index}") for index in range(gpus)]
+    found = plan_graph(graph_def, gpus, soft, _in_every_step)
+    replicated = is_replicated(learner.job.config.step, learner.job.devices)
+    memory = [_memory(found, learner, f"/device:GPU:{index}", replicated) for index in range(gpus)]
     too_large = [_too_large(use, limit) for use in memory if limit is not None and use.total > limit]
     return dataclasses.replace(
         found,
@@ -61,10 +66,19 @@ def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -
     )
 
 
-def _memory(found: Plan, learner: Any, device: str) -> Memory:
-    slots = [slot for slot in learner.optimizer.variables if found.placement.get(slot.handle.op.name) == device]
-    state, gradients = _bytes_of(slots), _bytes_of(learner.job.trainable)
-    variables = found.variable_bytes.get(device, 0) - state
+def _in_every_step(graph: Graph) -> set[Node]:
+    """What the batch leads to, and all that this needs: no initializer, nor the first filling of the replicas."""
+    batch = [node for node in graph.nodes if node.op == "Placeholder"]
+    fed = reachable(batch, lambda node: (edge.target for edge in node.consumers))
+    needed = reachable(fed, lambda node: (edge.source for edge in (*node.inputs.values(), *node.controls)))
+    return {node for node in needed if not _FILLS_REPLICAS.search(node.name)}
+
+
+def _memory(found: Plan, learner: Any, device: str, replicated: bool) -> Memory:
+    held = found.variable_bytes.get(device, 0)
+    slots = [s for s in learner.optimizer.variables if replicated or found.placement.get(s.handle.op.name) == device]
+    state, gradients = min(_bytes_of(slots), held), _bytes_of(learner.job.trainable)
+    variables = held - state
     received = sum(transfer.bytes for transfer in found.transfers if transfer.destination == device)
     return Memory(device, variables, state, gradients, received, variables + state + gradients + received)
 

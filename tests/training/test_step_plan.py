@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+import towers
+from tests.support.simulated_gpus import real_placer
+from towers.cli import main
+from towers.training.config_file import load_config
+from towers.training.step_graph import step_graph
+
+MODEL = """
+import keras
+
+def linear():
+    return keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(10)])
+"""
+WEIGHTS = (64 * 10 + 10) * 4
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "model.py").write_text(MODEL)
+    return {"model": {"factory": f"{tmp_path}/model.py:linear"}, "data": {"name": "digits"}}
+
+
+def test_the_step_is_planned_as_the_real_placer_places_it(config):
+    graph_def, _ = step_graph(load_config(config), 2)
+    assert towers.plan(graph_def, 2, soft=True).placement == real_placer(graph_def, 2, soft=True)["placement"]
+    assert [tower.name for tower in towers.inspect(graph_def).towers] == ["tower_0", "tower_1"]
+
+
+def test_with_variables_on_the_cpu_each_gpu_gets_the_weights_and_returns_their_gradients(config):
+    plan = towers.plan(config={**config, "step": {"variable_mode": "central"}}, gpus=2, memory="1 MB")
+    assert (plan.ok, plan.fits) == (True, True)
+    sent = {(each.source, each.destination): each for each in plan.transfers}
+    shard = 64 * (64 * 4 + 8)
+    for use in plan.memory:
+        assert (use.variables, use.optimizer_state, use.gradients) == (0, 0, WEIGHTS)
+        assert use.received == sent["/device:CPU:0", use.device].bytes == pytest.approx(WEIGHTS + shard, abs=100)
+        assert sent[use.device, "/device:CPU:0"].bytes == pytest.approx(WEIGHTS, abs=100)
+    assert not any(each.unsized for each in plan.transfers)
+
+
+def test_replicas_hold_the_optimizer_state_and_are_not_refilled_each_step(config):
+    plan = towers.plan(config={**config, "step": {"variable_mode": "replicated"}}, gpus=2, soft=True)
+    assert plan.ok
+    for use in plan.memory:
+        assert (use.variables, use.optimizer_state) == pytest.approx((WEIGHTS, 2 * WEIGHTS), abs=100)
+    assert sum(each.bytes for each in plan.transfers if "GPU" in each.source and "GPU" in each.destination) < WEIGHTS
+
+
+def test_a_step_that_does_not_fit(config, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    on_gpu = ["--set", "step.variable_mode=central", "--set", "step.variable_device=/gpu:0"]
+    assert main(["plan", "--config", str(tmp_path / "run.yaml"), *on_gpu, "--memory", "8KiB", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["fits"], [problem["kind"] for problem in report["problems"]]) == (False, ["out_of_memory"])
+    [use] = report["memory"]
+    assert (use["variables"], use["optimizer_state"]) == pytest.approx((WEIGHTS, 2 * WEIGHTS), abs=100)
+
+
+@pytest.mark.parametrize("memory", ["16", "lots", "-1GB", 0])
+def test_a_memory_size_needs_its_unit(memory):
+    with pytest.raises(towers.TowersError, match="not a memory size"):
+        towers.plan(config="digits", memory=memory)
