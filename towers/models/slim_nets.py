@@ -61,6 +61,7 @@ def slim_net(name: str, args: dict[str, Any]) -> Callable[[tf.Tensor, bool], Wit
             f"model.args has an unknown key '{key}'.{did_you_mean(key, known)} It takes {', '.join(known)}."
         )
 
+    @tf.autograph.experimental.do_not_convert  # Converting all of slim is slow, and it needs none of that.
     def call(images: tf.Tensor, training: bool) -> WithAuxiliary:
         with slim.arg_scope(arg_scope(**{key: value for key, value in args.items() if key not in net_keys})):
             logits, ends = net(images, is_training=training, **{key: args[key] for key in args if key in net_keys})
