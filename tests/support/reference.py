@@ -72,7 +72,9 @@ class Reference:
         """A new model in the current graph or eagerly, and its trainable variables."""
         model = self.make()
         model(tf.constant(self.batch(1)[0]))
-        return model, list(model.trainable_variables)
+        variables = list(model.trainable_variables)
+        # A template lists its variables in another order in a graph.
+        return model, variables if isinstance(model, keras.Model | Module) else sorted(variables, key=lambda v: v.name)
 
 
 _DENSE, _IMAGE, _TOKENS = (5,), (5, 5, 1), (2,)

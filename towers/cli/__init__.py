@@ -1,7 +1,7 @@
 """The `towers` command.
 
 Each command is the module of its name here. The module's docstring is its help, `define_flags(values)`
-declares its flags, `ARGUMENTS` names its positional arguments, and `main(values, *arguments)` returns the
+declares its flags, `ARGUMENTS` names its positional arguments ([NAME] is optional), and `main(values, *arguments)` returns the
 exit status. A command imports TensorFlow inside `main`, so that help and flag errors come at once.
 """
 
@@ -75,8 +75,8 @@ def _parse(name: str, command: ModuleType, values: flags.FlagValues, words: list
         raise TowersError(f"{str(error).rstrip('.')}. {advice}") from None
     wanted = command.ARGUMENTS
     takes_the_rest = bool(wanted) and wanted[-1].endswith("...")
-    if len(arguments) < len(wanted):
-        raise TowersError(f"towers {name} needs {' and '.join(wanted[len(arguments) :])}. {advice}")
+    if missing := [word for word in wanted[len(arguments) :] if not word.startswith("[")]:
+        raise TowersError(f"towers {name} needs {' and '.join(missing)}. {advice}")
     if len(arguments) > len(wanted) and not takes_the_rest:
         raise TowersError(f"towers {name} does not take the argument '{arguments[len(wanted)]}'. {advice}")
     return arguments

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import control_flow_util_v2
 
-# A user's tf.function would otherwise have AutoGraph rewrite the whole engine, on its way to the model.
+# A user's tf.function would otherwise have AutoGraph rewrite the whole engine, and all of slim.
 autograph_config.CONVERSION_RULES = (
     *(autograph_config.DoNotConvert(f"towers.{name}") for name in ("cluster", "compat", "core", "devices", "step")),
+    autograph_config.DoNotConvert("tf_slim"),
     *autograph_config.CONVERSION_RULES,
 )
 
@@ -22,7 +24,8 @@ _LEFT_BEHIND = ("_class", "_gradient_op_type", "_output_shapes", "_has_manual_co
 
 def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` with its Python control flow converted, as `tf.function` would."""
-    return autograph.convert(recursive=True, user_requested=True)(fn)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(fn)
 
 
 def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,6 +123,11 @@ def call(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Te
     """Calls a concrete function on flat tensors, unseen by any tape, and without binding its signature again."""
     with record.stop_recording():
         return function._call_flat(list(arguments), function.captured_inputs if captures is None else captures)
+
+
+def leave_results_in_place() -> None:
+    """Call last in a traced function. Its results would otherwise all be copied to the caller's device."""
+    tf.compat.v1.get_default_graph()._add_device_to_stack(lambda op: op.inputs[0].device if op.inputs else op.device)
 
 
 def temporary_variable(value: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import sys
 import types
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -38,7 +39,19 @@ def load_slim() -> types.ModuleType:
     slim = importlib.import_module("tf_slim")
     variables: Any = importlib.import_module("tf_slim.ops.variables")
     variables.ops = types.SimpleNamespace(**{**vars(ops), "device": _variable_device})
+    layers: Any = importlib.import_module("tf_slim.layers.layers")
+    layers._add_variable_to_collections = _add_variable_to_collections
+    # slim's own use of TensorFlow's old layers is nothing that its users can change.
+    warnings.filterwarnings("ignore", r"`(layer\.(apply|updates)|tf\.layers\.\w+)` (is deprecated|will be removed)")
     return slim
+
+
+def _add_variable_to_collections(variable: Any, collections: Any, kind: str) -> None:
+    """slim's asks `variable in collection`, which compares values inside a `tf.function`."""
+    for name in (collections.get(kind) if isinstance(collections, dict) else collections) or ():
+        collection = tf.compat.v1.get_collection_ref(name)
+        known = set(map(id, collection))
+        collection += [part for part in getattr(variable, "_variable_list", [variable]) if id(part) not in known]
 
 
 def _variable_device(device: Any) -> contextlib.AbstractContextManager[Any]:

@@ -3,7 +3,8 @@
 import contextlib
 import contextvars
 import gc
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from tensorflow.python.ops import resource_variable_ops
 from towers.compat.patching import wrapped
 
 _device_is_chosen = contextvars.ContextVar("device_is_chosen", default=False)
+_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def device_is_chosen() -> bool:
@@ -50,29 +52,34 @@ def backend_variable(variable: Any) -> tf.Variable:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
+def hidden_variable(initial_value: Callable[[], tf.Tensor], name: str, device: str) -> tf.Variable:
+    """A variable of our own, which no pin moves and no collection, Saver or initializer sees."""
+    with tf.init_scope(), tf.name_scope("towers/"), tf.device(None), keeping_device(tf.device(device)):
+        return tf.compat.v1.Variable(initial_value(), name=name, trainable=False, collections=[], use_resource=True)
+
+
 def owners(handles: Iterable[tf.Tensor]) -> dict[int, Any]:
     """The variable of each handle, by the handle's `id`: the Keras variable where there is one.
 
     Nothing links a handle to its variable, nor that to the Keras variable which alone knows whether it is
-    trainable and what constrains it. So this looks through the live objects, which takes about 0.1 s.
+    trainable and what constrains it. So new handles cost a look through the live objects, about 0.1 s.
     """
-    wanted = {id(handle) for handle in handles}
-    if not wanted:
-        return {}
-    objects = gc.get_objects()
-    kinds = {
-        kind
-        for kind in set(map(type, objects))
-        if {keras.Variable, resource_variable_ops.BaseResourceVariable} & set(type.mro(kind))
-        and kind is not resource_variable_ops._UnreadVariable
-    }
-    found: dict[int, Any] = {}
-    for variable in (item for item in objects if type(item) in kinds):
-        is_keras = isinstance(variable, keras.Variable)
-        key = id(getattr(getattr(variable, "_value", None) if is_keras else variable, "_handle", None))
-        if key in wanted and (is_keras or key not in found):
-            found[key] = variable
-    return found
+    wanted = [id(handle) for handle in handles]
+    if not all(key in _owners for key in wanted):
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if _is_variable_class(kind)}
+        for variable in [item for item in objects if type(item) in kinds]:
+            is_keras = isinstance(variable, keras.Variable)
+            handle = getattr(getattr(variable, "_value", None) if is_keras else variable, "_handle", None)
+            if handle is not None and (is_keras or id(handle) not in _owners):
+                _owners[id(handle)] = variable
+    return {key: variable for key in wanted if (variable := _owners.get(key)) is not None}
+
+
+def _is_variable_class(kind: type) -> bool:
+    bases = type.mro(kind)  # issubclass would run every class's own hooks.
+    is_view = kind is resource_variable_ops._UnreadVariable
+    return keras.Variable in bases or (resource_variable_ops.BaseResourceVariable in bases and not is_view)
 
 
 def name_of(variable: Any) -> str:

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from towers.errors import TowersError
 
-Count = int | tf.Tensor
+Count: TypeAlias = int | tf.Tensor
 """A number of rows: an int where it is known while tracing, else an int32 scalar."""
 
 
@@ -80,8 +80,10 @@ def whole_batch(tensors: Sequence[tf.Tensor]) -> Span:
     static = static_batch_size(tensors)
     if static is not None and all(tensor.shape[0] == static for tensor in tensors):
         return Span(0, static)
-    lengths = tf.stack([tf.shape(tensor)[0] for tensor in tensors])
-    same = tf.reduce_all(tf.equal(lengths, lengths[0]))
-    check = tf.raw_ops.Assert(condition=same, data=["The inputs differ in length on axis 0:", lengths], summarize=-1)
+    first, *others = (tf.shape(tensor)[0] for tensor in tensors)
+    if not others:
+        return Span(0, first)
+    message = ["The inputs differ in length on axis 0, where they are split:", first, *others]
+    check = tf.raw_ops.Assert(condition=tf.reduce_all(tf.equal(others, first)), data=message)
     with tf.control_dependencies([check]):
-        return Span(0, tf.identity(lengths[0]))
+        return Span(0, tf.identity(first))

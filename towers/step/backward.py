@@ -59,7 +59,7 @@ def _gradients(
     scale = tf.cast(scale, objectives[0].dtype)
     data, *penalty = (tf.gradients(objective, list(handles.values()), scale) for objective in objectives)
     if not returned.weight_follows_size:
-        data = [_finite_if(returned.sums["weight"] == 0, gradient) for gradient in data]
+        data = [_finite_if(tf.equal(returned.sums["weight"], 0), gradient) for gradient in data]
     pairs = zip(handles, data, penalty[0] if penalty else [None] * len(data), strict=True)
     found = {number: (one, other) for number, one, other in pairs if one is not None or other is not None}
     if not found:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import call
+from towers.compat.graphs import call, leave_results_in_place
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import backend_variable
 from towers.devices.names import parse_device
@@ -16,7 +16,7 @@ from towers.step.gradients import Pairs
 from towers.step.modes import is_replicated
 from towers.step.nodes import Node
 from towers.step.options import StepOptions
-from towers.step.program import Program
+from towers.step.program import Computed, Program
 from towers.step.result import Result
 from towers.step.signature import Signature
 from towers.step.tower import make_program
@@ -152,25 +152,27 @@ class Compiled:
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program = program
 
-        def whole(*tensors: tf.Tensor) -> Result:
-            computed = program.compute(*tensors)
-            program.commit(computed)
-            return computed.result
-
         # In a Session, fetching the loss must not train: there, only train_op does.
-        is_split = program.optimizer is not None and not tf.compat.v1.executing_eagerly_outside_functions()
-        self._is_split = is_split and not tf.inside_function()
+        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
+        self._waits_for_train_op = program.optimizer is not None and is_in_graph
+
+        def run(*tensors: tf.Tensor) -> Computed | Result:
+            computed = program.compute(*tensors)
+            if not self._waits_for_train_op:
+                program.commit(computed)
+            leave_results_in_place()
+            return computed if self._waits_for_train_op else computed.result
+
         with tf.device(None):
-            function = tf.function(program.compute if self._is_split else whole, autograph=False)
-            self.function = function.get_concrete_function(*signature.specs)
+            self.function = tf.function(run, autograph=False).get_concrete_function(*signature.specs)
         self._captures = self.function.captured_inputs
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> Result:
-        with tf.device(None), tf.device(self.program.host):
+        with tf.device(None):
             returned = call(self.function, tensors, self._captures)
-        if not self._is_split:
+        if not self._waits_for_train_op:
             return returned
-        with tf.device(None), tf.device(self.program.host):
+        with tf.device(None):
             committed = tf.function(lambda: (self.program.commit(returned), tf.constant(True))[1], autograph=False)()
         result = dataclasses.replace(returned.result, train_op=committed.op)
         result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.core.splitting import Count, Span
+from towers.core.splitting import Span
 from towers.devices.names import parse_device
 from towers.step.exchange import GATHER, SUM, contribution, exchange
 from towers.step.nodes import Node, emit
@@ -44,7 +44,6 @@ class _Tower:
     index: int
     device: str
     rows: Span
-    offset: Count
     is_real: tf.Tensor | None
     values: Values
 
@@ -78,20 +77,20 @@ class FanOut:
             span = self.batch.part(index, len(devices))
             if tf.is_tensor(span.size):
                 start = tf.maximum(tf.minimum(span.offset, self.batch.size - 1), 0)
-                yield _Tower(index, device, Span(start, tf.maximum(span.size, 1)), span.offset, span.size > 0, values)
+                yield _Tower(index, device, Span(start, tf.maximum(span.size, 1)), span.size > 0, values)
             elif span.size:
-                yield _Tower(index, device, span, span.offset, None, values)
+                yield _Tower(index, device, span, None, values)
 
     def _start(self, tower: _Tower, part: Span) -> tuple[list[Node], Values]:
         """The nodes and first values for a part of the tower's shard."""
         program = self.programs[None if tf.is_tensor(part.size) else part.size]
         with tf.device(tower.host):
-            rows, offset = Span(tower.rows.offset + part.offset, part.size), tower.offset + part.offset
+            rows = Span(tower.rows.offset + part.offset, part.size)
             inputs = {
                 f"input/{number}": rows.take(tensor) if is_split else tensor
                 for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
             }
-        numbers = {"index": tower.index, "size": part.size, "offset": offset, "batch_size": self.batch.size}
+        numbers = {"index": tower.index, "size": part.size, "offset": rows.offset, "batch_size": self.batch.size}
         return program.nodes, tower.values | program.trace.captures | inputs | numbers
 
     def _in_lockstep(self, towers: list[_Tower]) -> list[Values]:

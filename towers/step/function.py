@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.optimizers import Optimizer
-from towers.compat.variables import keeping_device
+from towers.compat.variables import hidden_variable
 from towers.core.pinning import Pin, device_list
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device
@@ -53,6 +53,7 @@ def tower_fn(
 class _World:
     """What a function keeps for eager execution, or for one `tf.Graph`."""
 
+    is_graph: bool
     devices: list[str]
     model: Model
     calls: tf.Variable | None = None
@@ -134,8 +135,7 @@ class TowerFunction:
         world = self._world()
         if world.calls is None:
             host = str(parse_device(world.devices[0]).host)
-            with tf.init_scope(), tf.name_scope("towers/"), tf.device(None), keeping_device(tf.device(host)):
-                world.calls = tf.compat.v1.Variable(0, False, [], name="calls", dtype=tf.int64, use_resource=True)
+            world.calls = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", host)
         return world.calls
 
     @property
@@ -168,12 +168,14 @@ class TowerFunction:
             asked = default_devices() if self._devices is None else self._devices
             devices = [str(device) for device in device_list(asked, "devices")]
             pin = Pin(device_list(variable_home(self._options, devices), "variable_device"))
-            self._worlds[graph] = _World(devices, Model(self._fn, pin, self._options.batch_norm == "sync"))
+            self._worlds[graph] = _World(
+                graph is not None, devices, Model(self._fn, pin, self._options.batch_norm == "sync")
+            )
         return self._worlds[graph]
 
     def _compiled(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Compiled:
         world = self._world()
-        variants = world.compiled.setdefault((request.key, signature), [])
+        variants = world.compiled.setdefault((request.key, signature, world.is_graph and tf.inside_function()), [])
         for traced, trainable, compiled in variants:
             if trainable == traced.trainable:
                 return compiled

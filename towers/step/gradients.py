@@ -30,7 +30,7 @@ class Summed(NamedTuple):
             name, variable = f"gradient/{number}", layout.variables[number]
             if f"{name}/values" in self.tensors:
                 with tf.device(home_of(variable)):
-                    shape = tf.constant(variable.shape, tf.int64)
+                    shape = tf.constant(list(variable.shape), tf.int64)
                     gradients[number] = tf.IndexedSlices(
                         self._scaled(f"{name}/values"), self.tensors[f"{name}/indices"], shape
                     )

@@ -11,7 +11,7 @@ from towers.compat.graphs import temporary_variable, written_inputs
 from towers.compat.variables import backend_variable, is_random_state, name_of
 from towers.core.averaging import zero_unless
 from towers.errors import TowersError
-from towers.step.nodes import TOWER, Node, alias, compute
+from towers.step.nodes import TOWER, Node, alias, compute, constant
 
 _WRITES = {
     "AssignVariableOp": lambda old, value: value,
@@ -125,7 +125,7 @@ def _lookups(
             return {}
         if node.type in _SHAPE_OPS:
             dtype = node.op.source.outputs[0].dtype
-            replaced[node] = compute(node.outputs[0], lambda dtype=dtype: tf.constant(table.shape, dtype))
+            replaced[node] = constant(node.outputs[0], list(table.shape), dtype)
         elif node.inputs[0] == source and _gathers_rows(node, constants):
             replaced[node] = compute(node.outputs[0], gather, handle, node.inputs[1], place=table.device or TOWER)
         else:
@@ -159,6 +159,6 @@ def _share_of_state(variable: Any) -> Any:
 
     def share(value: tf.Tensor, size: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         value = tf.cast(value, dtype)
-        return value * tf.cast(size, dtype) if dtype.is_floating else zero_unless(offset == 0, value)
+        return value * tf.cast(size, dtype) if dtype.is_floating else zero_unless(tf.equal(offset, 0), value)
 
     return share

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.variables import backend_variable, keeping_device
+from towers.compat.variables import backend_variable, hidden_variable, name_of
 from towers.devices.names import parse_device
 from towers.step.options import StepOptions
 
@@ -45,11 +45,7 @@ def copy_on(variable: Any, device: str) -> tf.Variable:
         weakref.finalize(variable, _copies.pop, id(variable))
     copies = _copies[id(variable)]
     if device not in copies:
-        with tf.init_scope(), tf.device(None), keeping_device(tf.device(device)), tf.name_scope("replica"):
-            name = variable.name.removesuffix(":0")
-            copies[device] = tf.compat.v1.Variable(
-                variable.read_value(), name=name, trainable=False, collections=[], use_resource=True
-            )
+        copies[device] = hidden_variable(variable.read_value, f"replica/{name_of(variable)}", device)
     return copies[device]
 
 

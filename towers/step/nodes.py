@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -41,12 +41,16 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return self.type == "Const"
+        return self.type == "Const" or not (self.op or self.inputs)
 
 
 def compute(output: str, function: Callable[..., tf.Tensor], *inputs: str, place: str | None = None) -> Node:
     """A node with one output."""
     return Node(lambda *values: [function(*values)], inputs, (output,), place=place)
+
+
+def constant(output: str, value: Any, dtype: tf.DType | None = None) -> Node:
+    return compute(output, lambda: tf.constant(value, dtype))
 
 
 def alias(output: str, source: str) -> Node:
@@ -64,7 +68,7 @@ def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> 
     def name_of(tensor: tf.Tensor) -> str:
         return names.get(tensor.name) or prefix + tensor.name
 
-    for op in graph.get_operations():
+    for op in _in_order(graph.get_operations()):
         if op.type == "NoOp" or (op.type == "Placeholder" and op.outputs[0].name in names):
             continue
         record, sources = OpRecord.of(op), tuple(map(name_of, op.inputs))
@@ -79,6 +83,19 @@ def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> 
         else:
             nodes.append(_node(record, sources, tuple(map(name_of, op.outputs))))
     return nodes, name_of
+
+
+def _in_order(operations: list[tf.Operation]) -> Iterator[tf.Operation]:
+    """Program order, except that a loop's gradient gives the loop inputs that were made after it."""
+    done: set[tf.Operation] = set()
+    pending = operations[::-1]
+    while pending:
+        op = pending[-1]
+        if missing := [tensor.op for tensor in op.inputs if tensor.op not in done]:
+            pending += missing
+        elif pending.pop() not in done:
+            done.add(op)
+            yield op
 
 
 def _must_compile(op: OpRecord) -> bool:

@@ -1,6 +1,7 @@
 """Flat buckets: many tensors cross between devices as a few."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
@@ -56,7 +57,11 @@ class Bucket:
     def unpack(self, flat: tf.Tensor) -> list[tf.Tensor]:
         if len(self.items) == 1:
             return [flat]
-        parts = zip(tf.split(flat, self._sizes()), self.items, strict=True)
+        if flat.dtype.is_floating:
+            pieces = tf.split(flat, self._sizes())
+        else:  # A GPU cannot split int64.
+            pieces = [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(self._sizes())])]
+        parts = zip(pieces, self.items, strict=True)
         return [part if item.shape.rank == 1 else tf.reshape(part, item.shape) for part, item in parts]
 
     def packing_node(self) -> Node:

@@ -13,7 +13,7 @@ from towers.core.splitting import Span, whole_batch
 from towers.step.exchange import GATHER, SUM, combine
 from towers.step.fan_out import FanOut, Programs, Values
 from towers.step.gradients import Pairs, Summed, fold_in_penalties, join_sparse, norm_of
-from towers.step.modes import AllReduce, copy_on, refresh, same_device
+from towers.step.modes import AllReduce, copy_on, same_device
 from towers.step.options import StepOptions
 from towers.step.packing import unpack_all
 from towers.step.result import Result
@@ -95,31 +95,25 @@ class Program:
         with tf.name_scope("parameters"):
             for bucket in layout.parameters:
                 with tf.device(bucket.home):
-                    values = (backend_variable(layout.variables[number_in(name)]).value() for name in bucket.names)
+                    values = (backend_variable(layout.variables[number_in(name)]).read_value() for name in bucket.names)
                     shared[bucket.name] = bucket.pack(*values)
             if not self.is_replicated:
                 return [shared] * len(self.devices)
-            self._fill_new_copies()
+            if self.updates:
+                self.updates.fill_new_copies()
             return [shared | self._own_weights(device) for device in self.devices]
 
     def _own_weights(self, device: str) -> Values:
         with tf.device(device):
-            return {f"value/{n}": copy_on(self.layout.variables[n], device).value() for n in self.layout.dense}
-
-    def _fill_new_copies(self) -> None:
-        """In a `tf.Graph`, no initializer that the user knows of sets the copies."""
-        if self.updates and self.updates.replicas and not tf.compat.v1.executing_eagerly_outside_functions():
-            mirrored, device = self.updates.mirrored, self.updates.replicas[0]
-            are_set = tf.reduce_all([copy_on(variable, device).is_initialized() for variable in mirrored])
-            tf.cond(are_set, tf.no_op, lambda: refresh(mirrored))
+            return {f"value/{n}": copy_on(self.layout.variables[n], device).read_value() for n in self.layout.dense}
 
     def _calls_so_far(self) -> tf.Tensor:
         if self.calls is None:
             return tf.constant(0, tf.int64)
         calls = self.calls()
         if tf.compat.v1.executing_eagerly_outside_functions():
-            return calls.value()
-        return tf.cond(calls.is_initialized(), calls.value, lambda: tf.constant(0, tf.int64))
+            return calls.read_value()
+        return tf.cond(calls.is_initialized(), calls.read_value, lambda: tf.constant(0, tf.int64))
 
     def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, scale: tf.Tensor) -> Computed:
         layout = self.layout
@@ -135,7 +129,7 @@ class Program:
         if "regularization" in totals:
             loss += totals["regularization"] / tf.cast(rows, loss.dtype)
         if not self.pairs:
-            return Computed(Result(loss, weight, outputs, None, weight == 0), state, tf.constant(True), {})
+            return Computed(Result(loss, weight, outputs, None, tf.equal(weight, 0)), state, tf.constant(True), {})
 
         total_weight = tf.cast(weight, tf.float64)
         tensors, copies = self._sum_gradients(towers, total_weight / rows)
@@ -144,7 +138,7 @@ class Program:
         is_finite, norm = tf.math.is_finite(unscaled_norm), unscaled_norm * factor
         if limit := self.options.global_clip_norm:
             factor *= limit / tf.maximum(norm, limit)
-        skipped = tf.logical_or(weight == 0, tf.logical_not(is_finite))
+        skipped = tf.logical_or(tf.equal(weight, 0), tf.logical_not(is_finite))
         result = Result(loss, weight, outputs, tf.cast(norm, loss.dtype), skipped, Summed(tensors, factor), self.pairs)
         return Computed(result, state, is_finite, copies)
 

@@ -9,27 +9,30 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.graphs import OpRecord
-from towers.step.nodes import Node, compute, emit, prune, read_graph
+from towers.step.nodes import TOWER, Node, compute, emit, prune, read_graph
 
 _KEY = "random_key"
+_STATELESS_TYPES = (
+    "StatelessMultinomial",
+    "StatelessParameterizedTruncatedNormal",
+    "StatelessRandom",
+    "StatelessShuffle",
+    "StatelessTruncatedNormal",
+)
 
 # Each stateful op as a function of its output's dtype, a seed, and its own inputs.
 _STATELESS: dict[str, Callable[..., Any]] = {
-    "RandomUniform": lambda dtype, seed, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype, alg="philox"),
+    "RandomUniform": lambda dtype, seed, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype),
     "RandomUniformInt": lambda dtype, seed, shape, low, high: tf.random.stateless_uniform(
-        shape, seed, low, high, dtype, alg="philox"
+        shape, seed, low, high, dtype
     ),
-    "RandomStandardNormal": lambda dtype, seed, shape: tf.random.stateless_normal(
-        shape, seed, dtype=dtype, alg="philox"
-    ),
-    "TruncatedNormal": lambda dtype, seed, shape: tf.random.stateless_truncated_normal(
-        shape, seed, dtype=dtype, alg="philox"
-    ),
+    "RandomStandardNormal": lambda dtype, seed, shape: tf.random.stateless_normal(shape, seed, dtype=dtype),
+    "TruncatedNormal": lambda dtype, seed, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=dtype),
     "ParameterizedTruncatedNormal": lambda dtype, seed, shape, *bounds: (
         tf.random.stateless_parameterized_truncated_normal(shape, seed, *bounds)
     ),
     "Multinomial": lambda dtype, seed, logits, count: tf.random.stateless_categorical(logits, count, seed, dtype),
-    "RandomShuffle": lambda dtype, seed, value: tf.random.experimental.stateless_shuffle(value, seed, alg="philox"),
+    "RandomShuffle": lambda dtype, seed, value: tf.random.experimental.stateless_shuffle(value, seed),
     "RandomGamma": lambda dtype, seed, shape, alpha: tf.raw_ops.StatelessRandomGammaV2(
         shape=_samples_of(shape, alpha), seed=seed, alpha=alpha
     ),
@@ -63,6 +66,10 @@ def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: in
         draw, dtype = _STATELESS[op.type], op.source.outputs[0].dtype
         return lambda key, *inputs: draw(dtype, key + tf.constant([own, 0], tf.int64), *inputs)
 
+    # XLA draws other numbers from the same seed. Kept out of it, a run repeats whatever `xla: auto` picks.
+    nodes = [
+        dataclasses.replace(n, place=n.place or TOWER) if n.type.startswith(_STATELESS_TYPES) else n for n in nodes
+    ]
     return _with_key(nodes, _Rule(_STATELESS.__contains__, replacement))
 
 
@@ -70,11 +77,8 @@ def without_randomness(nodes: Sequence[Node]) -> list[Node]:
     """Makes every draw the same for any split of the batch: dropout keeps all, noise is 0, shuffles do nothing."""
 
     def applies(op_type: str) -> bool:
-        return op_type in _STATELESS or (
-            op_type.startswith(("StatelessRandom", "StatelessTruncated", "StatelessMultinomial", "StatelessShuffle"))
-            and "GetKey" not in op_type
-            and "GetAlg" not in op_type
-        )
+        is_draw = op_type.startswith(_STATELESS_TYPES) and not op_type.startswith("StatelessRandomGet")
+        return is_draw or op_type in _STATELESS
 
     def replacement(op: OpRecord, number: int) -> Callable[..., tf.Tensor]:
         def constant(key: tf.Tensor, *inputs: tf.Tensor) -> tf.Tensor:
@@ -102,7 +106,7 @@ def _rewrite(nodes: Sequence[Node], rule: _Rule, numbers: Iterator[int]) -> list
         op = node.op
         if op is not None and rule.applies(op.type):
             draw, shape = rule.replacement(op, next(numbers)), op.source.outputs[0].shape
-            place = op.device or None
+            place = op.device or TOWER
             return compute(
                 node.outputs[0], lambda *a: tf.ensure_shape(draw(*a), shape), _KEY, *node.inputs, place=place
             )

@@ -50,7 +50,9 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
     rows, static_rows = tf.cast(size, loss.dtype), tf.get_static_value(size)
     if weight is not None:
         weight = _weight_like(loss, weight)
-        share.sums.update(loss=tf.reduce_sum(zero_unless(weight != 0, loss) * weight), weight=tf.reduce_sum(weight))
+        share.sums.update(
+            loss=tf.reduce_sum(zero_unless(tf.not_equal(weight, 0), loss) * weight), weight=tf.reduce_sum(weight)
+        )
     elif loss.shape.rank == 0:
         share.sums.update(loss=loss * rows, weight=rows)
     else:

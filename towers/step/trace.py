@@ -116,7 +116,7 @@ def _as_tower(model: Model, tower: TracedTower) -> Iterator[None]:
         model.pin.scope(),
         model.store.scope(),
         synced_batch_norm(tower.all_sum) if model.sync_batch_norm else contextlib.nullcontext(),
-        tf.summary.record_if(tf.logical_and(is_recording, tower.offset == 0)),
+        tf.summary.record_if(tf.logical_and(is_recording, tf.equal(tower.index + tower.offset, 0))),
     ):
         yield
 

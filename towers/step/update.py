@@ -1,6 +1,8 @@
 """The optimizer's update: traced once, and run on the variables and on each tower's copies of them."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,8 @@ import tensorflow as tf
 
 from towers.compat.graphs import call, written_inputs
 from towers.compat.optimizers import Optimizer
-from towers.compat.variables import owners
+from towers.compat.variables import hidden_variable, owners
+from towers.devices.names import parse_device
 from towers.errors import TowersError
 from towers.step.gradients import Summed
 from towers.step.modes import copy_on, refresh, same_device
@@ -17,11 +20,10 @@ from towers.step.tower import Layout, home_of
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
-    """`function` takes the tensors called `names` and their factor. `variables` has those among its captures."""
+    """`function` takes the tensors called `names` and their factor."""
 
     function: Any
     names: tuple[str, ...]
-    variables: dict[int, Any]
 
     @classmethod
     def trace(cls, optimizer: Optimizer, layout: Layout, *, for_copies: bool = False) -> "Update":
@@ -45,9 +47,12 @@ class Update:
 
         function = tf.function(update, autograph=False)
         concrete = function.get_concrete_function(*specs.values(), tf.TensorSpec([], tf.float64))
-        return cls(
-            concrete, tuple(specs), owners(item for item in concrete.captured_inputs if item.dtype == tf.resource)
-        )
+        return cls(concrete, tuple(specs))
+
+    @functools.cached_property
+    def variables(self) -> dict[int, Any]:
+        """The weights, slots and settings that it uses, by the `id` of their handle."""
+        return owners(item for item in self.function.captured_inputs if item.dtype == tf.resource)
 
     def is_on(self, device: str) -> bool:
         return all(same_device(home_of(variable), device) for variable in self.variables.values())
@@ -110,7 +115,15 @@ class Updates:
                 f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='central'."
             )
         copied = own if own.is_on(home) and not layout.sparse else Update.trace(optimizer, layout, for_copies=True)
+        for variable, device in itertools.product(copied.variables.values(), replicas):
+            copy_on(variable, device)
         return cls(own, home, copied, replicas, copied.read_only())
+
+    def fill_new_copies(self) -> None:
+        """In a `tf.Graph`, no initializer that the user knows of sets the copies, so the first step does."""
+        if self.replicas and not tf.compat.v1.executing_eagerly_outside_functions():
+            done = hidden_variable(lambda: tf.constant(True), "copies_are_set", str(parse_device(self.home).host))
+            tf.cond(done.is_initialized(), tf.no_op, lambda: tf.group(refresh(self.mirrored), done.assign(True)))
 
     @property
     def mirrored(self) -> list[Any]:

@@ -90,7 +90,7 @@ def _relative(expected: tf.Tensor, actual: tf.Tensor, floor: tf.Tensor) -> tf.Te
     def distance() -> tf.Tensor:
         return _norm(tf.cast(actual, tf.float64) - tf.cast(expected, tf.float64))
 
-    same_rows = tf.size(expected) == tf.size(actual)
+    same_rows = tf.equal(tf.size(expected), tf.size(actual))
     error = tf.cond(same_rows, distance, lambda: tf.constant(float("inf"), tf.float64))
     return error / tf.maximum(tf.maximum(_norm(expected), floor), 1e-30)
 
