@@ -112,7 +112,7 @@ def test_placement_logs_of_every_age(line, prefix, tmp_path):
     lines = ["Device mapping:", f"{LOCAL}/gpu:0 -> device: 0, name: Tesla K80, pci bus id: 0000:00:04.0"]
     for name, op, device in nodes:
         text = line.format(name=name, op=op, old=f"{LOCAL}/{device}", new=f"{LOCAL}/device:{device.upper()}")
-        lines += [text, prefix + text, "step 1: loss 2.3"]
+        lines += [text, f"\x1b[32m{prefix}{text}\x1b[0m", text.replace(" ", "\xa0"), "step 1: loss 2.3"]
     (tmp_path / "train.log").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     report = towers.inspect(tmp_path / "train.log")
     assert report.by_device == [

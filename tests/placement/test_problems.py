@@ -96,6 +96,17 @@ def test_a_group_that_spans_two_devices():
     assert not problems(graph_def, soft=True)
 
 
+def test_a_conflict_through_a_call_names_the_stored_nodes():
+    with tf.Graph().as_default() as graph:
+        with tf.device("/cpu:0"):
+            weight = tf.Variable(1.0, name="weight")
+        with tf.device("/gpu:0"):
+            read = tf.raw_ops.ReadVariableOp(resource=weight.handle, dtype=tf.float32, name="read")
+            tf.function(lambda x: x + 1)(read)
+    [problem] = problems(graph.as_graph_def()).values()
+    assert problem.message.startswith("'read' asks for /device:GPU:0 and 'weight' for /device:CPU:0")
+
+
 def test_soft_placement_cannot_join_variables_on_two_devices():
     with tf.Graph().as_default() as graph:
         with tf.device("/gpu:0"):

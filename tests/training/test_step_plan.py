@@ -25,7 +25,7 @@ def config(tmp_path):
 
 def test_the_step_is_planned_as_the_real_placer_places_it(config):
     graph_def, _ = step_graph(load_config(config), 2)
-    assert towers.plan(graph_def, 2, soft=True).placement == real_placer(graph_def, 2, soft=True)["placement"]
+    assert towers.plan(graph_def, 2).placement == real_placer(graph_def, 2)["placement"]
     assert [tower.name for tower in towers.inspect(graph_def).towers] == ["tower_0", "tower_1"]
 
 
@@ -42,11 +42,11 @@ def test_with_variables_on_the_cpu_each_gpu_gets_the_weights_and_returns_their_g
 
 
 def test_replicas_hold_the_optimizer_state_and_are_not_refilled_each_step(config):
-    plan = towers.plan(config={**config, "step": {"variable_mode": "replicated"}}, gpus=2, soft=True)
+    plan = towers.plan(config={**config, "step": {"variable_mode": "replicated"}}, gpus=2)
     assert plan.ok
     for use in plan.memory:
         assert (use.variables, use.optimizer_state) == pytest.approx((WEIGHTS, 2 * WEIGHTS), abs=100)
-    assert sum(each.bytes for each in plan.transfers if "GPU" in each.source and "GPU" in each.destination) < WEIGHTS
+    assert sum(each.bytes for each in plan.transfers if "GPU" in each.source) < WEIGHTS
 
 
 def test_a_step_that_does_not_fit(config, tmp_path, capsys):

@@ -52,8 +52,8 @@ class Colocation:
         self.host_only = set(host_only(graph))
         self.group_of = {node: _alone(node, kernels(node)) for node in graph.nodes}
         for edge in graph.edges:
-            if ties(edge):
-                self._join(Link(edge.target, edge.source, is_resource=True))
+            if ties(edge) and self._join(link := Link(edge.target, edge.source, is_resource=True)):
+                self._note(link)
         self._join_classes(graph)
         for group in map(self.group_of.__getitem__, self.host_only):
             group.kernels = _common(group.kernels, {"CPU": 0}) or group.kernels
@@ -77,21 +77,25 @@ class Colocation:
     def _join_classes(self, graph: Graph) -> None:
         """TensorFlow joins each node to the first that used the same name, which need not be the one so named."""
         first_with: dict[str, Node] = {}
+        joined = []
         for node in graph.nodes:
             for name in (*node.colocated, node.name):
                 if (first := first_with.setdefault(name, node)) is not node:
-                    self._join(Link(first, node, False) if name == node.name else Link(node, first, False))
+                    link = Link(first, node, False) if name == node.name else Link(node, first, False)
+                    if self._join(link):
+                        joined.append((name, link))
         named = {node.name: node for node in graph.nodes}
-        for node in graph.nodes:
-            for other in filter(None, map(named.get, node.colocated)):
-                if self.group_of[node] is self.group_of[other]:
-                    self._note(Link(node, other, is_resource=False))
+        for name, link in joined:
+            if name in named and self.group_of[named[name]] is self.group_of[link.node]:
+                for end in (link.node, link.other):
+                    self._note(Link(end, named[name], is_resource=False))
+            else:
+                self._note(link)
 
-    def _join(self, link: Link) -> None:
+    def _join(self, link: Link) -> bool:
         mine, theirs = self.group_of[link.node], self.group_of[link.other]
         if mine is theirs:
-            self._note(link)
-            return
+            return True
         wanted = mine.requested
         if link.is_resource and not _compatible(wanted, theirs.requested):
             wanted = mine.state.over(theirs.requested)
@@ -100,15 +104,15 @@ class Colocation:
         kernels = _common(mine.kernels, theirs.kernels)
         if state is None or requested is None or not kernels:
             self.broken.append((link, mine.pin, theirs.pin))
-            return
+            return False
         small, large = (mine, theirs) if len(mine.members) < len(theirs.members) else (theirs, mine)
         requested = _over(state, requested)
-        sides = (theirs, mine) if mine.state == ANYWHERE else (mine, theirs)
+        sides = (mine, theirs) if link.is_resource and mine.state != ANYWHERE else (theirs, mine)
         large.pin = max(sides, key=lambda side: _claim(side.requested, side.state, requested)).pin
         large.members += small.members
         large.requested, large.state, large.kernels = requested, state, kernels
         self.group_of.update(dict.fromkeys(small.members, large))
-        self._note(link)
+        return True
 
     def _note(self, link: Link) -> None:
         self._links[link.node].append(link)

@@ -6,8 +6,9 @@ from pathlib import Path
 from towers.compat.registry import GraphDef
 
 _DEVICE = r"(?P<device>/job:[\w-]+/replica:\d+/task:\d+/(?:device:)?\w+:\d+)\b"
-_PLACED = re.compile(rf"(?<![^\s\]\"])(?P<name>[^\s:\]\"]+): (?:\((?P<op>[^\s()]+)\):? ?)?{_DEVICE}(?! ->)")
-_EXECUTED = re.compile(rf"Executing op (?P<op>\S+) in device {_DEVICE}")
+_PLACED = re.compile(rf"(?<![^\s\]\"])(?P<name>[^\s:\]\"]+):\s(?:\((?P<op>[^\s()]+)\):?\s?)?{_DEVICE}(?! ->)")
+_EXECUTED = re.compile(rf"Executing\sop\s(?P<op>\S+)\sin\sdevice\s{_DEVICE}")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _MAX_LINE = 65_536
 UNKNOWN_OP = "?"
 
@@ -20,6 +21,7 @@ def read_log(path: Path) -> GraphDef:
         for line in iter(lambda: file.readline(_MAX_LINE), ""):
             if "/job:" not in line:
                 continue
+            line = _COLOUR.sub("", line)
             if match := _EXECUTED.search(line):
                 graph.node.add(name=match["op"], op=match["op"], device=match["device"])
             elif match := _PLACED.search(line):

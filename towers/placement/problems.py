@@ -130,7 +130,9 @@ def _conflicts(placement: Placement) -> Iterator[Problem]:
             continue
         seen.add((one, other))
         if mine.kernels.keys() & theirs.kernels.keys():
-            cause = f"'{one.name}' asks for {request_of(one)} and '{other.name}' for {request_of(other)}"
+            cause = (
+                f"'{_asker(one).name}' asks for {request_of(one)} and '{_asker(other).name}' for {request_of(other)}"
+            )
             fix = "Give both the same device, " + ("or clear one." if link.is_resource else f"untie them, {_OR_SOFT}")
         else:
             one, other = obstacles(placement, mine, *theirs.kernels)[0], obstacles(placement, theirs, *mine.kernels)[0]
@@ -139,7 +141,15 @@ def _conflicts(placement: Placement) -> Iterator[Problem]:
             )
             fix = "Untie them, or replace one of the two ops."
         chain = [*reversed(colocation.chain(link.node, one)), link, *colocation.chain(link.other, other)]
-        yield _problem("colocation", [one, other], f"{cause}, but they must share a device.", fix, chain)
+        nodes = list(dict.fromkeys([_asker(one), _asker(other), one, other]))
+        yield _problem("colocation", nodes, f"{cause}, but they must share a device.", fix, chain)
+
+
+def _asker(node: Node) -> Node:
+    """The stored node whose device a call's or a loop's glue has copied."""
+    while node.is_glue and node.inputs and node.inputs[0].source.device == node.device:
+        node = node.inputs[0].source
+    return node
 
 
 def _can_hold(node: Node, kind: str) -> bool:

@@ -106,7 +106,7 @@ class Towers:
     def _backward_on_one_device(self) -> Iterator[Mistake]:
         passes = {index: _busiest(counts) for index, counts in self._backward.items() if counts}
         if len(set(passes.values())) == 1 and len({_busiest(self._forward[index]) for index in passes}) > 1:
-            where = passes.popitem()[1] or "no stored device, which means the first GPU"
+            where = passes.popitem()[1] or "the first GPU, as it has no device stored"
             yield Mistake(
                 "backward_on_one_device",
                 f"The towers' forward passes are on their own devices, but every backward pass is on {where}.",
