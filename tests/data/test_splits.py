@@ -17,6 +17,12 @@ def numbers(split, count=23, batch=0):
     dataset = tf.data.Dataset.from_tensor_slices((images, np.arange(count))).shuffle(count)
     return dataset.batch(batch) if batch else dataset.filter(lambda image, label: True)
 
+def endless(split):
+    return numbers(split, count=7).repeat() if split == "train" else None
+
+def uneven(split):
+    return numbers(split).map(lambda image, label: (image[: 3 + label % 2], label))
+
 contrast = keras.layers.RandomContrast(0.5)
 
 def jitter(image, training):
@@ -40,6 +46,7 @@ def sources(tmp_path):
         "augmented": {**npz, "args": {"flip": True, "shift": 1, "crop": 0.5}},
         "preprocessed": {**npz, **jitter},
         "factory": {**factory, **jitter},
+        "uneven": {"factory": f"{tmp_path}/user.py:uneven", **jitter, "image_size": 2},
         "batched": {**factory, **jitter, "args": {"batch": 5}, "batched": True},
     }
 
@@ -50,7 +57,7 @@ def batches(options, start, count, seed=0):
     return list(itertools.islice((batch for block in split.blocks(start) for batch in block.batches(5)), count))
 
 
-@pytest.mark.parametrize("kind", ["augmented", "preprocessed", "factory", "batched"])
+@pytest.mark.parametrize("kind", ["augmented", "preprocessed", "factory", "uneven", "batched"])
 def test_a_batch_depends_only_on_the_seed_and_its_position(sources, kind):
     whole = batches(sources[kind], Position(), 15)
     resumed = batches(sources[kind], Position(1, 2 if kind == "batched" else 10), 8)
@@ -62,6 +69,15 @@ def test_a_batch_depends_only_on_the_seed_and_its_position(sources, kind):
     assert list(epochs[0][1]) != list(epochs[1][1])
     first, second = (images[np.argsort(labels)] for images, labels in epochs)
     assert (first != second).any(axis=(1, 2, 3)).mean() > 0.8
+
+
+def test_an_endless_shuffle_resumes_whatever_was_read_before(sources):
+    options = {"factory": sources["factory"]["factory"].replace(":numbers", ":endless")}
+    whole = batches(options, Position(), 8)
+    split = open_data(DataOptions(**options), Pixels(), 5, 0).train
+    assert set(split.labels) == set(range(7))
+    resumed = next(split.blocks(Position(0, 25))).rows[1][:15]
+    assert list(resumed) == [label for batch in whole[5:] for label in batch[1]]
 
 
 def test_the_seed_changes_the_order(sources):

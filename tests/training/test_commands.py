@@ -28,10 +28,10 @@ def model():
     layer.set_weights([KERNEL])
     return model
 
-def tokens(split):
+def tokens(split, first_id=1):
     def pad(length):
-        ids = tf.range(length) % 5 + 1
-        return ids, ids - 1, tf.ones(length)
+        ids = tf.range(length) % 5
+        return ids + first_id, ids, tf.ones(length)
     return tf.data.Dataset.range(2, 13).map(pad).padded_batch(4, padding_values=(np.int64(0), np.int64(-1), 0.0))
 
 def table():
@@ -135,6 +135,12 @@ def test_padded_batches_a_plain_function_and_a_loss_of_ones_own(tmp_path, user):
     )
     assert (summary["step"], summary["examples"], logged(tmp_path / "run")[0]["loss"]) == (18, 66, pytest.approx(2))
     assert summary["eval"] == pytest.approx({"loss": 0, "accuracy": 1, "confidence": 1, "examples": 11}, abs=1e-3)
+
+
+def test_an_op_that_fails_is_one_line_and_exit_1(tmp_path, user, capsys):
+    data = {"factory": f"{user}:tokens", "batched": True, "args": {"first_id": 70}}
+    assert command("train", config(tmp_path / "run", model={"factory": f"{user}:table"}, data=data), tmp_path) == 1
+    assert "is not in [0, 6)" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_regression_without_evaluation_data(tmp_path):

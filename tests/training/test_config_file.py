@@ -74,6 +74,13 @@ def test_another_encoding_and_a_missing_file_are_named(tmp_path):
         load_config("digit")
 
 
+def test_a_url_and_a_python_object_are_refused():
+    with pytest.raises(TowersError, match="gs://runs/a is a URL"):
+        load_config("digits", ["output_dir=gs://runs/a"])
+    with pytest.raises(TowersError, match=r"name code as file\.py:fn"):
+        load_config({"model": {"factory": print}, "data": {"name": "digits"}})
+
+
 def test_paths_are_relative_to_where_they_were_written(tmp_path):
     folder = tmp_path / "mes données"
     folder.mkdir()

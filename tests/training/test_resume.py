@@ -83,6 +83,7 @@ def test_a_damaged_checkpoint_falls_back_and_logs_no_step_twice(run, finished, c
 def test_a_run_resumes_on_other_towers(run, finished, count, mode):
     for file in (run / "checkpoints").glob("ckpt-[46].*"):
         file.unlink()
+    (run / "run.json").unlink()  # The checkpoints alone are enough.
     towers.run(config(run, devices={"count": count}, step={"variable_mode": mode}))
     resumed, whole = tensors(run), tensors(finished)
     assert resumed.keys() == whole.keys()

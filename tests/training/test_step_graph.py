@@ -1,8 +1,11 @@
 import pytest
+import tensorflow as tf
 
 from tests.support.runs import config
 from tests.support.simulated_gpus import real_placer
 from towers.training.config_file import load_config
+from towers.training.job import build_job, load_data
+from towers.training.learner import Learner
 from towers.training.step_graph import step_graph
 
 
@@ -21,3 +24,18 @@ def test_the_step_places_without_soft_placement(tmp_path, gpus, mode, precision)
     assert result["ok"], result["error"]
     convolutions = {device.rpartition("/")[2] for node, device in result["placement"].items() if "convolution" in node}
     assert convolutions == {f"device:GPU:{index}" for index in range(gpus)}
+
+
+@pytest.mark.parametrize("mode", ["central", "replicated"])
+def test_the_loop_of_many_steps_places_too(tmp_path, mode):
+    settings = load_config(config(tmp_path, step={"variable_mode": mode}, train={"ema": 0.9}))
+    data = load_data(settings)
+    with tf.Graph().as_default() as graph:
+        learner = Learner(build_job(settings, ["/gpu:0", "/gpu:1"], data), total_steps=6)
+        with tf.device("/cpu:0"):
+            rows = tuple(tf.compat.v1.placeholder(leaf.dtype, leaf.shape) for leaf in data.train.spec)
+        learner.loop(8)(rows, 0, 2, 0)
+    result = real_placer(graph.as_graph_def(), 2)
+    assert result["ok"], result["error"]
+    products = {device.rpartition("/")[2] for node, device in result["placement"].items() if "MatMul" in node}
+    assert products == {"device:GPU:0", "device:GPU:1"}

@@ -1,6 +1,7 @@
 """Opens the data that a config's `data` section names."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import keras
@@ -43,11 +44,12 @@ def open_data(options: DataOptions, pixels: Pixels, batch_size: int, seed: int) 
         factory = load_function("data.factory", options.factory)
 
         def stream(split: str) -> StreamSplit | None:
-            dataset = call_with("data", factory, split, args=options.args)
+            make = functools.partial(call_with, "data", factory, split, args=options.args)
+            dataset = make()
             origin = f"data.factory's '{split}' data"
             if dataset is None and split == "eval":
                 return None
-            return StreamSplit(origin, dataset, prepare, split == "train", batch_size, seed, options.batched)
+            return StreamSplit(origin, dataset, prepare, split == "train", batch_size, seed, options.batched, make)
 
         return Data(stream("train"), stream("eval"))  # type: ignore[arg-type]
 

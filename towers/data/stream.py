@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,7 +16,6 @@ from towers.data.splits import Block, Position, block_rows, epoch_seed, reason
 from towers.errors import TowersError
 
 _SURVEY_EXAMPLES = 10_000
-_SURVEY_PASSES = 3  # The sample, the labels and the count.
 
 
 @dataclasses.dataclass
@@ -29,7 +29,7 @@ class StreamSplit:
     batch_size: int
     seed: int
     batched: bool
-    passes: int = 0
+    make_again: Callable[[], tf.data.Dataset]
 
     def __post_init__(self) -> None:
         if not isinstance(self.dataset, tf.data.Dataset):
@@ -87,8 +87,11 @@ class StreamSplit:
         if not self.training:
             yield from self._pass(start, length)
             return
-        # Dataset.shuffle draws a new order for each iterator, so epoch E is always given the same iterator in line.
-        while self.passes < _SURVEY_PASSES + start.epoch:
+        # Dataset.shuffle draws a new order for each iterator. So training gets a dataset that nothing has looked
+        # at yet, and epoch E always gets its Eth iterator.
+        keras.utils.set_random_seed(self.seed)
+        self.dataset = self.make_again()
+        for _ in range(start.epoch):
             self._iterator(self.dataset)
         for epoch in itertools.count(start.epoch):
             yield from self._pass(Position(epoch, start.offset if epoch == start.epoch else 0), length)
@@ -106,24 +109,30 @@ class StreamSplit:
         return tf.function(prepared, autograph=False)
 
     def _iterator(self, dataset: tf.data.Dataset) -> Iterator[Any]:
-        self.passes += 1
         with tf.device("/cpu:0"):
             return iter(dataset)
 
-    def _pass(self, start: Position, length: int) -> Iterator[Block]:
+    def _dataset(self, start: Position, length: int) -> tf.data.Dataset:
+        # Examples that differ in shape, such as images that are still to be resized, are prepared one by one.
+        is_even = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(self.dataset.element_spec))
+        together = length if is_even else 1
+        base = tf.random.stateless_uniform([], epoch_seed(self.seed, start.epoch, 0), 0, 2**62, tf.int64)
+
         def prepare(number: tf.Tensor, rows: tuple[Any, ...]) -> tuple[Any, ...]:
             places = tf.range(tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0])
-            places += (start.offset + number) * 2**20 if self.batched else start.offset + number * length
-            keys = tf.fingerprint(places[:, None] + base)
-            return self._prepared(rows, tf.bitcast(keys, tf.int64) % 2**62)
+            places += (start.offset + number) * 2**32 if self.batched else start.offset + number * together
+            keys = tf.bitcast(tf.fingerprint(places[:, None] + base), tf.int64) % 2**62
+            return self._prepared(rows, keys)
 
-        base = tf.random.stateless_uniform([], epoch_seed(self.seed, start.epoch, 0), 0, 2**62, tf.int64)
         dataset = self.dataset.skip(start.offset)
-        dataset = (dataset if self.batched else dataset.batch(length)).enumerate()
-        dataset = dataset.map(tf.autograph.experimental.do_not_convert(prepare), num_parallel_calls=2).prefetch(2)
+        dataset = (dataset if self.batched else dataset.batch(together)).enumerate()
+        dataset = dataset.map(tf.autograph.experimental.do_not_convert(prepare), num_parallel_calls=2)
+        return (dataset if self.batched or is_even else dataset.unbatch().batch(length)).prefetch(2)
+
+    def _pass(self, start: Position, length: int) -> Iterator[Block]:
         offset = start.offset
         try:
-            for rows in self._iterator(dataset):
+            for rows in self._iterator(self._dataset(start, length)):
                 block = Block(Position(start.epoch, offset), rows)
                 if len(lengths := {leaf.shape[0] for leaf in tf.nest.flatten(rows)}) > 1:
                     raise TowersError(f"{self.origin} has a batch whose parts differ in length: {sorted(lengths)}.")

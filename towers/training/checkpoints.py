@@ -115,7 +115,7 @@ def newest(folder: Path, had_one: bool) -> Checkpoint | None:
             return Checkpoint(path, state)
         damaged.append(path.name)
     if had_one:
-        found = f"every one is damaged ({listed(damaged)})" if damaged else "they are gone"
+        found = f"every one is damaged, or not from towers ({listed(damaged)})" if damaged else "they are gone"
         raise TowersError(
             f"This run had checkpoints in {folder}, but {found}. Put a copy back, or choose a new output_dir."
         )

@@ -1,9 +1,14 @@
 """The four things that can be done with a config: train, evaluate, export and verify."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
-from towers.errors import TowersError
+import tensorflow as tf
+
+from towers.data.splits import reason
+from towers.errors import RunFailedError, TowersError
 from towers.training import checkpoints
 from towers.training.checkpoints import Checkpoint, State
 from towers.training.config import Config
@@ -20,6 +25,15 @@ from towers.training.run_folder import RunFolder
 from towers.training.warm_starting import load_weights
 
 
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise RunFailedError(f"TensorFlow could not run the model on this data: {reason(error)}.") from error
+
+
+@_explained()
 def train(config: Config) -> dict[str, Any]:
     """Whatever can be wrong with the input is found before `folder.claim()`, the first write."""
     with RunFolder(config) as folder:
@@ -44,6 +58,7 @@ def train(config: Config) -> dict[str, Any]:
         return summary
 
 
+@_explained()
 def evaluate(config: Config) -> dict[str, Any]:
     """Writes nothing, so it can run beside the training."""
     job, state = _restored(RunFolder(config))
@@ -52,6 +67,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     return _summary(job, state, Evaluator(job)())
 
 
+@_explained()
 def export_run(config: Config) -> dict[str, Any]:
     with RunFolder(config) as folder:
         folder.lock_if_used()
@@ -60,6 +76,7 @@ def export_run(config: Config) -> dict[str, Any]:
         return _summary(job, state, Evaluator(job)())
 
 
+@_explained()
 def verify(config: Config) -> dict[str, Any]:
     job = open_job(config)
     _warm_start(job)

@@ -1,5 +1,6 @@
 """Reads a config from YAML, a bundled name or a dict, and says what is wrong with it. Needs no TensorFlow."""
 
+import datetime
 import io
 import os
 from collections.abc import Mapping, Sequence
@@ -114,7 +115,11 @@ def _plain(tree: Any, origin: str) -> Any:
             return {key: copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [copy(item, depth + 1) for item in value]
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, os.PathLike | datetime.date):
+            return str(value)
+        if not isinstance(value, str | int | float | None):
+            raise TowersError(f"{origin} holds {value!r}. Use text, numbers, lists and dicts; name code as file.py:fn.")
+        return value
 
     return copy(tree, 0)
 
@@ -151,6 +156,8 @@ def _anchor(tree: dict[str, Any], folder: Path) -> None:
 
 
 def _absolute(path: str, folder: Path) -> str:
+    if "://" in path:
+        raise TowersError(f"{path} is a URL, but a config takes paths. Copy or mount it, and give its path.")
     return path and str(folder / Path(path).expanduser())
 
 

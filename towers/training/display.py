@@ -15,6 +15,7 @@ from rich.table import Table
 
 from towers.compat.variables import backend_variable
 from towers.devices.names import parse_device
+from towers.step.modes import is_replicated
 from towers.training.learner import Learner
 
 _SECONDS_BETWEEN_LINES = 5
@@ -34,6 +35,7 @@ def show_layout(learner: Learner) -> None:
         variables[_local(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
     towers = [_local(device) for device in job.devices]
     share, extra = divmod(job.config.train.batch_size, len(towers))
+    elsewhere = "copies" if is_replicated(job.config.step, job.devices) else ""
     table = Table("device", "tower", "examples a step", "variables", box=None, pad_edge=False)
     for device in dict.fromkeys([*towers, *variables]):
         here, sizes = [index for index, name in enumerate(towers) if name == device], variables.get(device)
@@ -41,7 +43,7 @@ def show_layout(learner: Learner) -> None:
             device,
             ", ".join(f"tower_{index}" for index in here),
             "" if job.data.train.batched else ", ".join(str(share + (index < extra)) for index in here),
-            f"{len(sizes)} ({sum(sizes) / 1e6:.2f} MB)" if sizes else "",
+            f"{len(sizes)} ({sum(sizes) / 1e6:.2f} MB)" if sizes else elsewhere,
         )
     _console().print(table)
     say("Step: " + ", ".join(f"{key} {value}" for key, value in (learner.function.tuning or {}).items()))

@@ -85,6 +85,8 @@ class RunFolder(contextlib.ExitStack):
         file = self.path / "run.json"
         try:
             if not file.exists():
+                if any(self.checkpoints.glob("ckpt-*.index")):  # Copied here alone. They are checked before any write.
+                    return {"checkpointed": True, "identity": {}}
                 if foreign := [name for name in _OURS if (self.path / name).exists()]:
                     raise TowersError(
                         f"output_dir {self.path} is not a towers run, and its {foreign[0]} would be overwritten. "
