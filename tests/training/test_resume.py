@@ -145,13 +145,14 @@ def test_a_loss_that_stays_non_finite_stops_the_run_and_keeps_the_checkpoint(run
     assert logged(run)[-1]["loss"] is None and len(logged(run)) < 60
 
 
-def test_a_measured_tuning_is_kept_with_the_run(tmp_path, capsys):
+def test_a_measured_tuning_is_kept_with_the_run(tmp_path, capsys, monkeypatch):
     def tuning():
         reader = tf.train.load_checkpoint(f"{tmp_path}/checkpoints")
         return json.loads(reader.get_tensor("towers/state"))["tuning"]
 
     towers.run(config(tmp_path, step={"xla": "auto"}))
     measured = tuning()
+    monkeypatch.setattr("towers.step.function.fastest", lambda *args: pytest.fail("It was measured again."))
     towers.run(config(tmp_path, step={"xla": "auto"}, train={"steps": 8}))
     assert measured and tuning() == measured
     assert "Step: xla" in capsys.readouterr().err

@@ -15,5 +15,5 @@ optimizer:
   learning_rate: 3e-3
   args: {weight_decay: 0.05}
   schedule: {name: cosine, warmup_steps: 300}
-train: {batch_size: 128, epochs: 18, eval_every: 2000}
+train: {batch_size: 128, epochs: 15, eval_every: 2000}
 output_dir: runs/fashion_mnist
