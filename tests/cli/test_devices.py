@@ -6,14 +6,13 @@ import pytest
 import tensorflow as tf
 
 from towers import cli
-from towers.devices import bench, configure, copies, listing
+from towers.devices import bench, copies, listing
 from towers.devices.cards import Card
 from towers.devices.listing import Device, Machine
 
 
 @pytest.fixture(autouse=True)
 def scratch(monkeypatch, tmp_path):
-    monkeypatch.setattr(configure, "_configured", [])
     monkeypatch.chdir(tmp_path)
 
 

@@ -8,7 +8,6 @@ from tensorflow.python.eager import context
 import towers
 from tests.support.simulated_gpus import run_with_gpus
 from towers.compat.runtime import has_started
-from towers.devices import configure
 from towers.devices.configure import default_devices, require_devices
 from towers.devices.request import Request
 
@@ -16,8 +15,7 @@ v1 = tf.compat.v1
 
 
 @pytest.fixture(autouse=True)
-def unconfigured(monkeypatch):
-    monkeypatch.setattr(configure, "_configured", [])
+def no_renumbering(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
