@@ -1,8 +1,9 @@
 """The `towers` command.
 
 Each command is the module of its name here. The module's docstring is its help, `define_flags(values)`
-declares its flags, `ARGUMENTS` names its positional arguments ([NAME] is optional), and `main(values, *arguments)` returns the
-exit status. A command imports TensorFlow inside `main`, so that help and flag errors come at once.
+declares its flags, `ARGUMENTS` names its positional arguments ([NAME] is optional), and
+`main(values, *arguments)` returns the exit status. A command imports TensorFlow inside `main`, so that help
+and flag errors come at once.
 """
 
 import importlib

@@ -133,5 +133,5 @@ def leave_results_in_place() -> None:
 def temporary_variable(value: tf.Tensor) -> tf.Tensor:
     """The handle of a variable that starts as `value`, and lasts for one run of the graph."""
     handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name())
-    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    return handle
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        return tf.identity(handle)

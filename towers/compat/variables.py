@@ -106,12 +106,13 @@ def statistics_written_only_if(condition: tf.Tensor) -> Iterator[None]:
 
         return write
 
-    base = resource_variable_ops.BaseResourceVariable
-    with (
-        wrapped(base, "assign", guard(tf.convert_to_tensor)),
-        wrapped(base, "assign_add", guard(lambda variable: tf.zeros([], variable.dtype))),
-        wrapped(base, "assign_sub", guard(lambda variable: tf.zeros([], variable.dtype))),
-    ):
+    def zero(variable: tf.Variable) -> tf.Tensor:
+        return tf.zeros([], variable.dtype)
+
+    with contextlib.ExitStack() as stack:
+        for kind in (resource_variable_ops.BaseResourceVariable, resource_variable_ops.ResourceVariable):
+            for name, unchanged in {"assign": tf.convert_to_tensor, "assign_add": zero, "assign_sub": zero}.items():
+                stack.enter_context(wrapped(kind, name, guard(unchanged)))
         yield
 
 

@@ -41,7 +41,7 @@ def no_gradient_error(variables: Sequence[Any]) -> TowersError:
     names = ", ".join(map(name_of, variables[:3])) + (", ..." if len(variables) > 3 else "")
     return TowersError(
         f"The loss has no gradient for any variable ({names}). "
-        "Compute it from the model's outputs with differentiable TensorFlow ops: argmax, integer casts and NumPy are not."
+        "Compute it from the model's outputs with differentiable ops: argmax, integer casts and NumPy are not."
     )
 
 

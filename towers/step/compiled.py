@@ -139,10 +139,10 @@ class Traced:
             return list(map(id, trace.variables)), [node.exchange for node in trace.nodes if node.exchange]
 
         if layouts[0] != layouts[-1] or outline(self.first) != outline(list(self.traces.values())[-1]):
+            sizes = " and of ".join(map(str, self.traces))
             raise TowersError(
-                f"The function uses other variables or returns other things for shards of {' and of '.join(map(str, self.traces))} "
-                "examples, so the towers cannot be merged. Create the model once, outside the function, and branch "
-                "on current_tower().size rather than on a static shape."
+                f"The function uses other variables or returns other things for shards of {sizes} examples, so the "
+                "towers cannot be merged. Branch on current_tower().size rather than on a static shape."
             )
 
 
@@ -172,8 +172,13 @@ class Compiled:
             returned = call(self.function, tensors, self._captures)
         if not self._waits_for_train_op:
             return returned
+
+        def commit() -> tf.Tensor:
+            self.program.commit(returned)
+            return tf.constant(True)
+
         with tf.device(None):
-            committed = tf.function(lambda: (self.program.commit(returned), tf.constant(True))[1], autograph=False)()
+            committed = call(tf.function(commit, autograph=False).get_concrete_function(), [])
         result = dataclasses.replace(returned.result, train_op=committed.op)
         result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
         return result

@@ -119,7 +119,7 @@ def _lookups(
         found = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=table.dtype)
         return tf.ensure_shape(found, rows.shape.concatenate(table.shape[1:]))
 
-    replaced: dict[Node, Node | None] = {node: None for node in users[handle]}
+    replaced: dict[Node, Node | None] = dict.fromkeys(users[handle])
     for node, source in uses():
         if node.op is None or node.inputs.count(source) > 1 or not table.shape.is_fully_defined():
             return {}

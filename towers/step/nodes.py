@@ -15,6 +15,7 @@ TOWER, HOST = "tower", "host"
 
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_LOOPS = frozenset({"While", "StatelessWhile"})
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 _PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
@@ -40,6 +41,10 @@ class Node:
         return self.op.type if self.op else ""
 
     @property
+    def is_alias(self) -> bool:
+        return self.build is _same
+
+    @property
     def is_constant(self) -> bool:
         return self.type == "Const" or not (self.op or self.inputs)
 
@@ -54,7 +59,11 @@ def constant(output: str, value: Any, dtype: tf.DType | None = None) -> Node:
 
 
 def alias(output: str, source: str) -> Node:
-    return compute(output, lambda value: value, source)
+    return Node(_same, (source,), (output,))
+
+
+def _same(value: tf.Tensor) -> list[tf.Tensor]:
+    return [value]
 
 
 def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> tuple[list[Node], Callable[..., str]]:
@@ -82,6 +91,9 @@ def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> 
             names.update(zip((tensor.name for tensor in op.outputs), map(inner_name, body.outputs), strict=True))
         else:
             nodes.append(_node(record, sources, tuple(map(name_of, op.outputs))))
+            if op.type in _LOOPS:  # A loop hands its handles on, and their later uses are uses of the variable.
+                passed = zip(op.outputs, sources, strict=True)
+                names.update((tensor.name, source) for tensor, source in passed if tensor.dtype == tf.resource)
     return nodes, name_of
 
 

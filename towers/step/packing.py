@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from towers.step.nodes import Node
+from towers.step.nodes import Node, alias
 
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
@@ -65,9 +65,13 @@ class Bucket:
         return [part if item.shape.rank == 1 else tf.reshape(part, item.shape) for part, item in parts]
 
     def packing_node(self) -> Node:
+        if len(self.items) == 1:
+            return alias(self.name, self.names[0])
         return Node(lambda *tensors: [self.pack(*tensors)], self.names, (self.name,))
 
     def unpacking_node(self) -> Node:
+        if len(self.items) == 1:
+            return alias(self.names[0], self.name)
         return Node(self.unpack, (self.name,), self.names)
 
     def _sizes(self) -> list[int]:

@@ -1,20 +1,22 @@
 """The last pass: each run of pure nodes becomes one function, which every tower calls."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from towers.compat.graphs import call
-from towers.step.nodes import TOWER, Node, emit
+from towers.step.nodes import TOWER, Node, alias, emit
 
 
-def into_stages(nodes: Sequence[Node], results: Iterable[str], xla: bool) -> list[Node]:
+def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[Node]:
     """Replaces the runs of pure nodes by calls. Most towers are a single run.
 
     Constants are made again wherever they are used, since XLA needs to see them.
     """
+    nodes = _without_aliases(nodes, results)
     constants = {node.outputs[0]: node for node in nodes if node.is_constant}
     others = (node for node in nodes if not node.is_constant)
     runs = [list(run) for _, run in itertools.groupby(others, key=lambda node: node.place is None)]
@@ -27,6 +29,19 @@ def into_stages(nodes: Sequence[Node], results: Iterable[str], xla: bool) -> lis
         needed.update(name for node in run for name in node.inputs)
         staged[:0] = run
     return staged
+
+
+def _without_aliases(nodes: Sequence[Node], results: Sequence[str]) -> list[Node]:
+    """Has every node read the value itself, so that nothing passes through a stage only to be renamed."""
+    sources: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        inputs = tuple(sources.get(name, name) for name in node.inputs)
+        if node.is_alias:
+            sources[node.outputs[0]] = inputs[0]
+        else:
+            kept.append(node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs))
+    return kept + [dataclasses.replace(alias(name, sources[name]), place=TOWER) for name in results if name in sources]
 
 
 def _constants_of(nodes: Sequence[Node], constants: dict[str, Node], place: str | None) -> list[Node]:

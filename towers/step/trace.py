@@ -74,9 +74,9 @@ def trace_tower(model: Model, signature: Signature, shard: Shard, choose: Choose
         numbers = [
             number if value is None else tf.constant(value) for number, value in zip(numbers, known, strict=True)
         ]
-        tower = TracedTower(shard.towers, *numbers, shard.equal_shards)  # type: ignore[call-arg,arg-type]
+        tower = TracedTower(shard.towers, **dict(zip(_NUMBERS, numbers, strict=True)), equal_shards=shard.equal_shards)
         args, kwargs = signature.arguments(inputs)
-        with _as_tower(model, tower):
+        with _as_tower(model, tower), tf.variable_creator_scope(_refuse) if traces else contextlib.nullcontext():
             returned = with_autograph(model.fn)(*args, **kwargs)
         traces.append((tower, read_returned(returned, tower.size)))
 
@@ -88,6 +88,8 @@ def trace_tower(model: Model, signature: Signature, shard: Shard, choose: Choose
 
     names = [*(f"input/{number}" for number in range(len(specs))), *_NUMBERS, "scale"]
     inputs = {tensor.name: name for tensor, name in zip(graph.inputs, names, strict=False)}
+    for outer, _ in graph.captures:
+        _refuse_reference_variable(outer)
     used = owners(outer for outer, _ in graph.captures if outer.dtype == tf.resource)
     handles = {inner.ref(): used[id(outer)] for outer, inner in graph.captures if id(outer) in used}
     variables = list(handles.values())
@@ -98,10 +100,17 @@ def trace_tower(model: Model, signature: Signature, shard: Shard, choose: Choose
         sums, rows = sums | dense, rows | sparse
 
     inputs |= {handle.deref().name: f"variable/{number}" for number, handle in enumerate(handles)}
-    captures = {inner.name: _checked(outer) for outer, inner in graph.captures if inner.name not in inputs}
+    captures = {inner.name: outer for outer, inner in graph.captures if inner.name not in inputs}
     nodes, name_in_nodes = read_graph(graph, inputs | {name: name for name in captures})
     nodes += [alias(name, name_in_nodes(tensor)) for name, tensor in (sums | rows).items()]
     return Trace(prune(nodes, sums | rows), variables, captures, _specs(sums), _specs(rows), returned, trained)
+
+
+def _refuse(create: Any, name: str | None = None, **kwargs: Any) -> None:
+    raise TowersError(
+        f"The function makes a new variable, '{name or 'Variable'}', every time that it is traced, so the towers "
+        "would not share it. Create the model once, outside the function, or get its variables with get_variable."
+    )
 
 
 def _specs(tensors: dict[str, tf.Tensor]) -> dict[str, tf.TensorSpec]:
@@ -121,8 +130,8 @@ def _as_tower(model: Model, tower: TracedTower) -> Iterator[None]:
         yield
 
 
-def _checked(capture: tf.Tensor) -> tf.Tensor:
-    """Refuses a reference variable, which a function captures as a constant that has no gradient."""
+def _refuse_reference_variable(capture: tf.Tensor) -> None:
+    """A function captures one as a constant that has no gradient."""
     if tf.is_symbolic_tensor(capture):
         source = capture.op.inputs[0].op if capture.op.type == "Identity" else capture.op
         if source.type in ("Variable", "VariableV2"):
@@ -130,4 +139,3 @@ def _checked(capture: tf.Tensor) -> tf.Tensor:
                 f"'{source.name}' is a reference variable, which tower_fn cannot train. "
                 "Call tf.compat.v1.enable_resource_variables() before making it, or use build_towers."
             )
-    return capture
