@@ -28,6 +28,7 @@ _HOMES = {
     "replicate": "placement.replication",
     "load_slim": "compat.slim",
     "tower_fn": "step.function",
+    "join_cluster": "cluster.joining",
     "run": "training.running",
     "warm_start": "training.warm_starting",
 }

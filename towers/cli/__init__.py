@@ -29,6 +29,7 @@ _COMMANDS = {
     "explain": "Say why a node is on its device.",
     "place": "Rewrite the devices stored in a model.",
     "replicate": "Make a SavedModel that spreads each request over devices.",
+    "launch": "Run a cluster's processes on this machine.",
 }
 _HELP_FLAGS = {"-h", "--help"}
 

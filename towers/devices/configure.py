@@ -12,7 +12,7 @@ from towers.devices.memory import memory_limits
 from towers.devices.request import Request
 from towers.errors import TowersError
 
-__all__ = ["configure_devices", "default_devices", "require_devices", "session_config"]
+__all__ = ["configure_devices", "default_devices", "is_configured", "require_devices", "session_config"]
 
 _configured: list[str] = []
 
@@ -47,6 +47,10 @@ def configure_devices(
 def default_devices() -> list[str]:
     """The devices last configured, else every GPU of this process, else every CPU."""
     return list(_configured or logical_devices("GPU") or logical_devices("CPU"))
+
+
+def is_configured() -> bool:
+    return bool(_configured)
 
 
 def session_config(base: tf.compat.v1.ConfigProto | None = None) -> tf.compat.v1.ConfigProto:

@@ -1,0 +1,46 @@
+"""Runs COMMAND as every task of a cluster on this machine, each with its own TF_CONFIG and share of the GPUs.
+
+  towers launch --workers 2 -- towers train --config digits
+
+SIGTERM and Ctrl-C go to every task, and a second one kills them. The exit status is that of the first task to fail.
+"""
+
+import json
+import os
+import sys
+
+from absl import flags
+
+from towers.cluster.launch import Launch, say, share_cards
+from towers.devices.cards import take_inventory
+from towers.errors import TowersError
+
+ARGUMENTS = ("COMMAND...",)
+MAX_PROCESSES = 256
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_integer("workers", None, "How many workers to start.", 1, MAX_PROCESSES, flag_values=values)
+    flags.DEFINE_integer("ps", 0, "How many parameter servers to start.", 0, MAX_PROCESSES, flag_values=values)
+    flags.DEFINE_integer("restarts", 0, "How often to start a failed job again.", 0, flag_values=values)
+
+
+def main(values: flags.FlagValues, *command: str) -> int:
+    if values.workers is None:
+        raise TowersError("--workers is missing. Write towers launch --workers 2 -- COMMAND.")
+    cards = _visible_cards()
+    if len(cards) % values.workers:
+        fate = "the rest stay idle" if len(cards) > values.workers else "workers share cards"
+        say(f"{len(cards)} GPUs do not divide among {values.workers} workers, so {fate}.")
+    output = sys.stderr if values.json else sys.stdout
+    launch = Launch(command, values.workers, values.ps, share_cards(cards, values.workers), output)
+    status, attempts = launch.run(values.restarts)
+    if values.json:
+        print(json.dumps({"status": status, "attempts": attempts}))
+    return status
+
+
+def _visible_cards() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in map(str.strip, listed.split(",")) if name not in ("", "-1")]
+    return [str(number) for number in sorted(card.cuda for card in take_inventory().cards if card.cuda is not None)]

@@ -1,0 +1,110 @@
+"""Sums and joins across workers, as TensorFlow's ring collectives on each worker's CPU."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+HOST = "/device:CPU:0"
+_GROUP_KEY = 0x746F7772
+_LENGTHS = np.unique(np.ceil(2 ** np.arange(4, 31, 0.25)).astype(np.int32))
+"""TensorFlow remembers every shape that it has gathered, so rows are padded to one of these: by 19% at most."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ring:
+    """The workers' collectives. Each pairs with the one of the same name and size on the other workers.
+
+    So workers whose graphs were traced at other times, or for other shapes, still meet. `token` makes a worker
+    run its collectives in program order, and `ranks` has each worker's place in TensorFlow's own order.
+    """
+
+    count: int
+    token: tf.Variable
+    ranks: Sequence[int]
+
+    def sum(self, name: str, value: tf.Tensor) -> tf.Tensor:
+        """Every worker gets the same bits."""
+        if value.dtype.is_complex:
+            parts = self.sum(name, tf.stack([tf.math.real(value), tf.math.imag(value)]))
+            return tf.complex(parts[0], parts[1])
+        wide = tf.int64 if value.dtype.is_integer else value.dtype if value.dtype.size >= 4 else tf.float32
+        with tf.device(HOST):
+            flat = tf.reshape(tf.cast(value, wide), [-1])
+            total = tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **self._arguments(name, flat))
+            return tf.ensure_shape(tf.reshape(tf.cast(total, value.dtype), tf.shape(value)), value.shape)
+
+    def stack(self, name: str, vector: tf.Tensor) -> tf.Tensor:
+        """A matrix with each worker's int32 vector as a row. They have one length, which is not 0."""
+        with tf.device(HOST):
+            rows = tf.raw_ops.CollectiveGatherV2(**self._arguments(name, vector[None]))
+            rows = rows if list(self.ranks) == sorted(self.ranks) else tf.gather(rows, self.ranks)
+            return tf.ensure_shape(rows, [self.count, vector.shape[0]])
+
+    def concat(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Each tensor joined with the other workers' on axis 0, for any dtypes and lengths, in two collectives."""
+        if not tensors:
+            return []
+        with tf.device(HOST):
+            pieces = [_to_bytes(tensor) for tensor in tensors]
+            header = tf.concat([[tf.size(piece) for piece in pieces], *map(tf.shape, tensors)], 0)
+            widths = [len(tensors), *(tensor.shape.rank for tensor in tensors)]
+            sizes, *shapes = tf.split(self.stack(f"{name}/shapes", header), widths, 1)
+            words = tf.reduce_max(tf.reduce_sum(sizes, 1)) // 4 + 1
+            length = tf.gather(_LENGTHS, tf.searchsorted(_LENGTHS, words[None])[0])
+            padding = tf.zeros([4 * length - tf.reduce_sum(header[: len(tensors)])], tf.uint8)
+            own = tf.bitcast(tf.reshape(tf.concat([*pieces, padding], 0), [-1, 4]), tf.int32)
+            received = tf.reshape(tf.bitcast(self.stack(name, own), tf.uint8), [self.count, -1])
+            by_worker = [
+                tf.split(row, tf.concat([sizes[worker], [-1]], 0), num=len(tensors) + 1)
+                for worker, row in enumerate(tf.unstack(received, self.count))
+            ]
+            return [
+                _joined([parts[number] for parts in by_worker], shapes[number], tensor)
+                for number, tensor in enumerate(tensors)
+            ]
+
+    def _arguments(self, name: str, value: tf.Tensor) -> dict[str, object]:
+        size = value.shape.num_elements()
+        base = zlib.crc32(f"{name} {value.dtype.name}".encode()) >> 1
+        return {
+            "input": value,
+            "group_size": self.count,
+            "group_key": _GROUP_KEY,
+            "instance_key": tf.bitwise.bitwise_xor(base, tf.size(value)) if size is None else base ^ size,
+            "ordering_token": [self.token.handle],
+            "communication_hint": "ring",
+        }
+
+
+def _to_bytes(tensor: tf.Tensor) -> tf.Tensor:
+    flat = tf.reshape(tensor, [-1])
+    if tensor.dtype == tf.string:
+        text = tf.io.decode_raw(tf.strings.reduce_join(flat), tf.uint8)
+        return tf.concat([_to_bytes(tf.strings.length(flat)), text], 0)
+    return tf.reshape(tf.cast(flat, tf.uint8) if tensor.dtype == tf.bool else tf.bitcast(flat, tf.uint8), [-1])
+
+
+def _from_bytes(data: tf.Tensor, dtype: tf.DType, count: tf.Tensor) -> tf.Tensor:
+    if dtype == tf.string:
+        lengths = _from_bytes(data[: 4 * count], tf.int32, count)
+        letters = tf.gather([bytes([code]) for code in range(256)], tf.cast(data[4 * count :], tf.int32))
+        return tf.strings.reduce_join(tf.RaggedTensor.from_row_lengths(letters, lengths, validate=False), 1)
+    if dtype.size == 1:
+        return tf.cast(data, dtype)
+    return tf.bitcast(tf.reshape(data, [-1, dtype.size]), dtype)
+
+
+def _joined(parts: Sequence[tf.Tensor], shapes: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """`shapes` has a row for each worker. A worker without rows has no say in the other axes."""
+    lengths, others = shapes[:, 0], tf.gather(shapes, tf.argmax(shapes[:, 0]))[1:]
+    agree = tf.reduce_all(tf.equal(shapes[:, 1:], others) | tf.equal(lengths, 0)[:, None])
+    check = tf.raw_ops.Assert(
+        condition=agree, data=["Cannot join rows whose shapes differ between workers:", shapes], summarize=64
+    )
+    values = [_from_bytes(part, like.dtype, tf.reduce_prod(shapes[worker])) for worker, part in enumerate(parts)]
+    with tf.control_dependencies([check] if check else []):
+        joined = tf.reshape(tf.concat(values, 0), tf.concat([[tf.reduce_sum(lengths)], others], 0))
+    return tf.ensure_shape(joined, [None, *like.shape[1:]])

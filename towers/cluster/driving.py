@@ -1,0 +1,112 @@
+"""A job with parameter servers: the chief runs the program, and every other task lends it its devices."""
+
+import atexit
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import tensorflow as tf
+
+from towers.cluster.layout import Layout, Task
+from towers.cluster.probes import wait_for
+from towers.cluster.watch import Watch, exit_now
+from towers.compat import servers
+from towers.devices.names import parse_device
+from towers.errors import TowersError
+
+_POLL_S = 0.1
+_UNSET, _STATUS, _STOP = -1, "status", "stop"
+
+
+@dataclasses.dataclass(eq=False)
+class Driver:
+    """The chief's end. The other tasks exit with `status` once it has ended."""
+
+    layout: Layout
+    watch: Watch
+    status: int | None = None
+
+    @classmethod
+    def start(cls, layout: Layout, timeout: float) -> "Driver":
+        wait_for(layout.peers, timeout)
+        # Nothing can cancel an op on a lost task, and the weights went with it.
+        driver = cls(layout, Watch(layout, timeout, lambda failure: exit_now(1, failure)))
+        with driver.watch.waiting():
+            servers.connect(layout.jobs, layout.own.job, layout.own.index)
+        atexit.register(driver._release)
+        return driver
+
+    @property
+    def variable_devices(self) -> list[str]:
+        return [f"/job:ps/task:{task.index}/device:CPU:0" for task in self.layout.servers]
+
+    def spread(self, devices: Sequence[str]) -> list[str]:
+        """These devices on every worker. A list that names tasks itself is left as it is."""
+        names = [parse_device(device) for device in devices]
+        if not any(name.job for name in names):
+            names = [name.over(parse_device(task.device)) for task in self.layout.workers for name in names]
+        self.require(list(map(str, names)))
+        return list(map(str, names))
+
+    def require(self, devices: Sequence[str]) -> None:
+        present = [parse_device(device) for device in tf.config.list_logical_devices()]
+        for name in map(parse_device, devices):
+            if not any(map(name.matches, present)):
+                jobs = " and ".join(f"{len(addresses)} {job}" for job, addresses in self.layout.jobs.items())
+                raise TowersError(
+                    f"There is no {name} in this cluster of {jobs} tasks. Number tasks from 0, and give every "
+                    "worker the same devices."
+                )
+
+    def is_asked_to_stop(self) -> bool:
+        """Whether a signal has come to another task."""
+        with self.watch.waiting():
+            return any(_read(task, _STOP) != _UNSET for task in self.layout.peers)
+
+    def _release(self) -> None:
+        status = int(hasattr(sys, "last_value")) if self.status is None else self.status
+        try:
+            for task in self.layout.peers if not self.watch.failure else ():
+                _write(task, _STATUS, status)
+        finally:
+            if self.watch.failure:
+                exit_now(1)
+
+
+def lend_devices(layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> NoReturn:
+    """Serves until the chief has ended, and ends the process with the chief's status."""
+    own, chief = layout.own, layout.tasks[0]
+    servers.serve(layout.jobs, own.job, own.index, chief.device)
+    wait_for(layout.peers, timeout)
+    faults: list[str] = []
+    watch = Watch(layout, timeout, faults.append)
+    while True:
+        time.sleep(_POLL_S)
+        is_over = watch.has_gone(chief) or bool(faults)
+        if wants_to_stop():
+            _write(own, _STOP, 1)
+        if is_over and (status := _read(own, _STATUS)) != _UNSET:
+            exit_now(status, f"The chief, {chief}, has failed. See its log." if status in (1, 2) else None)
+        if faults:
+            exit_now(1, faults[0])
+
+
+def _note(name: str) -> tf.Tensor:
+    """A variable that a task and the chief both find by its name."""
+    return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=f"towers_{name}")
+
+
+def _write(task: Task, name: str, value: int) -> None:
+    with tf.device(f"{task.device}/device:CPU:0"):
+        tf.raw_ops.AssignVariableOp(resource=_note(name), value=tf.constant(value, tf.int64))
+    _read(task, name)  # Remote ops are queued, and only a read waits for them.
+
+
+def _read(task: Task, name: str) -> int:
+    with tf.device(f"{task.device}/device:CPU:0"):
+        note = _note(name)
+        if not tf.raw_ops.VarIsInitializedOp(resource=note).numpy():
+            return _UNSET
+        return int(tf.raw_ops.ReadVariableOp(resource=note, dtype=tf.int64).numpy())

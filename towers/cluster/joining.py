@@ -1,0 +1,155 @@
+"""`join_cluster`, and what this process has joined."""
+
+import atexit
+import contextlib
+import contextvars
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.cluster.driving import Driver, lend_devices
+from towers.cluster.layout import Layout, read_layout
+from towers.cluster.probes import require_free_port
+from towers.cluster.workers import Workers
+from towers.compat.runtime import has_started
+from towers.compat.servers import before_start
+from towers.core.splitting import as_leaf, has_rows
+from towers.devices import configure
+from towers.errors import TowersError
+
+DEFAULT_TIMEOUT_S = 300.0
+_log = logging.getLogger("towers")
+_is_alone = contextvars.ContextVar("is_alone", default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """This process is number `index` of the `count` that each bring a share of every batch."""
+
+    index: int = 0
+    count: int = 1
+    is_chief: bool = True
+
+    def batches(self, own: Iterable[Any]) -> Iterator[Any]:
+        """This worker's batches, and then empty ones for as long as another worker has any."""
+        workers, remaining, latest = current_workers(), iter(own), None
+        if workers is None:
+            yield from remaining
+            return
+        while True:
+            batch = next(remaining, None)
+            latest = latest if batch is None else batch
+            has_batch, had_one = workers.poll(batch is not None, latest is not None).T
+            if not has_batch.any():
+                return
+            if not had_one.all():
+                raise TowersError(
+                    f"{workers.layout.tasks[had_one.argmin()]} has no batch at all, so the shapes of its inputs are "
+                    "unknown. Give it one batch, which may have 0 rows."
+                )
+            yield tf.nest.map_structure(_without_rows, latest) if batch is None else batch
+
+
+@dataclasses.dataclass
+class _Membership:
+    layout: Layout | None = None
+    role: Workers | Driver | None = None
+
+
+_joined = _Membership()
+
+
+def join_cluster(*, timeout_s: float = DEFAULT_TIMEOUT_S) -> Cluster:
+    """Joins the job that `TF_CONFIG` or Slurm describes. Call it before TensorFlow runs its first op.
+
+    From then on, a call of a function under `tower_fn` takes this worker's share of a batch, and returns the whole
+    batch's result. In a job with `ps` tasks only the chief goes on with the program: the others serve it, and exit
+    when it does. Without a job, or with a job of one task, nothing changes and no port is opened.
+
+    Args:
+        timeout_s: How long to wait for a task that does not start, does not answer, or does not make its call.
+    """
+    if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
+        raise TowersError(f"timeout_s must be a number of seconds above 0, not {timeout_s!r}.")
+    return join(_joined.layout or read_layout(), timeout_s)
+
+
+def join(layout: Layout | None, timeout: float, wants_to_stop: Callable[[], bool] = lambda: False) -> Cluster:
+    """A task that only serves passes `wants_to_stop` on to the chief."""
+    if layout is None:
+        return Cluster()
+    if _joined.layout is None:
+        if has_started():
+            raise TowersError(
+                "Cannot join the cluster: TensorFlow has already started. Call towers.join_cluster() before any "
+                "tensor, variable or model is made."
+            )
+        require_free_port(layout.own)
+        _joined.layout = layout
+        before_start(lambda: _start(layout, timeout, wants_to_stop))
+        if configure.is_configured() or layout.own.job == "ps":  # Otherwise configure_devices may still follow.
+            tf.config.list_logical_devices()
+    if layout.servers:
+        return Cluster(is_chief=layout.is_chief)
+    return Cluster(layout.tasks.index(layout.own), len(layout.tasks), layout.is_chief)
+
+
+def _start(layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> None:
+    message = (
+        "This is %s, one of %d tasks. TensorFlow listens on that port on every interface, without authentication: "
+        "whoever reaches it can run code here. Keep it behind a firewall."
+    )
+    _log.warning(message, layout.own, len(layout.tasks))
+    if not layout.servers:
+        _joined.role = Workers.start(layout, timeout)
+        atexit.register(_joined.role.watch.end)
+    elif layout.is_chief:
+        _joined.role = Driver.start(layout, timeout)
+    else:
+        lend_devices(layout, timeout, wants_to_stop)
+
+
+def _role() -> Workers | Driver | None:
+    if _joined.layout and not _joined.role:
+        tf.config.list_logical_devices()  # Starts the runtime.
+        if not _joined.role:
+            raise TowersError("This process could not join its cluster, and cannot try again. Start the job anew.")
+    return _joined.role
+
+
+def current_workers() -> Workers | None:
+    """The synchronous workers that this process is one of."""
+    return role if isinstance(role := _role(), Workers) and not _is_alone.get() else None
+
+
+def current_driver() -> Driver | None:
+    """Set on the chief of a job with parameter servers."""
+    return role if isinstance(role := _role(), Driver) else None
+
+
+def spread(devices: Sequence[str]) -> list[str]:
+    """The towers that this process builds, given one worker's devices."""
+    return driver.spread(devices) if (driver := current_driver()) else list(devices)
+
+
+def waiting() -> contextlib.AbstractContextManager[None]:
+    """Goes around a call that may need other tasks, and names the one that it failed for."""
+    return _joined.role.watch.waiting() if _joined.role else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Steps that are built inside the block leave out the other workers."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
+def _without_rows(leaf: Any) -> Any:
+    return leaf[:0] if has_rows(as_leaf(leaf)) else leaf

@@ -1,0 +1,128 @@
+"""Notices a task that has died, frozen or fallen behind, so that no other waits for it for ever.
+
+TensorFlow's own timeouts start a thread for each collective, which sleeps for the whole timeout.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import tensorflow as tf
+
+from towers.cluster.layout import Layout, Task, named
+from towers.cluster.probes import Reply, probe
+from towers.errors import RunFailedError
+
+_TICK_S = 0.25
+_GRACE_S = 2.0
+"""A worker that has finished is gone too. This lets the others end the step that it has ended."""
+_IDLE_LOAD = 0.1
+_PROBES_PER_SECOND = 16
+_NETWORK_ERRORS = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.InternalError,
+    tf.errors.UnavailableError,
+    tf.errors.UnknownError,
+)
+
+
+class Watch:
+    """Probes every peer from a thread, and calls `interrupt` once, with the reason, when the job cannot go on.
+
+    Time is counted in ticks, so that a job that is suspended as a whole blames no one when it wakes.
+    """
+
+    def __init__(self, layout: Layout, timeout: float, interrupt: Callable[[str], None]) -> None:
+        self.failure: str | None = None
+        self._layout, self._timeout, self._interrupt = layout, timeout, interrupt
+        self._patience = max(timeout - 2 * _GRACE_S, timeout * 0.75)  # Leaves time to stop within the timeout.
+        self._pause = max(2 * _TICK_S, len(layout.peers) / _PROBES_PER_SECOND)
+        self._silent_for = dict.fromkeys(layout.peers, 0.0)
+        self._gone_for: dict[Task, float] = {}
+        self._idle_for: float | None = None
+        self._ended = threading.Event()
+        for task in layout.peers:
+            threading.Thread(target=self._follow, args=(task,), daemon=True).start()
+        threading.Thread(target=self._judge, daemon=True).start()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    def has_gone(self, task: Task) -> bool:
+        return task in self._gone_for
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a call that needs the other tasks. If it fails for want of one, the error names that task."""
+        self._idle_for = 0.0
+        try:
+            yield
+        except _NETWORK_ERRORS:
+            self._idle_for = None
+            time.sleep(self._pause + _GRACE_S)  # Also stays until the others have seen which task went first.
+            if self.failure:
+                raise RunFailedError(self.failure) from None
+            raise
+        finally:
+            self._idle_for = None
+
+    def _follow(self, task: Task) -> None:
+        while not self._ended.is_set():
+            reply = probe(task, self._patience / 3)
+            if reply is Reply.REFUSED:
+                self._gone_for[task] = 0.0
+                return
+            self._ended.wait(self._pause if reply is Reply.ANSWERED else _TICK_S)
+            if reply is Reply.ANSWERED:
+                self._silent_for[task] = 0.0
+
+    def _judge(self) -> None:
+        used = time.process_time()
+        while not self._ended.wait(_TICK_S):
+            for clock in (self._silent_for, self._gone_for):
+                for task in list(clock):
+                    clock[task] += _TICK_S
+            before, used = used, time.process_time()
+            if self._idle_for is not None:  # A call that computes or compiles is not waiting, however long it takes.
+                self._idle_for = self._idle_for + _TICK_S if used - before < _IDLE_LOAD * _TICK_S else 0.0
+            self.failure = self.failure or self._fault()
+            if self.failure and not self._is_too_early():
+                return self._interrupt(self.failure)
+
+    def _is_too_early(self) -> bool:
+        return bool(self._gone_for) and max(self._gone_for.values()) < _GRACE_S
+
+    def _fault(self) -> str | None:
+        is_stalled = (self._idle_for or 0) >= self._patience
+        # Another task may give up on a frozen one first, and is then gone but not the cause.
+        limit = self._patience / 2 + self._pause if self._gone_for or is_stalled else self._patience
+        if silent := [task for task, seconds in self._silent_for.items() if seconds >= limit]:
+            return (
+                f"{named(silent)} has stopped answering (timeout_s is {self._timeout:g}): it is frozen, or cut off. "
+                "Check that host, and start the job again."
+            )
+        if gone := dict(self._gone_for):
+            return f"{named(gone)} has ended before the others. See its log for the cause, and start the job again."
+        if is_stalled:
+            return (
+                f"Gave up waiting for {named(self._layout.peers)} (timeout_s is {self._timeout:g}). All tasks answer, "
+                "so one is stuck in its own code or makes other calls. If it is only slow, raise timeout_s."
+            )
+        return None
+
+
+def exit_now(status: int, failure: str | None = None) -> NoReturn:
+    """For a process that cannot be unblocked, or whose runtime would wait for a lost task as it shuts down."""
+    if failure:
+        print(f"error: {failure}", file=sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,99 @@
+"""Synchronous workers: each runs the same program on its own share of every batch."""
+
+import dataclasses
+import json
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.cluster.collectives import HOST, Ring
+from towers.cluster.layout import Layout
+from towers.cluster.probes import wait_for
+from towers.cluster.watch import Watch
+from towers.compat import servers
+from towers.compat.variables import backend_variable, hidden_variable
+from towers.errors import TowersError
+
+_VARIABLES_AT_ONCE, _WORDS_AT_ONCE = 32, 1 << 24
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Workers:
+    """What the workers do together outside a step. All must call the same methods in the same order."""
+
+    layout: Layout
+    watch: Watch
+    ring: Ring
+    _shared: weakref.WeakValueDictionary[int, Any] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
+
+    @classmethod
+    def start(cls, layout: Layout, timeout: float) -> "Workers":
+        own, count = layout.own, len(layout.tasks)
+        servers.serve(layout.jobs, own.job, own.index, layout.tasks[0].device)
+        wait_for(layout.peers, timeout)
+        watch = Watch(layout, timeout, servers.abort_collectives)
+        ring = Ring(count, hidden_variable(lambda: tf.constant(0.0), "collective_order", HOST), range(count))
+        with watch.waiting():
+            order = ring.stack("ranks", tf.constant([layout.tasks.index(own)])).numpy()[:, 0]
+        return cls(layout, watch, dataclasses.replace(ring, ranks=np.argsort(order).tolist()))
+
+    @property
+    def index(self) -> int:
+        return self.layout.tasks.index(self.layout.own)
+
+    @property
+    def count(self) -> int:
+        return self.ring.count
+
+    def poll(self, *numbers: int) -> np.ndarray:
+        """Every worker's numbers, as the rows of a matrix."""
+        with tf.init_scope(), self.watch.waiting():
+            return self.ring.stack("poll", tf.constant(np.array(numbers, np.int32))).numpy()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value, which JSON can hold."""
+        text = json.dumps(value).encode()
+        words = int(self.poll(len(text)).max()) // 4 + 1
+        with tf.init_scope(), self.watch.waiting():
+            rows = self.ring.stack("json", tf.constant(np.frombuffer(text.ljust(4 * words), np.int32))).numpy()
+        return [json.loads(row.tobytes()) for row in rows]
+
+    def require_same(self, facts: Mapping[str, Any], advice: str) -> None:
+        """Raises, on every worker, at the first fact in which one differs from the chief."""
+        chiefs, *others = self.gather(facts)
+        for task, theirs in zip(self.layout.tasks[1:], others, strict=True):
+            for key in (key for key in chiefs | theirs if chiefs.get(key) != theirs.get(key)):
+                raise TowersError(
+                    f"The workers do not agree on {key}: the chief has {chiefs.get(key)}, but {task} has "
+                    f"{theirs.get(key)}. {advice}"
+                )
+
+    def start_from_chief(self, variables: Iterable[Any]) -> None:
+        """Gives the chief's values to those of the numeric variables that have not had them before."""
+        unique = {id(variable): variable for variable in map(backend_variable, variables)}
+        new = [item for key, item in unique.items() if key not in self._shared and item.dtype != tf.string]
+        if not new:
+            return
+        with tf.init_scope():
+            outline = {f"variable {n}": f"{item.dtype.name} {item.numpy().shape}" for n, item in enumerate(new)}
+            self.require_same(outline, "Build the same model and optimizer on every worker.")
+            for start in range(0, len(new), _VARIABLES_AT_ONCE):
+                self._copy(new[start : start + _VARIABLES_AT_ONCE])
+        self._shared.update((id(variable), variable) for variable in new)
+
+    def _copy(self, variables: list[tf.Variable]) -> None:
+        """A sum of the chief's bit patterns and the others' zeros, which is exact for every dtype."""
+        arrays = [np.asarray(variable.numpy()) for variable in variables]
+        ends = np.cumsum([array.nbytes for array in arrays])
+        words = np.zeros(ends[-1] // 8 + 1, np.int64)
+        parts = np.split(words.view(np.uint8), ends)
+        for array, part in zip(arrays, parts, strict=False) if self.layout.is_chief else ():
+            part[:] = array.reshape(-1).view(np.uint8)
+        with tf.device(HOST), self.watch.waiting():
+            for chunk in np.split(words, range(_WORDS_AT_ONCE, len(words), _WORDS_AT_ONCE)):
+                chunk[:] = self.ring.sum("weights", tf.constant(chunk))
+        for variable, array, part in () if self.layout.is_chief else zip(variables, arrays, parts, strict=False):
+            variable.assign(part.view(array.dtype).reshape(array.shape))
