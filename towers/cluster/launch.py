@@ -72,7 +72,9 @@ class Launch:
                 preexec_fn=_die_with_parent(),
             )
         except OSError as error:
-            raise TowersError(f"Cannot run '{self.command[0]}': {error.strerror}. Check the command after --.") from None
+            raise TowersError(
+                f"Cannot run '{self.command[0]}': {error.strerror}. Check the command after --."
+            ) from None
         relays = [
             threading.Thread(target=_relay, args=(pipe, f"[{task.job} {task.index}] ", target), daemon=True)
             for pipe, target in ((process.stdout, self.output), (process.stderr, sys.stderr))

@@ -72,17 +72,20 @@ class Workers:
                 )
 
     def start_from_chief(self, variables: Iterable[Any]) -> None:
-        """Gives the chief's values to those of the numeric variables that have not had them before."""
+        """Gives the chief's values to those of the variables that have not had them before."""
+        if new := [item for item in map(backend_variable, variables) if id(item) not in self._shared]:
+            self.copy_from_chief(new)
+
+    def copy_from_chief(self, variables: Iterable[Any]) -> None:
+        """Text variables are left as they are."""
         unique = {id(variable): variable for variable in map(backend_variable, variables)}
-        new = [item for key, item in unique.items() if key not in self._shared and item.dtype != tf.string]
-        if not new:
-            return
+        numeric = [variable for variable in unique.values() if variable.dtype != tf.string]
+        outline = {f"variable {number}": f"{item.dtype.name} {item.shape}" for number, item in enumerate(numeric)}
+        self.require_same(outline, "Build the same model and optimizer on every worker.")
         with tf.init_scope():
-            outline = {f"variable {n}": f"{item.dtype.name} {item.numpy().shape}" for n, item in enumerate(new)}
-            self.require_same(outline, "Build the same model and optimizer on every worker.")
-            for start in range(0, len(new), _VARIABLES_AT_ONCE):
-                self._copy(new[start : start + _VARIABLES_AT_ONCE])
-        self._shared.update((id(variable), variable) for variable in new)
+            for start in range(0, len(numeric), _VARIABLES_AT_ONCE):
+                self._copy(numeric[start : start + _VARIABLES_AT_ONCE])
+        self._shared.update(unique)
 
     def _copy(self, variables: list[tf.Variable]) -> None:
         """A sum of the chief's bit patterns and the others' zeros, which is exact for every dtype."""

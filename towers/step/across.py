@@ -1,54 +1,57 @@
 """The part of a step that spans workers: one more reduction behind the towers'."""
 
+import contextlib
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from towers.cluster.collectives import HOST
-from towers.cluster.joining import alone, current_workers
+from towers.cluster.joining import alone, current_workers, waiting
 from towers.cluster.workers import Workers
 from towers.core.splitting import Count
+from towers.errors import TowersError
 from towers.step.exchange import GATHER, SUM, combine, contribution
 from towers.step.packing import Bucket, make_buckets, unpack_all
+from towers.step.tower import TowerProgram
 from towers.step.tuning import Tuning
 
 Built = TypeVar("Built")
 _UNLIKE = (
     "The workers are not making the same call: their models, outputs, step options or numbers of towers differ. "
-    "Run the same program on every worker. Each worker's checksum:"
+    "Run the same program on every worker."
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """Where a worker's rows and towers lie among the whole cluster's."""
-
-    first_tower: int
-    offset: Count
-    batch_size: Count
-
-
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Across:
-    """The collectives of one call, which are paired across workers by their order."""
+    """One call's collectives, which are paired by their order, and where this worker lies in the whole batch."""
 
     workers: Workers
-    _numbers: Any = dataclasses.field(default_factory=itertools.count)
+    first_tower: int
+    offset: tf.Tensor
+    batch_size: tf.Tensor
+    _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
-    def place(self, rows: Count, towers: int, outline: object) -> Place:
+    @classmethod
+    def meet(cls, workers: Workers, rows: Count, towers: int, outline: object) -> "Across":
         """The first collective of every call. It fails if another worker's call has another `outline`."""
         checksum = zlib.crc32(repr((towers, outline)).encode()) >> 1
         with tf.name_scope("workers"), tf.device(HOST):
-            sizes, checksums = tf.unstack(self.workers.ring.stack("place", tf.stack([rows, checksum])), 2, 1)
-            check = tf.raw_ops.Assert(condition=tf.reduce_all(tf.equal(checksums, checksum)), data=[_UNLIKE, checksums])
+            sizes, checksums = tf.unstack(workers.ring.stack("meet", tf.stack([rows, checksum])), 2, 1)
+            check = tf.raw_ops.Assert(condition=tf.reduce_all(tf.equal(checksums, checksum)), data=[_UNLIKE])
             with tf.control_dependencies([check]):
-                sizes = tf.identity(sizes)
-                self.workers.ring.token.assign(0.0, read_value=False)  # Holds back the later collectives.
-            return Place(self.workers.index * towers, tf.reduce_sum(sizes[: self.workers.index]), tf.reduce_sum(sizes))
+                workers.ring.token.assign(0.0, read_value=False)  # Holds back the later collectives.
+            return cls(workers, workers.index * towers, tf.reduce_sum(sizes[: workers.index]), tf.reduce_sum(sizes))
+
+    def in_cluster(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """A tower's numbers among all workers' towers, given those among this worker's."""
+        with tf.device(HOST):
+            index, offset = self.first_tower + numbers["index"], self.offset + numbers["offset"]
+        return {**numbers, "index": index, "offset": offset, "batch_size": self.batch_size}
 
     def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """Tensors cross the network in buckets, even where they travel one by one inside a worker."""
@@ -79,6 +82,39 @@ class Across:
 
     def _next(self) -> str:
         return f"step/{next(self._numbers)}"
+
+
+def count_workers() -> int:
+    workers = current_workers()
+    if workers and not tf.compat.v1.executing_eagerly_outside_functions():
+        raise TowersError(
+            "A step in a tf.Graph cannot span workers, since its Session is not part of the cluster. "
+            "Call the function eagerly, or inside a tf.function."
+        )
+    return workers.count if workers else 1
+
+
+def outline_of(tower: TowerProgram) -> object:
+    """What a tower sends to other workers, as far as that is the same for any batch and any tuning."""
+    layout, rows = tower.layout, tower.trace.rows
+    items = [item for bucket in layout.gradients + layout.totals for item in bucket.items]
+    return (
+        sorted((item.name, item.shape.as_list(), item.dtype.name) for item in items),
+        [(name, spec.shape.rank, spec.dtype.name) for name, spec in rows.items() if not name.startswith("penalty/")],
+        [node.exchange for node in tower.trace.nodes if node.exchange],
+    )
+
+
+@contextlib.contextmanager
+def calling_workers() -> Iterator[None]:
+    """Turns the ways in which a call fails because of another task into errors that say so."""
+    try:
+        with waiting():
+            yield
+    except tf.errors.InvalidArgumentError as error:
+        if _UNLIKE in error.message:
+            raise TowersError(_UNLIKE) from None
+        raise
 
 
 def agreed_tuning(trial: Callable[[], tuple[Tuning, Built]], build: Callable[[Tuning], Built]) -> tuple[Tuning, Built]:

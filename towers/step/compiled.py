@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.cluster.joining import current_workers
 from towers.compat.graphs import call, leave_results_in_place
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import backend_variable
 from towers.devices.names import parse_device
 from towers.errors import TowersError
+from towers.step.across import calling_workers, count_workers
 from towers.step.fan_out import shard_sizes
 from towers.step.gradients import Pairs
 from towers.step.modes import is_replicated
@@ -64,10 +66,14 @@ class Traced:
         batch_size = signature.batch_size
         sizes = shard_sizes(batch_size, len(devices), options.micro_batches)
         equal_shards = batch_size // sizes[0] if batch_size and sizes[0] and len(sizes) == 1 else None
+        if (workers := count_workers()) > 1:  # The other workers' rows are known only as the step runs.
+            batch_size = equal_shards = None
         choose = request.trained if request.gradients else None
         with tf.device(None):
             traces = {
-                size: trace_tower(model, signature, Shard(len(devices), size, batch_size, equal_shards), choose)
+                size: trace_tower(
+                    model, signature, Shard(workers * len(devices), size, batch_size, equal_shards), choose
+                )
                 for size in sizes
             }
         return cls(traces, request, signature, devices, options)
@@ -117,7 +123,10 @@ class Traced:
         }
         layout = next(iter(towers.values())).layout
         self._require_alike([program.layout for program in towers.values()])
-        program = Program(towers, self.devices, self.host, self.signature.is_split, self.options, calls)
+        if workers := current_workers():
+            workers.start_from_chief(trace.variables)
+        is_split = self.signature.is_split
+        program = Program(towers, self.devices, self.host, is_split, self.options, calls, workers=workers)
         if request.gradients:
             asked = trace.trained if request.variables is None else request.variables
             numbers = {id(backend_variable(variable)): number for number, variable in enumerate(trace.variables)}
@@ -130,6 +139,9 @@ class Traced:
         with tf.device(None):
             updates = Updates.trace(optimizer, layout, self.devices if mirrored else ())
             updates = updates.compiled(layout) if tuning.xla_update else updates
+        if workers:
+            counters = [] if request.global_step is None else [request.global_step]
+            workers.start_from_chief([*updates.own.variables.values(), *counters])
         return dataclasses.replace(
             program, optimizer=optimizer, updates=updates, global_step=request.global_step, is_replicated=mirrored
         )
@@ -168,7 +180,7 @@ class Compiled:
         self._captures = self.function.captured_inputs
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> Result:
-        with tf.device(None):
+        with tf.device(None), calling_workers():
             returned = call(self.function, tensors, self._captures)
         if not self._waits_for_train_op:
             return returned

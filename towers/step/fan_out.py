@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from towers.core.splitting import Span
 from towers.devices.names import parse_device
+from towers.step.across import Across
 from towers.step.exchange import GATHER, SUM, contribution, exchange
 from towers.step.nodes import Node, emit
 from towers.step.tower import Layout, TowerProgram
@@ -61,6 +62,7 @@ class FanOut:
     is_split: Sequence[bool]
     batch: Span
     micro_batches: int
+    across: Across | None = None
 
     @property
     def _layout(self) -> Layout:
@@ -91,6 +93,7 @@ class FanOut:
                 for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
             }
         numbers = {"index": tower.index, "size": part.size, "offset": rows.offset, "batch_size": self.batch.size}
+        numbers = self.across.in_cluster(numbers) if self.across else numbers
         return program.nodes, tower.values | program.trace.captures | inputs | numbers
 
     def _in_lockstep(self, towers: list[_Tower]) -> list[Values]:
@@ -106,7 +109,8 @@ class FanOut:
                             parts.append(contribution(marker.exchange, own[marker.inputs[0]], tower.is_real))
             if marker and marker.exchange:
                 with tf.name_scope("exchange"), tf.device(towers[0].device):
-                    results = exchange(marker.exchange, parts, [tower.is_real for tower in towers])
+                    make = self.across.exchange if self.across else exchange
+                    results = make(marker.exchange, parts, [tower.is_real for tower in towers])
                 for own, (_, own_marker), result in zip(values, segments, results, strict=True):
                     own[own_marker.outputs[0]] = result
         return list(values)

@@ -8,12 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.cluster.joining import spread
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import hidden_variable
 from towers.core.pinning import Pin, device_list
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device
 from towers.errors import TowersError
+from towers.step.across import agreed_tuning
 from towers.step.compiled import Compiled, Request, Traced
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import refresh, variable_home
@@ -166,7 +168,7 @@ class TowerFunction:
                 graph = tf.compat.v1.get_default_graph()
         if graph not in self._worlds:
             asked = default_devices() if self._devices is None else self._devices
-            devices = [str(device) for device in device_list(asked, "devices")]
+            devices = spread([str(device) for device in device_list(asked, "devices")])
             pin = Pin(device_list(variable_home(self._options, devices), "variable_device"))
             self._worlds[graph] = _World(
                 graph is not None, devices, Model(self._fn, pin, self._options.batch_norm == "sync")
@@ -191,7 +193,7 @@ class TowerFunction:
 
         if self._tuning is None and request.optimizer is not None and tf.executing_eagerly():
             with self._explaining_memory(signature, tensors):
-                self._tuning, compiled = fastest(traced, build, tensors)
+                self._tuning, compiled = agreed_tuning(lambda: fastest(traced, build, tensors), build)
         else:
             compiled = build((self._tuning or Tuning.by_rule(self._options, world.devices)).for_call(traced))
         if updates := compiled.program.updates:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from towers.cluster.workers import Workers
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import backend_variable
 from towers.core.splitting import Span, whole_batch
+from towers.step.across import Across, outline_of, with_a_row
 from towers.step.exchange import GATHER, SUM, combine
 from towers.step.fan_out import FanOut, Programs, Values
 from towers.step.gradients import Pairs, Summed, fold_in_penalties, join_sparse, norm_of
@@ -46,6 +48,7 @@ class Program:
     updates: Updates | None = None
     global_step: Any = None
     is_replicated: bool = False
+    workers: Workers | None = None
 
     @property
     def layout(self) -> Layout:
@@ -64,16 +67,19 @@ class Program:
             batch = whole_batch([tensor for tensor, is_split in zip(tensors, self.is_split, strict=True) if is_split])
             if None in self.towers:
                 batch = Span(0, tf.convert_to_tensor(batch.size))
-            rows = tf.cast(tf.maximum(batch.size, 1), tf.float64)
+            across = self._meet_workers(batch)
+            if across and None in self.towers:
+                tensors = tuple(with_a_row(t) if split else t for t, split in zip(tensors, self.is_split, strict=True))
+            rows = tf.cast(tf.maximum(across.batch_size if across else batch.size, 1), tf.float64)
             loss_scale = self.optimizer and self.optimizer.loss_scale()
             # Scaled by the batch's size, a tower's gradients are as large as one device's, which float16 needs.
             scale = (1 if loss_scale is None else loss_scale) / rows
             given = self._given(scale)
-            towers = FanOut(self.towers, tensors, self.is_split, batch, self.options.micro_batches).run(
+            towers = FanOut(self.towers, tensors, self.is_split, batch, self.options.micro_batches, across).run(
                 self.devices, given
             )
             with tf.name_scope("reduce"):
-                return self._reduce(towers, rows, scale)
+                return self._reduce(towers, rows, scale, across)
 
     def commit(self, computed: Computed) -> None:
         """Writes the state, and makes the update unless the step is skipped."""
@@ -84,6 +90,13 @@ class Program:
             if self.optimizer and self.updates:
                 tf.cond(computed.result.skipped, lambda: None, lambda: self._update(computed))
                 self.optimizer.adjust_loss_scale(computed.is_finite)
+
+    def _meet_workers(self, batch: Span) -> Across | None:
+        if self.workers is None:
+            return None
+        settings = self.options.global_clip_norm, self.optimizer is None
+        outline = outline_of(next(iter(self.towers.values()))), settings
+        return Across.meet(self.workers, batch.size, len(self.devices), outline)
 
     def _given(self, scale: tf.Tensor) -> list[Values]:
         """What each tower gets besides its shard. Every variable is read once."""
@@ -115,11 +128,12 @@ class Program:
             return calls.read_value()
         return tf.cond(calls.is_initialized(), calls.read_value, lambda: tf.constant(0, tf.int64))
 
-    def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, scale: tf.Tensor) -> Computed:
+    def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, scale: tf.Tensor, across: Across | None) -> Computed:
         layout = self.layout
         summed = {bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.totals}
-        totals = unpack_all(layout.totals, summed)
-        totals |= {name: _at(self.host, GATHER, towers, name) for name in self._returned.rows}
+        totals = unpack_all(layout.totals, across.sum(layout.totals, summed) if across else summed)
+        joined = {name: _at(self.host, GATHER, towers, name) for name in self._returned.rows}
+        totals |= across.join(joined) if across else joined
         outputs = merge_outputs(self._returned.outputs, totals, rows)
         state = {name: _merged_state(total, rows) for name, total in totals.items() if name.startswith("state/")}
         if "loss" not in totals:
@@ -132,7 +146,7 @@ class Program:
             return Computed(Result(loss, weight, outputs, None, tf.equal(weight, 0)), state, tf.constant(True), {})
 
         total_weight = tf.cast(weight, tf.float64)
-        tensors, copies = self._sum_gradients(towers, total_weight / rows)
+        tensors, copies = self._sum_gradients(towers, total_weight / rows, across)
         factor = tf.math.divide_no_nan(tf.ones_like(scale), scale * total_weight)
         unscaled_norm = norm_of(tensors)
         is_finite, norm = tf.math.is_finite(unscaled_norm), unscaled_norm * factor
@@ -142,12 +156,18 @@ class Program:
         result = Result(loss, weight, outputs, tf.cast(norm, loss.dtype), skipped, Summed(tensors, factor), self.pairs)
         return Computed(result, state, is_finite, copies)
 
-    def _sum_gradients(self, towers: dict[int, Values], weight_per_row: tf.Tensor) -> tuple[Values, dict[str, Values]]:
+    def _sum_gradients(
+        self, towers: dict[int, Values], weight_per_row: tf.Tensor, across: Across | None
+    ) -> tuple[Values, dict[str, Values]]:
         layout = self.layout
         for index, tower in towers.items():
             with tf.device(self.devices[index]):
                 fold_in_penalties(layout, tower, weight_per_row)
         tensors = join_sparse(layout, list(towers.values()))
+        if across:
+            own = {bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.gradients}
+            dense, replicas = across.sum(layout.gradients, own), self.updates.replicas if self.updates else ()
+            return join_sparse(layout, [across.join(tensors)]) | dense, dict.fromkeys(replicas, dense)
         if not (self.updates and self.updates.replicas):
             return tensors | {
                 bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.gradients

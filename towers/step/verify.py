@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.cluster.joining import alone
 from towers.compat.graphs import call
 from towers.step.compiled import Request, Traced
 from towers.step.options import StepOptions
@@ -35,6 +36,7 @@ class Verification:
         return cls(*components)
 
 
+@alone()
 def verify(
     model: Model,
     signature: Signature,
