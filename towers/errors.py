@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+RESUMABLE = 75
+"""The exit status of a run that a signal has stopped."""
+
 
 class TowersError(Exception):
     """Base of every error that a user can cause. The message names the mistake, its cause and the fix."""

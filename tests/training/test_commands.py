@@ -196,9 +196,9 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [('{"cluster": {"worker": ["a", "b"]}}', "several tasks"), ("{", "JSON")]
+    ("value", "message"), [('{"cluster": {"worker": ["a", "b"]}}', 'no "task"'), ("{", "JSON")]
 )
-def test_a_cluster_is_refused(tmp_path, monkeypatch, value, message):
+def test_a_malformed_cluster_is_refused(tmp_path, monkeypatch, value, message):
     monkeypatch.setenv("TF_CONFIG", value)
     with pytest.raises(towers.TowersError, match=message):
         towers.run(config(tmp_path))

@@ -47,7 +47,7 @@ def test_a_config_as_people_type_it_equals_a_clean_one(tmp_path, text):
         (BASE + "optimizer:\n  learning_rate: 0,001", "optimizer.learning_rate is '0,001'"),
         (BASE + "optimizer: adam", "optimizer is 'adam', but it is a section, with the keys name"),
         (BASE + "train: {epochs: 1, steps: 2}", "exactly one of epochs, steps"),
-        (BASE + "train: {timeout_s: 5}", "timeout_s is for clusters"),
+        (BASE + "train: {timeout_s: 0}", "timeout_s"),
         (BASE + "step: {xla: maybe}", "step.xla is 'maybe'.*'auto'"),
         (BASE + "step: {variable_device: gpu0}", "step.variable_device.*not a device name"),
         (BASE + "init: {exclude: [a]}", "exclude needs a checkpoint"),

@@ -29,8 +29,8 @@ class Driver:
     status: int | None = None
 
     @classmethod
-    def start(cls, layout: Layout, timeout: float) -> "Driver":
-        wait_for(layout.peers, timeout)
+    def start(cls, layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Driver":
+        wait_for(layout.peers, timeout, wants_to_stop)
         # Nothing can cancel an op on a lost task, and the weights went with it.
         driver = cls(layout, Watch(layout, timeout, lambda failure: exit_now(1, failure)))
         with driver.watch.waiting():
@@ -63,13 +63,14 @@ class Driver:
     def is_asked_to_stop(self) -> bool:
         """Whether a signal has come to another task."""
         with self.watch.waiting():
-            return any(_read(task, _STOP) != _UNSET for task in self.layout.peers)
+            return any(_read(task, _STOP).numpy() != _UNSET for task in self.layout.peers)
 
     def _release(self) -> None:
         status = int(hasattr(sys, "last_value")) if self.status is None else self.status
         try:
             for task in self.layout.peers if not self.watch.failure else ():
                 _write(task, _STATUS, status)
+                _read(task, _STATUS).numpy()  # Remote ops are queued, and only a read waits for them.
         finally:
             if self.watch.failure:
                 exit_now(1)
@@ -78,19 +79,20 @@ class Driver:
 def lend_devices(layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> NoReturn:
     """Serves until the chief has ended, and ends the process with the chief's status."""
     own, chief = layout.own, layout.tasks[0]
-    servers.serve(layout.jobs, own.job, own.index, chief.device)
-    wait_for(layout.peers, timeout)
+    server = tf.distribute.Server(servers.server_def(layout.jobs, own.job, own.index))
+    with tf.Graph().as_default():
+        status, ask_to_stop = _read(own, _STATUS), _write(own, _STOP, 1)
+        session = tf.compat.v1.Session(server.target, config=tf.compat.v1.ConfigProto(device_filters=[own.device]))
+    wait_for(layout.peers, timeout, wants_to_stop)
     faults: list[str] = []
     watch = Watch(layout, timeout, faults.append)
-    while True:
+    while not (faults or (watch.has_gone(chief) and session.run(status) != _UNSET)):
         time.sleep(_POLL_S)
-        is_over = watch.has_gone(chief) or bool(faults)
         if wants_to_stop():
-            _write(own, _STOP, 1)
-        if is_over and (status := _read(own, _STATUS)) != _UNSET:
-            exit_now(status, f"The chief, {chief}, has failed. See its log." if status in (1, 2) else None)
-        if faults:
-            exit_now(1, faults[0])
+            session.run(ask_to_stop)
+    if (code := int(session.run(status))) == _UNSET:
+        exit_now(1, faults[0])
+    exit_now(code, f"The chief, {chief}, has failed. See its log." if code in (1, 2) else None)
 
 
 def _note(name: str) -> tf.Tensor:
@@ -98,15 +100,16 @@ def _note(name: str) -> tf.Tensor:
     return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=f"towers_{name}")
 
 
-def _write(task: Task, name: str, value: int) -> None:
+def _write(task: Task, name: str, value: int) -> tf.Operation | None:
     with tf.device(f"{task.device}/device:CPU:0"):
-        tf.raw_ops.AssignVariableOp(resource=_note(name), value=tf.constant(value, tf.int64))
-    _read(task, name)  # Remote ops are queued, and only a read waits for them.
+        return tf.raw_ops.AssignVariableOp(resource=_note(name), value=tf.constant(value, tf.int64))
 
 
-def _read(task: Task, name: str) -> int:
+def _read(task: Task, name: str) -> tf.Tensor:
     with tf.device(f"{task.device}/device:CPU:0"):
         note = _note(name)
-        if not tf.raw_ops.VarIsInitializedOp(resource=note).numpy():
-            return _UNSET
-        return int(tf.raw_ops.ReadVariableOp(resource=note, dtype=tf.int64).numpy())
+        return tf.cond(
+            tf.raw_ops.VarIsInitializedOp(resource=note),
+            lambda: tf.raw_ops.ReadVariableOp(resource=note, dtype=tf.int64),
+            lambda: tf.constant(_UNSET, tf.int64),
+        )

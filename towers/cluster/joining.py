@@ -105,10 +105,10 @@ def _start(layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) ->
     )
     _log.warning(message, layout.own, len(layout.tasks))
     if not layout.servers:
-        _joined.role = Workers.start(layout, timeout)
+        _joined.role = Workers.start(layout, timeout, wants_to_stop)
         atexit.register(_joined.role.watch.end)
     elif layout.is_chief:
-        _joined.role = Driver.start(layout, timeout)
+        _joined.role = Driver.start(layout, timeout, wants_to_stop)
     else:
         lend_devices(layout, timeout, wants_to_stop)
 

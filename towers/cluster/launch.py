@@ -16,9 +16,9 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, TextIO
 
 from towers.cluster.layout import Layout, Task
-from towers.errors import TowersError
+from towers.errors import RESUMABLE, TowersError
 
-RESUMABLE, BAD_INPUT = 75, 2
+BAD_INPUT = 2
 GRACE_S = 10.0
 """How long the other tasks have to stop by themselves, and to say why, once one has failed."""
 _POLL_S, _LONGEST_LINE = 0.05, 1 << 16

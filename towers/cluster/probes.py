@@ -4,10 +4,10 @@ import concurrent.futures
 import enum
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from towers.cluster.layout import Task, named
-from towers.errors import RunFailedError, TowersError
+from towers.errors import RESUMABLE, RunFailedError, TowersError
 
 # The kernel accepts connections for a frozen process too, but only a live gRPC server answers HTTP/2's greeting.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
@@ -31,13 +31,15 @@ def probe(task: Task, seconds: float) -> Reply:
         return Reply.SILENT
 
 
-def wait_for(tasks: Sequence[Task], timeout: float) -> None:
+def wait_for(tasks: Sequence[Task], timeout: float, wants_to_stop: Callable[[], bool]) -> None:
     """Returns once each task has answered."""
     deadline, missing = time.monotonic() + timeout, list(tasks)
     with concurrent.futures.ThreadPoolExecutor(64) as pool:
         while missing and (left := deadline - time.monotonic()) > 0:
             replies = list(pool.map(probe, missing, [min(left, _PATIENCE_S)] * len(missing)))
             missing = [task for task, reply in zip(missing, replies, strict=True) if reply is not Reply.ANSWERED]
+            if missing and wants_to_stop():
+                raise SystemExit(RESUMABLE)
             time.sleep(_RETRY_S if missing else 0)
     if missing:
         raise RunFailedError(

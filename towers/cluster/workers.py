@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,10 @@ class Workers:
     _shared: weakref.WeakValueDictionary[int, Any] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
 
     @classmethod
-    def start(cls, layout: Layout, timeout: float) -> "Workers":
+    def start(cls, layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Workers":
         own, count = layout.own, len(layout.tasks)
         servers.serve(layout.jobs, own.job, own.index, layout.tasks[0].device)
-        wait_for(layout.peers, timeout)
+        wait_for(layout.peers, timeout, wants_to_stop)
         watch = Watch(layout, timeout, servers.abort_collectives)
         ring = Ring(count, hidden_variable(lambda: tf.constant(0.0), "collective_order", HOST), range(count))
         with watch.waiting():

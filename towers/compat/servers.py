@@ -7,7 +7,15 @@ import tensorflow as tf
 from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import expand_hostlist, expand_tasks_per_node
 from tensorflow.python.eager import context
 
-__all__ = ["abort_collectives", "before_start", "connect", "expand_hostlist", "expand_tasks_per_node", "serve"]
+__all__ = [
+    "abort_collectives",
+    "before_start",
+    "connect",
+    "expand_hostlist",
+    "expand_tasks_per_node",
+    "serve",
+    "server_def",
+]
 
 
 def before_start(callback: Callable[[], None]) -> None:
@@ -23,11 +31,11 @@ def before_start(callback: Callable[[], None]) -> None:
 
 
 def serve(jobs: Mapping[str, list[str]], job: str, index: int, leader: str) -> None:
-    """Starts the runtime with a server that takes collectives, and a client's ops. It sees only its own devices.
+    """Starts the runtime with a server that takes part in collectives. It sees only its own devices.
 
     There is no coordination service, which blocks without a limit at the start and ends in a crash.
     """
-    server = _server(jobs, job, index)
+    server = server_def(jobs, job, index)
     server.default_session_config.experimental.collective_group_leader = leader
     context.context().enable_collective_ops(server)
     context.context().ensure_initialized()
@@ -35,7 +43,7 @@ def serve(jobs: Mapping[str, list[str]], job: str, index: int, leader: str) -> N
 
 def connect(jobs: Mapping[str, list[str]], job: str, index: int) -> None:
     """Starts the runtime as the client of all other tasks, whose devices it can then use."""
-    context.context().set_server_def(_server(jobs, job, index))
+    context.context().set_server_def(server_def(jobs, job, index))
     context.context().ensure_initialized()
 
 
@@ -44,7 +52,7 @@ def abort_collectives(message: str) -> None:
     context.context().abort_collective_ops(tf.errors.UNAVAILABLE, message)
 
 
-def _server(jobs: Mapping[str, list[str]], job: str, index: int) -> tf.train.ServerDef:
+def server_def(jobs: Mapping[str, list[str]], job: str, index: int) -> tf.train.ServerDef:
     os.environ.setdefault("TF_GRPC_DEFAULT_OPTIONS", "grpc.enable_http_proxy=0")  # A host's proxy is for the web.
     return tf.train.ServerDef(
         cluster=tf.train.ClusterSpec(dict(jobs)).as_cluster_def(),

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.images import Preparation
+from towers.data.shares import WHOLE, Share
 from towers.data.table import Table
 from towers.errors import TowersError
 
@@ -31,19 +32,26 @@ class Position:
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """`rows` is `(inputs, labels)` or `(inputs, labels, weights)`, with `size` examples from `start` on."""
+    """`rows` is `(inputs, labels)` or `(inputs, labels, weights)`, with `size` examples from `start` on.
+
+    A worker's block holds only its `share` of each batch, and `total` says how many examples all workers have.
+    """
 
     start: Position
     rows: tuple[Any, ...]
+    share: Share = WHOLE
+    total: int | None = None
 
     @functools.cached_property
     def size(self) -> int:
-        return tf.nest.flatten(self.rows)[0].shape[0]
+        return tf.nest.flatten(self.rows)[0].shape[0] if self.total is None else self.total
 
     def batches(self, size: int) -> Iterator[tuple[Any, ...]]:
         leaves = tf.nest.flatten(self.rows)
         for row in range(0, self.size, size or 1):
-            yield tf.nest.pack_sequence_as(self.rows, [leaf[row : row + size] for leaf in leaves])
+            start = self.share.before(row, size)
+            stop = start + self.share.of(min(size, self.size - row)).size
+            yield tf.nest.pack_sequence_as(self.rows, [leaf[start:stop] for leaf in leaves])
 
 
 def block_rows(spec: Any, batch_size: int) -> int:
@@ -116,26 +124,30 @@ class TableSplit:
             )
             return tf.cast(tf.argsort(ranks) if self.training else tf.range(count), tf.int64), keys
 
-    def blocks(self, start: Position) -> Iterator[Block]:
+    def blocks(self, start: Position, share: Share = WHOLE) -> Iterator[Block]:
         """Endless for training; every example once for evaluation."""
         count = len(self.table)
         length = self.batch_size if self.table.encoded else block_rows(self.spec, self.batch_size)
         with tf.device("/cpu:0"):
-            iterator = iter(self._dataset(start, length))
+            iterator = iter(self._dataset(start, length, share))
         for epoch in itertools.count(start.epoch) if self.training else [start.epoch]:
             for offset in range(start.offset if epoch == start.epoch else 0, count, length):
                 try:
                     rows = next(iterator)
                 except tf.errors.OpError:
-                    rows = self._load_or_blame(*(part[offset : offset + length] for part in self.order(epoch)))
-                yield Block(Position(epoch, offset), rows)
+                    rows = self._load_or_blame(*self._chosen(self.order(epoch), offset, length, share))
+                yield Block(Position(epoch, offset), rows, share, min(length, count - offset))
 
-    def _dataset(self, start: Position, length: int) -> tf.data.Dataset:
+    def _chosen(self, order: tuple[tf.Tensor, ...], offset: Any, length: int, share: Share) -> tuple[tf.Tensor, ...]:
+        rows, keys = (part[offset : offset + length] for part in order)
+        return share.take((rows, keys), self.batch_size)
+
+    def _dataset(self, start: Position, length: int, share: Share) -> tf.data.Dataset:
         def cut(epoch: tf.Tensor) -> tf.data.Dataset:
-            rows, keys = self.order(epoch)
+            order = self.order(epoch)
             first = tf.where(epoch == start.epoch, tf.constant(start.offset, tf.int64), 0)
             offsets = tf.data.Dataset.range(first, len(self.table), length)
-            return offsets.map(_plain(lambda offset: (rows[offset : offset + length], keys[offset : offset + length])))
+            return offsets.map(_plain(lambda offset: self._chosen(order, offset, length, share)))
 
         epochs = tf.data.Dataset.range(start.epoch, 2**62 if self.training else start.epoch + 1)
         blocks = epochs.flat_map(_plain(cut)).map(

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.images import Preparation
+from towers.data.shares import WHOLE, Share
 from towers.data.splits import Block, Position, block_rows, epoch_seed, reason
 from towers.errors import TowersError
 
@@ -82,10 +83,10 @@ class StreamSplit:
     def sample(self) -> Block:
         return self._first
 
-    def blocks(self, start: Position) -> Iterator[Block]:
+    def blocks(self, start: Position, share: Share = WHOLE) -> Iterator[Block]:
         length = block_rows(self.spec, self.batch_size)
         if not self.training:
-            yield from self._pass(start, length)
+            yield from self._pass(start, length, share)
             return
         # Dataset.shuffle draws a new order for each iterator. So training gets a dataset that nothing has looked
         # at yet, and epoch E always gets its Eth iterator.
@@ -94,7 +95,7 @@ class StreamSplit:
         for _ in range(start.epoch):
             self._iterator(self.dataset)
         for epoch in itertools.count(start.epoch):
-            yield from self._pass(Position(epoch, start.offset if epoch == start.epoch else 0), length)
+            yield from self._pass(Position(epoch, start.offset if epoch == start.epoch else 0), length, share)
 
     @functools.cached_property
     def _first(self) -> Block:
@@ -112,28 +113,40 @@ class StreamSplit:
         with tf.device("/cpu:0"):
             return iter(dataset)
 
-    def _dataset(self, start: Position, length: int) -> tf.data.Dataset:
+    def _dataset(self, start: Position, length: int, share: Share) -> tf.data.Dataset:
+        """Yields a block's length, and the share of its rows."""
         # Examples that differ in shape, such as images that are still to be resized, are prepared one by one.
         is_even = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(self.dataset.element_spec))
         together = length if is_even else 1
         base = tf.random.stateless_uniform([], epoch_seed(self.seed, start.epoch, 0), 0, 2**62, tf.int64)
 
+        def own(rows: Any) -> tuple[tf.Tensor, Any]:
+            total = tf.shape(tf.nest.flatten(rows)[0])[0]
+            return total, share.take(rows, total if self.batched else self.batch_size)
+
         def prepare(number: tf.Tensor, rows: tuple[Any, ...]) -> tuple[Any, ...]:
             places = tf.range(tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0])
             places += (start.offset + number) * 2**32 if self.batched else start.offset + number * together
             keys = tf.bitcast(tf.fingerprint(places[:, None] + base), tf.int64) % 2**62
-            return self._prepared(rows, keys)
+            if not (self.batched or is_even):
+                return self._prepared(rows, keys)
+            total, chosen = own((rows, keys))
+            return total, self._prepared(*chosen)
 
         dataset = self.dataset.skip(start.offset)
         dataset = (dataset if self.batched else dataset.batch(together)).enumerate()
         dataset = dataset.map(tf.autograph.experimental.do_not_convert(prepare), num_parallel_calls=2)
-        return (dataset if self.batched or is_even else dataset.unbatch().batch(length)).prefetch(2)
+        if not (self.batched or is_even):
+            dataset = (
+                dataset.unbatch().batch(length).map(tf.autograph.experimental.do_not_convert(lambda *rows: own(rows)))
+            )
+        return dataset.prefetch(2)
 
-    def _pass(self, start: Position, length: int) -> Iterator[Block]:
+    def _pass(self, start: Position, length: int, share: Share = WHOLE) -> Iterator[Block]:
         offset = start.offset
         try:
-            for rows in self._iterator(self._dataset(start, length)):
-                block = Block(Position(start.epoch, offset), rows)
+            for total, rows in self._iterator(self._dataset(start, length, share)):
+                block = Block(Position(start.epoch, offset), rows, share, int(total))
                 if len(lengths := {leaf.shape[0] for leaf in tf.nest.flatten(rows)}) > 1:
                     raise TowersError(f"{self.origin} has a batch whose parts differ in length: {sorted(lengths)}.")
                 offset += 1 if self.batched else block.size

@@ -36,6 +36,12 @@ class State:
     tuning: dict[str, Any] | None = None
     tuned_for: dict[str, Any] | None = None
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "State":
+        return cls(
+            **{**stored, "position": Position(**stored["position"]), "class_names": tuple(stored["class_names"])}
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
@@ -140,4 +146,4 @@ def _read_whole(path: Path) -> State | None:
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError):
         return None
     require_format(path, stored.pop("format"))
-    return State(**{**stored, "position": Position(**stored["position"]), "class_names": tuple(stored["class_names"])})
+    return State.from_json(stored)

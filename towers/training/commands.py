@@ -22,6 +22,7 @@ from towers.training.learner import Learner
 from towers.training.loop import Loop
 from towers.training.prefixes import listed
 from towers.training.run_folder import RunFolder
+from towers.training.team import joined
 from towers.training.warm_starting import load_weights
 
 
@@ -35,27 +36,34 @@ def _explained() -> Iterator[None]:
 
 @_explained()
 def train(config: Config) -> dict[str, Any]:
-    """Whatever can be wrong with the input is found before `folder.claim()`, the first write."""
-    with RunFolder(config) as folder:
-        folder.lock_if_used()
-        folder.require_same("model", "optimizer", "train")
-        job = open_job(config)
+    """Whatever can be wrong with the input is found before `_claim`, the first write. Only the chief has a folder."""
+    with joined(config) as team, RunFolder(config) if team.is_chief else contextlib.nullcontext() as folder:
+        if folder:
+            folder.lock_if_used()
+            folder.require_same("model", "optimizer", "train")
+        job = open_job(config, team)
         check_export(job)
         total_steps = config.train.steps or (config.train.epochs or 1) * job.data.train.batches_per_epoch()
         learner, evaluator = Learner(job, total_steps), Evaluator(job)
-        state = _start(learner, checkpoints.newest(folder.checkpoints, folder.had_checkpoint))
-        folder.claim()
-        checkpoints.set_aside_after(folder.checkpoints, state.step)
-        if state.step:
-            folder.note_checkpoint()
-            say(f"Resuming at step {state.step}." if state.step < total_steps else f"Already at step {state.step}.")
-        show_layout(learner)
-        loop = Loop(learner, evaluator, folder, History(folder.path, state.step), state, total_steps)
+        state = _start(learner, checkpoints.newest(folder.checkpoints, folder.had_checkpoint) if folder else None)
+        history = _claim(folder, learner, state.step, total_steps) if folder else None
+        loop = Loop(learner, evaluator, folder, history, state, total_steps)
         loop.run()
         summary = _summary(job, loop.state, loop.scores or evaluator())
-        export(job, folder.path / "export")
-        folder.write_summary(summary)
+        if folder:
+            export(job, folder.path / "export")
+            folder.write_summary(summary)
         return summary
+
+
+def _claim(folder: RunFolder, learner: Learner, step: int, total_steps: int) -> History:
+    folder.claim()
+    checkpoints.set_aside_after(folder.checkpoints, step)
+    if step:
+        folder.note_checkpoint()
+        say(f"Resuming at step {step}." if step < total_steps else f"Already at step {step}.")
+    show_layout(learner)
+    return History(folder.path, step)
 
 
 @_explained()
@@ -91,17 +99,20 @@ def verify(config: Config) -> dict[str, Any]:
 
 
 def _start(learner: Learner, checkpoint: Checkpoint | None) -> State:
-    """Gives every variable its value, from the checkpoint or for a new run."""
+    """Gives every variable its value, from the checkpoint or for a new run. Workers get theirs from the chief."""
     job, state = learner.job, checkpoint.state if checkpoint else State()
+    state = State.from_json(job.team.from_chief(dataclasses.asdict(state)))
     tuned_for = {"devices": job.devices, **job.config.step.model_dump(mode="json")}
     if checkpoint:
         _require_same_classes(job, checkpoint)
-    else:
+    elif job.team.is_chief:
         _warm_start(job)
         job.averages.start()
-    learner.prepare(state.tuning if state.tuned_for == tuned_for else None)
+    learner.prepare(job.team.from_chief(state.tuning if state.tuned_for == tuned_for else None))
     if checkpoint:
         checkpoint.restore(learner.variables)
+    if job.team.workers:
+        job.team.workers.copy_from_chief(learner.variables.values())
     learner.function.sync()
     return dataclasses.replace(
         state, class_names=job.data.class_names, tuning=learner.function.tuning, tuned_for=tuned_for
@@ -138,12 +149,13 @@ def _require_same_classes(job: Job, checkpoint: Checkpoint) -> None:
 
 
 def _summary(job: Job, state: State, scores: dict[str, Any] | None) -> dict[str, Any]:
+    devices = job.team.all_devices(job.devices)
     return {
         "format": FORMAT,
         "step": state.step,
         "examples": state.examples,
-        "towers": len(job.devices),
-        "devices": job.devices,
+        "towers": len(devices),
+        "devices": devices,
         "loss": state.loss,
         "eval": scores,
     }

@@ -67,7 +67,7 @@ class TrainOptions(Section):
     keep_checkpoints: Count = 3
     eval_every: Count | None = None
     log_every: Count = 50
-    timeout_s: Annotated[float, Field(gt=0)] | None = None
+    timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 300.0
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -79,8 +79,6 @@ class TrainOptions(Section):
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         self.require_one_of("epochs", "steps")
-        if self.timeout_s is not None:
-            raise ValueError("timeout_s is for clusters, which this version cannot train on; remove it")
         return self
 
 

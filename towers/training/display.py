@@ -14,15 +14,15 @@ from rich.console import Console
 from rich.table import Table
 
 from towers.compat.variables import backend_variable
-from towers.devices.names import parse_device
+from towers.devices.names import canonical, parse_device
 from towers.step.modes import is_replicated
 from towers.training.learner import Learner
 
 _SECONDS_BETWEEN_LINES = 5
 
 
-def _console() -> Console:
-    return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+def _console(quiet: bool = False) -> Console:
+    return Console(quiet=quiet, stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def say(text: str) -> None:
@@ -31,9 +31,10 @@ def say(text: str) -> None:
 
 def show_layout(learner: Learner) -> None:
     job, variables = learner.job, collections.defaultdict(list)
+    short = canonical if job.team.workers or job.team.driver else _local
     for variable in map(backend_variable, job.model.variables.values()):
-        variables[_local(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
-    towers = [_local(device) for device in job.devices]
+        variables[short(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
+    towers = [short(device) for device in job.team.all_devices(job.devices)]
     share, extra = divmod(job.config.train.batch_size, len(towers))
     elsewhere = "copies" if is_replicated(job.config.step, job.devices) else ""
     table = Table("device", "tower", "examples a step", "variables", box=None, pad_edge=False)
@@ -57,8 +58,8 @@ def describe_scores(scores: dict[str, Any]) -> str:
 class Progress:
     """A bar on a terminal, and otherwise a plain line every few seconds."""
 
-    def __init__(self, step: int, total: int) -> None:
-        self._console, self._total, self._printed = _console(), total, -math.inf
+    def __init__(self, step: int, total: int, quiet: bool = False) -> None:
+        self._console, self._total, self._printed = _console(quiet), total, -math.inf
         columns = progress.BarColumn(), progress.TextColumn("{task.description}")
         self._bar = progress.Progress(*columns, console=self._console, refresh_per_second=4)
         self._task = self._bar.add_task(f"step {step}/{total}", total=total, completed=step)

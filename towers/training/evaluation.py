@@ -9,6 +9,7 @@ import tensorflow as tf
 from towers.data.splits import Position
 from towers.errors import TowersError
 from towers.settings import describe
+from towers.step.across import calling_workers
 from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
 from towers.training.job import Job
@@ -38,8 +39,8 @@ class Evaluator:
         names = ["loss", *self.job.objective.metrics]
         totals, examples = np.zeros((len(names), 2)), 0
         memory = explaining_out_of_memory(split.batch_size, self.job.devices, self.job.config.step.micro_batches)
-        with self.job.averages.applied(), memory:
-            for block in split.blocks(Position()):
+        with self.job.averages.applied(), memory, calling_workers():
+            for block in split.blocks(Position(), self.job.share):
                 self.job.check_labels(split, block)
                 for batch in block.batches(block.size if split.batched else split.batch_size):
                     between_batches()

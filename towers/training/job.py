@@ -1,8 +1,6 @@
 """Everything that a config describes, built and checked. Nothing here writes a file."""
 
 import dataclasses
-import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from towers.cluster.joining import spread
 from towers.compat.keras_state import fresh_keras_state
 from towers.core.pinning import pin_variables
+from towers.data.shares import Share
 from towers.data.sources import Data, Split, open_data
 from towers.data.splits import Block, TableSplit
 from towers.data.stream import counted_labels
-from towers.devices.configure import configure_devices
 from towers.errors import TowersError
 from towers.models.model import Model, build_model, expected_pixels
 from towers.step.modes import variable_home
@@ -23,6 +22,7 @@ from towers.training.averages import Averages
 from towers.training.config import Config
 from towers.training.objective import Objective, class_count, make_objective, require_known_classes
 from towers.training.prefixes import matching
+from towers.training.team import Team, own_devices, remote_variable_devices, with_variables_on
 
 MAX_INFERRED_CLASSES = 1_000_000
 
@@ -36,6 +36,11 @@ class Job:
     objective: Objective
     averages: Averages
     trainable: list[Any]
+    team: Team = dataclasses.field(default_factory=Team)
+
+    @property
+    def share(self) -> Share:
+        return self.team.share(len(self.devices))
 
     @property
     def classes(self) -> int | None:
@@ -57,13 +62,14 @@ class Job:
             require_known_classes(counted_labels(block.rows), self.classes, split.origin)
 
 
-def open_job(config: Config) -> Job:
-    _refuse_cluster(config)
-    try:
-        devices = configure_devices(**config.devices.model_dump())
-    except TowersError as error:
-        raise TowersError(f"devices: {error}") from None
-    job = build_job(config, devices, load_data(config))
+def open_job(config: Config, team: Team | None = None) -> Job:
+    """Without a team the job stays in this process, and so do the variables that a cluster would hold."""
+    if team is None and remote_variable_devices(config.step):
+        config = with_variables_on(config, "/cpu:0")
+    team = team or Team()
+    config, devices, data = team.placed(config), spread(own_devices(config)), load_data(config)
+    team.require_same(config, devices, data)
+    job = dataclasses.replace(build_job(config, devices, data), team=team)
     for split in filter(None, (job.data.train, job.data.eval)):
         if isinstance(split, TableSplit) and job.classes:
             require_known_classes(split.labels, job.classes, split.origin)
@@ -115,21 +121,3 @@ def count_classes(config: Config, data: Data) -> int:
             f"{data.train.origin} has the label {largest}. Number the classes from 0, or set model.args.num_classes."
         )
     return max(int(largest) + 1, 2)
-
-
-def _refuse_cluster(config: Config) -> None:
-    """Each task would otherwise train alone on all the data, and write over the others' files."""
-    if config.cluster == "none":
-        return
-    try:
-        jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-        tasks = sum(map(len, jobs.values()))
-    except (ValueError, TypeError, AttributeError):
-        raise TowersError(
-            'TF_CONFIG is not JSON like {"cluster": {"worker": [...]}}. Unset it, or set cluster: none.'
-        ) from None
-    if tasks > 1 or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        raise TowersError(
-            f"{'TF_CONFIG' if tasks > 1 else 'Slurm'} describes several tasks, but this version trains in one process. "
-            "Set cluster: none to train alone."
-        )

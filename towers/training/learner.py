@@ -8,6 +8,7 @@ from towers.compat.keras_state import fresh_keras_state
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block
 from towers.models.model import by_name
+from towers.step.across import calling_workers
 from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import variable_home
@@ -43,8 +44,11 @@ class Learner:
     def prepare(self, tuning: dict[str, Any] | None) -> None:
         if tuning:
             self.function.tuning = tuning
+        sample = self.job.data.train.sample()
         with fresh_keras_state("float32"):
-            self.function.prepare(self.optimizer, *self.job.data.train.sample().rows, variables=self.job.trainable)
+            self.function.prepare(
+                self.optimizer, *self.job.share.take(sample.rows, sample.size), variables=self.job.trainable
+            )
 
     def last_rate(self) -> float:
         """The learning rate of the latest update."""
@@ -61,14 +65,18 @@ class Learner:
 
         Every step runs the same loop body, so how the steps are grouped into calls changes no bit.
         """
-        loop = self.loop(None if self.job.data.train.batched else size)
-        with explaining_out_of_memory(size, self.job.devices, self.job.config.step.micro_batches):
-            loss, failures = loop(block.rows, row, count, failures)
-        return Outcome(float(loss), int(failures))
+        config, share = self.job.config, self.job.share
+        loop, start = self.loop(self._own_size(size)), share.before(row, config.train.batch_size)
+        with (
+            explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.micro_batches),
+            calling_workers(),
+        ):
+            loss, failures = loop(block.rows, start, count, failures)
+            return Outcome(float(loss), int(failures))
 
     def warm_up(self, block: Block, size: int) -> None:
         """Traces and places the loop for a new batch size, so that this is not timed as training."""
-        if (None if self.job.data.train.batched else size) not in self._loops:
+        if self._own_size(size) not in self._loops:
             self.run(block, 0, size, count=0, failures=0)
 
     def loop(self, size: int | None) -> Any:
@@ -77,6 +85,9 @@ class Learner:
             signature = [self.job.data.train.spec, *[tf.TensorSpec([], tf.int64)] * 3]
             self._loops[size] = tf.function(lambda *args: self._steps(size, *args), signature, autograph=False)
         return self._loops[size]
+
+    def _own_size(self, size: int) -> int | None:
+        return None if self.job.data.train.batched else self.job.share.of(size).size
 
     def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor, failures: tf.Tensor) -> Outcome:
         def cut(leaf: tf.Tensor, start: tf.Tensor) -> tf.Tensor:

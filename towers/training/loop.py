@@ -17,7 +17,7 @@ from towers.training.evaluation import Evaluator, finite
 from towers.training.history import History
 from towers.training.learner import Learner
 from towers.training.run_folder import RunFolder
-from towers.training.signals import Stopped, stopping_when_asked
+from towers.training.signals import Stopped
 
 # Dynamic loss scaling may rightly skip some twenty steps in a row while it finds its scale.
 MAX_FAILURES = 50
@@ -37,10 +37,12 @@ class _Meter:
 
 @dataclasses.dataclass
 class Loop:
+    """Only the chief has a `folder` and a `history`."""
+
     learner: Learner
     evaluator: Evaluator
-    folder: RunFolder
-    history: History
+    folder: RunFolder | None
+    history: History | None
     state: State
     total_steps: int
     scores: dict[str, Any] | None = None
@@ -51,8 +53,9 @@ class Loop:
         self._steps_per_call, self._meter = 1, _Meter()
 
     def run(self) -> None:
-        options = self._options
-        with stopping_when_asked() as check_signals, Progress(self.state.step, self.total_steps).shown() as progress:
+        options, team = self._options, self.learner.job.team
+        display = Progress(self.state.step, self.total_steps, quiet=not team.is_chief)
+        with team.stopping_when_asked() as check_signals, display.shown() as progress:
             try:
                 for _ in self._calls():
                     progress.advance(self.state.step)
@@ -73,7 +76,7 @@ class Loop:
     def _calls(self) -> Iterator[None]:
         """Trains to the last step, and pauses after every call of the compiled loop."""
         split = self.learner.job.data.train
-        blocks = split.blocks(self.state.position)
+        blocks = split.blocks(self.state.position, self.learner.job.share)
         while self.state.step < self.total_steps:
             started = time.perf_counter()
             block, row = next(blocks), 0
@@ -94,7 +97,7 @@ class Loop:
         started = time.perf_counter()
         outcome = self.learner.run(block, row, size, count, state.failures)
         seconds = time.perf_counter() - started
-        self._steps_per_call = max(1, int(_SECONDS_PER_CALL * count / seconds))
+        self._steps_per_call = self.learner.job.team.least(max(1, int(_SECONDS_PER_CALL * count / seconds)))
         self._meter.steps += count
         self._meter.examples += count * size
         self._meter.computing += seconds
@@ -133,11 +136,14 @@ class Loop:
             if self._is_due(self._options.eval_every) and (scores := self.evaluator(check_signals)):
                 entry["eval"] = self.scores = scores
         finally:
-            self.history.append(entry)
+            if self.history:
+                self.history.append(entry)
         progress.report(entry, seconds / meter.steps)
 
     def _save(self) -> None:
         """Waits while the loss is not finite, so that broken weights never displace a good checkpoint."""
+        if self.folder is None or self.history is None:
+            return
         state = self.state
         is_suspect = state.loss is None and state.step < self.total_steps
         self._owes_checkpoint = state.step != self._saved_step

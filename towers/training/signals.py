@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-RESUMABLE = 75
+from towers.errors import RESUMABLE
 
 
 class Stopped(SystemExit):
@@ -29,7 +29,19 @@ def stopping_at_once() -> Iterator[None]:
 
 @contextlib.contextmanager
 def stopping_when_asked() -> Iterator[Callable[[], None]]:
-    """Yields a function that raises `Stopped` once a signal has come. A second Ctrl-C does not wait for it."""
+    """Yields a function that raises `Stopped` once a signal has come."""
+
+    def check() -> None:
+        if has_signal():
+            raise Stopped
+
+    with noting_signals() as has_signal:
+        yield check
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[Callable[[], bool]]:
+    """Yields a function that says whether a signal has come. A second Ctrl-C does not wait to be asked about."""
     received: list[int] = []
 
     def note(number: int, frame: Any) -> None:
@@ -37,12 +49,8 @@ def stopping_when_asked() -> Iterator[Callable[[], None]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    def check() -> None:
-        if received:
-            raise Stopped
-
     with _handled(note):
-        yield check
+        yield lambda: bool(received)
 
 
 @contextlib.contextmanager
