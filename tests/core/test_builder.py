@@ -211,5 +211,5 @@ def test_python_control_flow_works_inside_a_function():
 def test_the_current_tower_exists_only_in_a_tower():
     with pytest.raises(towers.TowersError, match="no current tower"):
         towers.current_tower()
-    with pytest.raises(towers.TowersError, match="Decorate the function with towers.tower_fn"):
+    with pytest.raises(towers.TowersError, match="Decorate the function with"):
         towers.build_towers(lambda x: towers.current_tower().all_sum(x), (np.ones(2),), cpus(2))

@@ -104,7 +104,7 @@ def test_any_batch_towers_weights_and_settings(seed):
     random = np.random.default_rng(seed)
     name = random.choice(list(MODELS))
     size, count = int(random.integers(1, 20)), int(random.integers(1, 9))
-    is_weighted, is_regularized, is_dynamic, packed, xla_update = (bool(bit) for bit in random.integers(0, 2, 5))
+    is_weighted, is_regularized, is_dynamic, packed = (bool(bit) for bit in random.integers(0, 2, 4))
     options = {
         "micro_batches": int(random.choice([1, 1, 2, 5])),
         "variable_mode": str(random.choice(["central", "replicated"])),
@@ -127,7 +127,7 @@ def test_any_batch_towers_weights_and_settings(seed):
             "each": loss,
         }
 
-    function.tuning = {"packed": packed, "xla_update": xla_update}
+    function.tuning = {"packed": packed}
     optimizer, plain_optimizer = (keras.optimizers.Adam(0.05, epsilon=1e-2) for _ in range(2))
     step = lambda *batch: function.step(optimizer, *batch)  # noqa: E731
     if is_dynamic:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from towers.compat.fused_updates import fused_update_step
 from towers.compat.patching import wrapped
 from towers.compat.variables import backend_variable, name_of
 from towers.errors import TowersError
@@ -71,7 +72,10 @@ class Optimizer:
             with tf.device(variable.device if on_their_devices else ""):
                 return update(variable, *args, **kwargs)
 
-        with wrapped(self.inner._distribution_strategy.extended, "update", update_at_home):
+        with (
+            wrapped(self.inner._distribution_strategy.extended, "update", update_at_home),
+            wrapped(self.inner, "update_step", fused_update_step(self.inner)),
+        ):
             self.inner.apply(list(gradients), list(variables))
 
     def adjust_loss_scale(self, is_finite: tf.Tensor) -> None:

@@ -20,6 +20,7 @@ from towers.step.compiled import Compiled, Request, Traced
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import refresh, variable_home
 from towers.step.options import StepOptions, parse_options
+from towers.step.program import Program
 from towers.step.randomness import keyed_on_call_and_shard
 from towers.step.result import Result
 from towers.step.signature import Signature, Signatures
@@ -119,7 +120,7 @@ class TowerFunction:
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
         """Compares the loss and gradients with one device's, randomness off and batch norm synced. Changes nothing."""
         world, (signature, tensors) = self._world(), self._signatures.read(batch, kwargs)
-        tuning = self._tuning or Tuning.by_rule(self._options, world.devices)
+        tuning = (self._tuning or Tuning()).within(self._options, signature.is_relaxed)
         return verify(world.model, signature, tensors, world.devices, self._options, tuning)
 
     def sync(self) -> tf.Operation | None:
@@ -188,15 +189,16 @@ class TowerFunction:
         world.variables |= {id(variable): variable for variable in traced.first.variables}
         random = functools.partial(keyed_on_call_and_shard, seed=self._seed, entropy=self._entropy)
 
-        def build(tuning: Tuning) -> Compiled:
-            return Compiled(traced.program(tuning, random, lambda: self.calls), signature)
+        def build(tuning: Tuning) -> Program:
+            return traced.program(tuning, random, lambda: self.calls)
 
-        if self._tuning is None and request.optimizer is not None and tf.executing_eagerly():
+        if self._tuning is None and request.gradients and tf.executing_eagerly():
             with self._explaining_memory(signature, tensors):
-                self._tuning, compiled = agreed_tuning(lambda: fastest(traced, build, tensors), build)
+                self._tuning, program = agreed_tuning(lambda: fastest(traced, build, tensors), build)
         else:
-            compiled = build((self._tuning or Tuning.by_rule(self._options, world.devices)).for_call(traced))
-        if updates := compiled.program.updates:
+            program = build((self._tuning or Tuning()).within(self._options, signature.is_relaxed))
+        compiled = Compiled(program, signature)
+        if updates := program.updates:
             world.mirrored |= {id(variable): variable for variable in updates.mirrored}
             with tf.init_scope():
                 self.sync()  # Another function may have made the copies, and long ago.

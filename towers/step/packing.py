@@ -11,6 +11,7 @@ from towers.step.nodes import Node, alias
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
 MIN_BUCKET_BYTES = 4 << 20
+LARGE_BYTES = 32 << 10
 _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
 
 
@@ -78,13 +79,13 @@ class Bucket:
         return [item.shape.num_elements() for item in self.items]
 
 
-def make_buckets(name: str, items: Sequence[Item], pack: bool = True) -> tuple[Bucket, ...]:
+def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
     """Fills buckets in the items' order."""
     full = max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES)
     groups: list[list[Item]] = []
     filling: dict[tuple[str, tf.DType], tuple[list[Item], int]] = {}
     for item in items:
-        if not pack or not 0 < item.bytes < full:
+        if not 0 < item.bytes < (full if pack_large else LARGE_BYTES):
             groups.append([item])
             continue
         group, size = filling.pop((item.home, item.dtype), ([], 0))

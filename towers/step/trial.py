@@ -1,10 +1,82 @@
-"""Finds the fastest tuning."""
+"""Settles `xla: auto` by timing the step's towers and reduction, which change nothing, under each tuning."""
 
-from typing import Any
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
 
+import tensorflow as tf
+
+from towers.compat.graphs import call, leave_results_in_place
+from towers.devices.names import parse_device
+from towers.step.compiled import Traced
+from towers.step.packing import LARGE_BYTES
+from towers.step.program import Computed, Program
 from towers.step.tuning import Tuning
 
+_ROUNDS, _SECONDS = 15, 3.0
+_MARGIN = 0.95
+"""A later candidate must be clearly faster, so that noise seldom decides."""
+_SEEN_FROM_OUTSIDE = frozenset({"EagerPyFunc", "Print", "PrintV2", "PyFunc"})
 
-def fastest(traced: Any, build: Any, tensors: Any) -> Any:
-    tuning = Tuning.by_rule(traced.options, traced.devices)
-    return tuning, build(tuning)
+
+def fastest(traced: Traced, build: Callable[[Tuning], Program], tensors: Sequence[tf.Tensor]) -> tuple[Tuning, Program]:
+    """Candidates take turns, and each is judged by its best time, which other work on the machine cannot lower."""
+    programs = {tuning: build(tuning) for tuning in candidates(traced)}
+    best = next(iter(programs))
+    if len(programs) == 1:
+        return best, programs[best]
+    runs = {}
+    for tuning, program in programs.items():
+        # What XLA cannot compile is no candidate. A fault of the model's own is raised by the first.
+        with contextlib.suppress(*() if tuning == best else (tf.errors.OpError,)):
+            run = _timer(program, traced, tensors)
+            run()
+            runs[tuning] = run
+    seconds = {tuning: run() for tuning, run in runs.items()}
+    deadline = time.monotonic() + _SECONDS
+    for _ in range(_ROUNDS):
+        if len(runs) > 1 and time.monotonic() < deadline:
+            seconds = {tuning: min(seconds[tuning], run()) for tuning, run in runs.items()}
+    for tuning in runs:
+        if seconds[tuning] < _MARGIN * seconds[best]:
+            best = tuning
+    return best, programs[best]
+
+
+def candidates(traced: Traced) -> Iterator[Tuning]:
+    """The rule's choice, and then those that could beat it."""
+    rule = Tuning().within(traced.options)
+    yield rule
+    trace = traced.first
+    types = {kind for node in trace.nodes if node.op for kind in (node.type, *node.op.inner_types())}
+    has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in trace.captures.values())
+    if traced.options.xla != "auto" or has_effects:
+        return
+    on_cpus = all(parse_device(device).kind == "CPU" for device in traced.devices)
+    # Between CPUs a tensor is handed over, not copied, so packing a large one may cost more than it saves.
+    if on_cpus and any(
+        (spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in trace.sums.values()
+    ):
+        rule = dataclasses.replace(rule, packed=False)
+        yield rule
+    # XLA's CPU convolutions are several times slower than oneDNN's, and take long to compile.
+    if not traced.signature.is_relaxed and not (on_cpus and any("Conv" in kind for kind in types)):
+        yield dataclasses.replace(rule, xla=True)
+
+
+def _timer(program: Program, traced: Traced, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
+    def compute(*tensors: tf.Tensor) -> Computed:
+        computed = program.compute(*tensors)
+        leave_results_in_place()
+        return computed
+
+    with tf.device(None):
+        function = tf.function(compute, autograph=False).get_concrete_function(*traced.signature.specs)
+
+    def run() -> float:
+        started = time.perf_counter()
+        call(function, tensors).result.skipped.numpy()  # It depends on every gradient, so GPUs have finished.
+        return time.perf_counter() - started
+
+    return run

@@ -67,16 +67,6 @@ class Update:
             if id(outer) in self.variables and id(inner) not in written
         ]
 
-    def compiled(self) -> "Update":
-        """The same update under XLA, which needs all its variables on one device."""
-
-        def update(*tensors: tf.Tensor) -> None:
-            call(self.function, tensors)
-
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.function.inputs[: len(self.names) + 1]]
-        concrete = tf.function(update, autograph=False, jit_compile=True).get_concrete_function(*specs)
-        return dataclasses.replace(self, function=concrete)
-
     def run(self, summed: Summed, device: str, on_copies: bool = False) -> None:
         captures = [
             copy_on(self.variables[id(item)], device).handle if on_copies and id(item) in self.variables else item
@@ -128,11 +118,6 @@ class Updates:
     @property
     def mirrored(self) -> list[Any]:
         return list(self.copied.variables.values()) if self.copied else []
-
-    def compiled(self, layout: Layout) -> "Updates":
-        own = self.own.compiled() if self.own.is_on(self.home) and not layout.sparse else self.own
-        copied = own if self.copied is self.own else self.copied and self.copied.compiled()
-        return dataclasses.replace(self, own=own, copied=copied)
 
     def run(self, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
         """`copies` has the summed buckets on each replica's device."""
