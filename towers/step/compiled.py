@@ -138,7 +138,6 @@ class Traced:
         optimizer.build(trace.trained)
         with tf.device(None):
             updates = Updates.trace(optimizer, layout, self.devices if mirrored else ())
-            updates = updates.compiled(layout) if tuning.xla_update else updates
         if workers:
             counters = [] if request.global_step is None else [request.global_step]
             workers.start_from_chief([*updates.own.variables.values(), *counters])
