@@ -29,6 +29,7 @@ _HOMES = {
     "load_slim": "compat.slim",
     "tower_fn": "step.function",
     "join_cluster": "cluster.joining",
+    "parallelize": "training.keras_fit",
     "run": "training.running",
     "warm_start": "training.warm_starting",
 }
