@@ -1,6 +1,7 @@
 """One program for every task of a cluster. Each check compares with plain TensorFlow on the whole batch.
 
 It prints a JSON line for each check. Its argument says how the last worker then fails: kill, freeze, stall or none.
+--only-fail leaves out the checks.
 """
 
 import json
@@ -15,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 import towers
+from towers.step.packing import LARGE_BYTES, MIN_BUCKET_BYTES
 
-TIMEOUT_S = 30
+TIMEOUT_S = 30 if "--only-fail" in sys.argv else 120
 cluster = towers.join_cluster(timeout_s=TIMEOUT_S)
 devices = towers.configure_devices(2, kind="cpu")
 SERVERS = [f"/job:ps/task:{n}" for n, _ in enumerate(json.loads(os.environ["TF_CONFIG"])["cluster"].get("ps", []))]
@@ -143,6 +145,26 @@ def outputs_and_numbers_are_the_whole_batchs():
     assert counter.numpy() == 2
 
 
+def primitives_use_the_servers():
+    tasks = [f"/job:worker/task:{n}/cpu:1" for n in (0, 1)] if SERVERS else devices
+    model, plain = pair(mlp)
+    model.set_weights(plain.get_weights())
+    x, y = floats(0, 5, 3), floats(1, 5)
+
+    def gradients(model, x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(squares(model, x, y))
+        return list(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables, strict=True))
+
+    built = towers.build_towers(lambda x, y: gradients(model, x, y), (x, y), tasks, variable_device=HOME)
+    averaged = towers.average_gradients([tower.outputs for tower in built], [tower.size for tower in built])
+    for (ours, variable), (theirs, _) in zip(averaged, gradients(plain, tf.constant(x), y), strict=True):
+        assert ours.device == variable.value.device
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
+    if SERVERS:
+        assert "/job:worker/replica:0/task:1" in built[1].outputs[0][0].device
+
+
 def workers_with_three_and_four_batches():
     model, plain = pair(mlp)
     function = towers.tower_fn(lambda x, y: squares(model, x, y), devices=devices, xla=False)
@@ -158,15 +180,29 @@ def workers_with_three_and_four_batches():
     require_equal(model, plain)
 
 
+def large_buckets_travel_side_by_side():
+    with towers.pin_variables(HOME):
+        weights = [tf.Variable(tf.ones(MIN_BUCKET_BYTES // 4)) for _ in range(3)]
+
+    @towers.tower_fn(devices=devices, xla=False)
+    def loss(x):
+        return x * sum(number * tf.reduce_sum(weight) for number, weight in enumerate(weights, 1))
+
+    for seed in range(5):
+        x = floats(seed, 6)
+        for number, (gradient, _) in enumerate(loss.gradients(own(x, [2, 4])).gradients, 1):
+            np.testing.assert_allclose(gradient, number * x.mean(), rtol=1e-4)
+
+
 def collectives_do_not_grow_with_the_variables():
     def collectives(count, packed):
-        weights = [tf.Variable(1.0 + tf.zeros(3)) for _ in range(count)]
-        function = towers.tower_fn(lambda x: x * tf.add_n(weights), devices=devices, xla=False)
+        weights = [tf.Variable(tf.ones(LARGE_BYTES // 4)) for _ in range(count)]
+        function = towers.tower_fn(lambda x: x * tf.reduce_sum(tf.add_n(weights)), devices=devices, xla=False)
         function.tuning = {"packed": packed}
         graph = tf.function(function.gradients).get_concrete_function(floats(0, 2, 3)).graph.as_graph_def()
         return sum(node.op.startswith("Collective") for body in graph.library.function for node in body.node_def)
 
-    assert collectives(2, True) == collectives(30, True) == collectives(30, False) == (0 if SERVERS else 3)
+    assert collectives(2, True) == collectives(30, True) == collectives(30, False) == (0 if SERVERS else 2)
 
 
 def unlike_workers_are_refused():
@@ -200,7 +236,9 @@ CHECKS = [
     sparse_gradients_stay_sparse,
     sync_batch_norm_and_all_gather,
     outputs_and_numbers_are_the_whole_batchs,
+    primitives_use_the_servers,
     workers_with_three_and_four_batches,
+    large_buckets_travel_side_by_side,
     collectives_do_not_grow_with_the_variables,
     unlike_workers_are_refused,
 ]

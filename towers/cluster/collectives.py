@@ -17,23 +17,25 @@ _LENGTHS = np.unique(np.ceil(2 ** np.arange(4, 31, 0.25)).astype(np.int32))
 class Ring:
     """The workers' collectives. Each pairs with the one of the same name and size on the other workers.
 
-    So workers whose graphs were traced at other times, or for other shapes, still meet. `token` makes a worker
-    run its collectives in program order, and `ranks` has each worker's place in TensorFlow's own order.
+    So workers whose graphs were traced at other times, or for other shapes, still meet. The collectives of one
+    of the `lanes` run in program order, and beside those of the others. `ranks` has each worker's place in
+    TensorFlow's own order.
     """
 
     count: int
-    token: tf.Variable
+    lanes: Sequence[tf.Variable]
     ranks: Sequence[int]
 
-    def sum(self, name: str, value: tf.Tensor) -> tf.Tensor:
+    def sum(self, name: str, value: tf.Tensor, lane: int = 0) -> tf.Tensor:
         """Every worker gets the same bits."""
         if value.dtype.is_complex:
-            parts = self.sum(name, tf.stack([tf.math.real(value), tf.math.imag(value)]))
+            parts = self.sum(name, tf.stack([tf.math.real(value), tf.math.imag(value)]), lane)
             return tf.complex(parts[0], parts[1])
         wide = tf.int64 if value.dtype.is_integer else value.dtype if value.dtype.size >= 4 else tf.float32
         with tf.device(HOST):
             flat = tf.reshape(tf.cast(value, wide), [-1])
-            total = tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **self._arguments(name, flat))
+            arguments = self._arguments(name, flat, lane % len(self.lanes))
+            total = tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **arguments)
             return tf.ensure_shape(tf.reshape(tf.cast(total, value.dtype), tf.shape(value)), value.shape)
 
     def stack(self, name: str, vector: tf.Tensor) -> tf.Tensor:
@@ -66,15 +68,15 @@ class Ring:
                 for number, tensor in enumerate(tensors)
             ]
 
-    def _arguments(self, name: str, value: tf.Tensor) -> dict[str, object]:
+    def _arguments(self, name: str, value: tf.Tensor, lane: int = 0) -> dict[str, object]:
         size = value.shape.num_elements()
-        base = zlib.crc32(f"{name} {value.dtype.name}".encode()) >> 1
+        base = zlib.crc32(f"{name} {lane} {value.dtype.name}".encode()) >> 1
         return {
             "input": value,
             "group_size": self.count,
             "group_key": _GROUP_KEY,
             "instance_key": tf.bitwise.bitwise_xor(base, tf.size(value)) if size is None else base ^ size,
-            "ordering_token": [self.token.handle],
+            "ordering_token": [self.lanes[lane].handle],
             "communication_hint": "ring",
         }
 

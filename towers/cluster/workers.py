@@ -17,6 +17,7 @@ from towers.compat import servers
 from towers.compat.variables import backend_variable, hidden_variable
 from towers.errors import TowersError
 
+_LANES = 10
 _VARIABLES_AT_ONCE, _WORDS_AT_ONCE = 32, 1 << 24
 
 
@@ -35,7 +36,8 @@ class Workers:
         servers.serve(layout.jobs, own.job, own.index, layout.tasks[0].device)
         wait_for(layout.peers, timeout, wants_to_stop)
         watch = Watch(layout, timeout, servers.abort_collectives)
-        ring = Ring(count, hidden_variable(lambda: tf.constant(0.0), "collective_order", HOST), range(count))
+        lanes = [hidden_variable(lambda: tf.constant(0.0), "lane", HOST) for _ in range(_LANES)]
+        ring = Ring(count, lanes, range(count))
         with watch.waiting():
             order = ring.stack("ranks", tf.constant([layout.tasks.index(own)])).numpy()[:, 0]
         return cls(layout, watch, dataclasses.replace(ring, ranks=np.argsort(order).tolist()))

@@ -15,7 +15,7 @@ from towers.cluster.workers import Workers
 from towers.core.splitting import Count
 from towers.errors import TowersError
 from towers.step.exchange import GATHER, SUM, combine, contribution
-from towers.step.packing import Bucket, make_buckets, unpack_all
+from towers.step.packing import Bucket, Item, make_buckets, unpack_all
 from towers.step.tower import TowerProgram
 from towers.step.tuning import Tuning
 
@@ -34,6 +34,7 @@ class Across:
     first_tower: int
     offset: tf.Tensor
     batch_size: tf.Tensor
+    _agreed: tf.Operation
     _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     @classmethod
@@ -44,8 +45,11 @@ class Across:
             sizes, checksums = tf.unstack(workers.ring.stack("meet", tf.stack([rows, checksum])), 2, 1)
             check = tf.raw_ops.Assert(condition=tf.reduce_all(tf.equal(checksums, checksum)), data=[_UNLIKE])
             with tf.control_dependencies([check]):
-                workers.ring.token.assign(0.0, read_value=False)  # Holds back the later collectives.
-            return cls(workers, workers.index * towers, tf.reduce_sum(sizes[: workers.index]), tf.reduce_sum(sizes))
+                agreed = tf.raw_ops.AssignVariableOp(
+                    resource=workers.ring.lanes[0].handle, value=0.0
+                )  # Holds the lane.
+            offset, batch_size = tf.reduce_sum(sizes[: workers.index]), tf.reduce_sum(sizes)
+        return cls(workers, workers.index * towers, offset, batch_size, agreed)
 
     def in_cluster(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
         """A tower's numbers among all workers' towers, given those among this worker's."""
@@ -54,14 +58,15 @@ class Across:
         return {**numbers, "index": index, "offset": offset, "batch_size": self.batch_size}
 
     def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Tensors cross the network in buckets, even where they travel one by one inside a worker."""
-        if any(len(bucket.items) > 1 for bucket in buckets):
-            return {bucket.name: self._sum(own[bucket.name]) for bucket in buckets}
-        tensors = {bucket.names[0]: own[bucket.name] for bucket in buckets}
-        packed = make_buckets("across", [bucket.items[0] for bucket in buckets])
-        sums = {bucket.name: self._sum(bucket.pack(*(tensors[name] for name in bucket.names))) for bucket in packed}
-        items = unpack_all(packed, sums)
-        return {bucket.name: items[bucket.names[0]] for bucket in buckets}
+        """A collective costs as much as hundreds of kilobytes, so small buckets share one. The rest go side by side."""
+        items = [Item(bucket.name, bucket.spec.shape, bucket.spec.dtype, HOST) for bucket in buckets]
+        loads = make_buckets("load", items, pack_large=True)
+        sums = {}
+        for lane, load in enumerate(loads):
+            with tf.device(HOST), tf.control_dependencies([self._agreed]):
+                flat = load.pack(*(own[name] for name in load.names))
+                sums[load.name] = self.workers.ring.sum(self._next(), flat, lane)
+        return unpack_all(loads, sums)
 
     def join(self, own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         return dict(zip(own, self.workers.ring.concat(self._next(), list(own.values())), strict=True))
@@ -70,15 +75,12 @@ class Across:
         """As `exchange.exchange`, over all workers' towers."""
         own = combine(kind, parts)
         if kind == SUM:
-            return [self._sum(own)] * len(parts)
+            return [self.workers.ring.sum(self._next(), own)] * len(parts)
         if kind == GATHER:
             return self.workers.ring.concat(self._next(), [own]) * len(parts)
         before = tf.reduce_sum(self.workers.ring.stack(self._next(), own[None])[: self.workers.index])
         starts = itertools.accumulate(parts[:-1], initial=before)
         return [contribution(SUM, start, is_real) for start, is_real in zip(starts, are_real, strict=True)]
-
-    def _sum(self, value: tf.Tensor) -> tf.Tensor:
-        return self.workers.ring.sum(self._next(), value)
 
     def _next(self) -> str:
         return f"step/{next(self._numbers)}"
@@ -95,11 +97,11 @@ def count_workers() -> int:
 
 
 def outline_of(tower: TowerProgram) -> object:
-    """What a tower sends to other workers, as far as that is the same for any batch and any tuning."""
+    """What a tower sends to other workers, as far as that is the same for any batch."""
     layout, rows = tower.layout, tower.trace.rows
-    items = [item for bucket in layout.gradients + layout.totals for item in bucket.items]
+    buckets = layout.gradients + layout.totals
     return (
-        sorted((item.name, item.shape.as_list(), item.dtype.name) for item in items),
+        [[(item.name, item.shape.as_list(), item.dtype.name) for item in bucket.items] for bucket in buckets],
         [(name, spec.shape.rank, spec.dtype.name) for name, spec in rows.items() if not name.startswith("penalty/")],
         [node.exchange for node in tower.trace.nodes if node.exchange],
     )
@@ -118,13 +120,20 @@ def calling_workers() -> Iterator[None]:
 
 
 def agreed_tuning(trial: Callable[[], tuple[Tuning, Built]], build: Callable[[Tuning], Built]) -> tuple[Tuning, Built]:
-    """Workers run the trial without each other, and all take the chief's choice: another would round otherwise."""
+    """Workers run the trial without each other, and all take the first one's choice, so that they round alike."""
     workers = current_workers()
     if workers is None:
         return trial()
-    with alone():
-        own, _ = trial()
-    tuning = Tuning.parse(workers.gather(dataclasses.asdict(own))[0])
+    own, failure = None, None
+    try:
+        with alone():
+            own = dataclasses.asdict(trial()[0])
+    except tf.errors.OpError as error:  # Many models cannot run on a share without rows.
+        failure = error
+    choices = list(filter(None, workers.gather(own)))
+    if failure and not choices:
+        raise failure
+    tuning = Tuning.parse(choices[0] | {"packed": True})
     return tuning, build(tuning)
 
 

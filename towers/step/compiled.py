@@ -115,15 +115,17 @@ class Traced:
                 "Use micro_batches=1 with this function."
             )
         mirrored = request.optimizer is not None and is_replicated(self.options, self.devices)
+        workers = current_workers()
+        packed = tuning.packed or workers is not None  # Each bucket is a collective.
         towers = {
             size: make_program(
-                each, randomness(each.nodes), self.host, xla=tuning.xla, packed=tuning.packed, mirrored=mirrored
+                each, randomness(each.nodes), self.host, xla=tuning.xla, packed=packed, mirrored=mirrored
             )
             for size, each in self.traces.items()
         }
         layout = next(iter(towers.values())).layout
         self._require_alike([program.layout for program in towers.values()])
-        if workers := current_workers():
+        if workers:
             workers.start_from_chief(trace.variables)
         is_split = self.signature.is_split
         program = Program(towers, self.devices, self.host, is_split, self.options, calls, workers=workers)

@@ -1,6 +1,7 @@
 """Runs the tower program on every device's shard, in micro-batches if asked."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ Programs = Mapping[int | None, TowerProgram]
 Values = dict[str, Any]
 
 
-def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> list[int | None]:
+def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequence[int | None]:
     """The sizes that need a trace: at most two, whatever the number of towers."""
     if not batch_size:
         return [None]
@@ -144,7 +145,7 @@ class FanOut:
             for start, stop, static_size in runs:
                 _, sums, rows = tf.while_loop(
                     lambda number, *_, stop=stop: number < stop,
-                    lambda *state, static_size=static_size: body(*state, static_size),
+                    functools.partial(body, static_size=static_size),
                     (tf.constant(start), sums, rows),
                     parallel_iterations=1,
                 )

@@ -52,7 +52,7 @@ def fold_in_penalties(layout: Layout, tower: dict[str, tf.Tensor], ratio: tf.Ten
 
 
 def join_sparse(layout: Layout, towers: Sequence[Mapping[str, tf.Tensor]]) -> dict[str, tf.Tensor]:
-    joined = {}
+    joined: dict[str, tf.Tensor] = {}
     for number in layout.sparse:
         names = (f"gradient/{number}/values", f"gradient/{number}/indices")
         with tf.device(layout.rows[names[0]]):

@@ -17,7 +17,7 @@ from towers.step.fan_out import FanOut, Programs, Values
 from towers.step.gradients import Pairs, Summed, fold_in_penalties, join_sparse, norm_of
 from towers.step.modes import AllReduce, copy_on, same_device
 from towers.step.options import StepOptions
-from towers.step.packing import unpack_all
+from towers.step.packing import Bucket, unpack_all
 from towers.step.result import Result
 from towers.step.returns import Returned, merge_outputs
 from towers.step.tower import Layout, home_of, number_in
@@ -130,8 +130,10 @@ class Program:
 
     def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, scale: tf.Tensor, across: Across | None) -> Computed:
         layout = self.layout
-        summed = {bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.totals}
-        totals = unpack_all(layout.totals, across.sum(layout.totals, summed) if across else summed)
+        # Across workers the gradients travel with the totals, unless a penalty's must wait for the total weight.
+        with_totals = layout.gradients if across and "regularization" not in self._returned.sums else ()
+        summed = _sums(layout.totals + with_totals, towers, across)
+        totals = unpack_all(layout.totals, summed)
         joined = {name: _at(self.host, GATHER, towers, name) for name in self._returned.rows}
         totals |= across.join(joined) if across else joined
         outputs = merge_outputs(self._returned.outputs, totals, rows)
@@ -146,7 +148,7 @@ class Program:
             return Computed(Result(loss, weight, outputs, None, tf.equal(weight, 0)), state, tf.constant(True), {})
 
         total_weight = tf.cast(weight, tf.float64)
-        tensors, copies = self._sum_gradients(towers, total_weight / rows, across)
+        tensors, copies = self._sum_gradients(towers, total_weight / rows, across, summed)
         factor = tf.math.divide_no_nan(tf.ones_like(scale), scale * total_weight)
         unscaled_norm = norm_of(tensors)
         is_finite, norm = tf.math.is_finite(unscaled_norm), unscaled_norm * factor
@@ -157,21 +159,22 @@ class Program:
         return Computed(result, state, is_finite, copies)
 
     def _sum_gradients(
-        self, towers: dict[int, Values], weight_per_row: tf.Tensor, across: Across | None
+        self, towers: dict[int, Values], weight_per_row: tf.Tensor, across: Across | None, summed: Values
     ) -> tuple[Values, dict[str, Values]]:
         layout = self.layout
         for index, tower in towers.items():
             with tf.device(self.devices[index]):
                 fold_in_penalties(layout, tower, weight_per_row)
         tensors = join_sparse(layout, list(towers.values()))
-        if across:
-            own = {bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.gradients}
-            dense, replicas = across.sum(layout.gradients, own), self.updates.replicas if self.updates else ()
-            return join_sparse(layout, [across.join(tensors)]) | dense, dict.fromkeys(replicas, dense)
-        if not (self.updates and self.updates.replicas):
-            return tensors | {
-                bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in layout.gradients
-            }, {}
+        replicas = self.updates.replicas if self.updates else ()
+        if across or not replicas:
+            summed = summed | _sums(
+                [bucket for bucket in layout.gradients if bucket.name not in summed], towers, across
+            )
+            dense = {bucket.name: summed[bucket.name] for bucket in layout.gradients}
+            tensors = join_sparse(layout, [across.join(tensors)]) if across else tensors
+            return tensors | dense, dict.fromkeys(replicas, dense)
+        assert self.updates is not None
         devices, all_reduce = self.devices, AllReduce(tuple(self.devices))
         copies: dict[str, Values] = {device: {} for device in devices}
         for number, bucket in enumerate(layout.gradients):
@@ -200,6 +203,11 @@ class Program:
         self.updates.run(computed.result._summed, computed.copies)
         if self.global_step is not None:
             self.global_step.assign_add(1)
+
+
+def _sums(buckets: Sequence[Bucket], towers: Mapping[int, Values], across: Across | None) -> Values:
+    own = {bucket.name: _at(bucket.home, SUM, towers, bucket.name) for bucket in buckets}
+    return across.sum(buckets, own) if across else own
 
 
 def _at(device: str, kind: str, towers: Mapping[int, Values], name: str) -> tf.Tensor:

@@ -126,7 +126,7 @@ def _settings(config: Config) -> dict[str, Any]:
     """All that decides a step or its order. Paths and cards may differ from host to host."""
     left_out: Any = {"data": {"train", "eval"}, "train": {"timeout_s"}}
     left_out |= dict.fromkeys(("devices", "init", "export", "output_dir"), True)
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, section in config.model_dump(mode="json", exclude=left_out).items():
         entries = (
             {f"{name}.{key}": section[key] for key in section} if isinstance(section, Mapping) else {name: section}
