@@ -2,6 +2,10 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops import variable_scope
+
+import towers
 
 CLASSES = 10
 layers = keras.layers
@@ -31,6 +35,44 @@ def embedding(rows=1_000_000):
     """A table of `rows` x 64, and 16 lookups for each example."""
     head = [layers.GlobalAveragePooling1D(), layers.Dense(CLASSES)]
     return keras.Sequential([keras.Input((16,), dtype="int32"), layers.Embedding(rows, 64), *head])
+
+
+class SlimResNet:
+    """slim's ResNet v2 with three stages of two bottlenecks, on 32x32 images."""
+
+    input_shape, layers = (None, 32, 32, 3), ()
+
+    def __init__(self):
+        slim = towers.load_slim()
+        from tf_slim.nets import resnet_v2
+
+        def network(x):
+            blocks = [resnet_v2.resnet_v2_block(f"block{n}", 8 << n, 2, 2) for n in range(3)]
+            with slim.arg_scope(resnet_v2.resnet_arg_scope(weight_decay=0.0)):
+                return tf.reshape(resnet_v2.resnet_v2(x, blocks, CLASSES)[0], [-1, CLASSES])
+
+        self._network, self._store = network, variable_scope.EagerVariableStore()
+        self(tf.zeros([2, 32, 32, 3]), training=True)
+        self.trainable_variables = self._store.trainable_variables()
+
+    def __call__(self, x, training):
+        with self._store.as_default(), tf.compat.v1.variable_scope("resnet", reuse=tf.compat.v1.AUTO_REUSE):
+            return self._network(x)
+
+
+MODELS = {
+    "mlp": mlp,
+    "deep": deep,
+    "cnn": cnn,
+    "resnet": SlimResNet,
+    "embedding": embedding,
+    "embedding_100k": lambda: embedding(100_000),
+}
+
+
+def optimizer(name):
+    """Adam would touch every row of a table in every step."""
+    return keras.optimizers.SGD(0.01) if name.startswith("embedding") else keras.optimizers.Adam()
 
 
 def batch(model, size):

@@ -207,6 +207,14 @@ class TowerFunction:
         return compiled
 
 
+def program_of(
+    function: TowerFunction, optimizer: Any, batch: tuple[Any, ...], variables: list[Any]
+) -> tuple[Program, list[tf.Tensor]]:
+    """The program behind `function.step`, and the tensors that it takes."""
+    signature, tensors = function._signatures.read(batch, {})
+    return function._compiled(Request(True, variables, optimizer), signature, tensors).program, tensors
+
+
 def _listed(variables: Iterable[Any] | None) -> list[Any] | None:
     if variables is None:
         return None

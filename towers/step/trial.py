@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.compat.graphs import call, leave_results_in_place
 from towers.devices.names import parse_device
 from towers.step.compiled import Traced
 from towers.step.packing import LARGE_BYTES
-from towers.step.program import Computed, Program
+from towers.step.program import Program
+from towers.step.timing import until_update
 from towers.step.tuning import Tuning
 
 _ROUNDS, _SECONDS = 15, 3.0
@@ -30,7 +30,7 @@ def fastest(traced: Traced, build: Callable[[Tuning], Program], tensors: Sequenc
     for tuning, program in programs.items():
         # What XLA cannot compile is no candidate. A fault of the model's own is raised by the first.
         with contextlib.suppress(*() if tuning == best else (tf.errors.OpError,)):
-            run = _timer(program, traced, tensors)
+            run = _timer(program, tensors)
             run()
             runs[tuning] = run
     seconds = {tuning: run() for tuning, run in runs.items()}
@@ -65,18 +65,12 @@ def candidates(traced: Traced) -> Iterator[Tuning]:
         yield dataclasses.replace(rule, xla=True)
 
 
-def _timer(program: Program, traced: Traced, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
-    def compute(*tensors: tf.Tensor) -> Computed:
-        computed = program.compute(*tensors)
-        leave_results_in_place()
-        return computed
-
-    with tf.device(None):
-        function = tf.function(compute, autograph=False).get_concrete_function(*traced.signature.specs)
+def _timer(program: Program, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
+    compute = until_update(program, tensors)
 
     def run() -> float:
         started = time.perf_counter()
-        call(function, tensors).result.skipped.numpy()  # It depends on every gradient, so GPUs have finished.
+        compute().result.skipped.numpy()  # It depends on every gradient, so GPUs have finished.
         return time.perf_counter() - started
 
     return run

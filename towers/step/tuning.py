@@ -25,5 +25,5 @@ class Tuning:
         return cls(**choice)
 
     def within(self, options: StepOptions, is_relaxed: bool = False) -> "Tuning":
-        """This choice, as far as the `xla` option leaves it open. XLA compiles anew for every shape of a relaxed call."""
+        """This choice, as far as the `xla` option leaves it open. XLA would compile a relaxed call for every shape."""
         return dataclasses.replace(self, xla=self.xla and not is_relaxed if options.xla == "auto" else options.xla)

@@ -1,0 +1,139 @@
+"""Times a training step of towers beside its peers, on this machine's GPUs or else on logical CPUs.
+
+    python scripts/benchmark.py [MODEL:TOWERS ...] [--contenders A,B] [--json FILE] [--chart FILE]
+
+Every contender has a process of its own, with the same batch, optimizer and oneDNN setting. They start one after
+another, and then take turns for some rounds. The figure is the median of the rounds, with their range.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+WORK = ["mlp:2", "deep:2", "deep:8", "cnn:2", "resnet:2", "embedding:2"]
+PEERS = ["central", "mirrored", "by_hand"]
+DEFAULT = ["towers", "parallelize", *PEERS, "keras_fit", "one_device"] + ["torch"] * bool(
+    importlib.util.find_spec("torch")
+)
+EXTRA = ["towers_no_xla", "towers_replicated"]
+
+
+def serve(contender, model, towers, batch_size):
+    """A contender's process: reports its first step, then makes as many steps as each line of its input asks."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    try:
+        module = importlib.import_module("benchmark_torch" if contender == "torch" else "benchmark_contenders")
+        run = module.make(contender, model, int(towers), int(batch_size))
+        started = time.perf_counter()
+        run(1)
+    except Exception as error:
+        print(
+            json.dumps({"error": f"{type(error).__name__}: {str(error).strip().splitlines()[-1].strip()}"}),
+            file=answers,
+        )
+        return
+    first = {"first_step_s": time.perf_counter() - started, "tuning": getattr(run, "note", dict)()}
+    print(json.dumps(first), file=answers)
+    for line in sys.stdin:
+        step_ms = 1000 * run(int(line)) / int(line)
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        print(json.dumps({"step_ms": step_ms, "peak_mb": peak_mb}), file=answers)
+
+
+def ask(process, steps=None):
+    if steps:
+        print(steps, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline() or '{"error": "its process died"}')
+
+
+def measure(work, options):
+    """Each contender's result for one MODEL:TOWERS."""
+    environ = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3", **os.environ}
+    results, processes, steps = {}, {}, {}
+    try:
+        for contender in options.contenders.split(","):
+            command = [sys.executable, __file__, "--serve", contender, *work.split(":"), str(options.batch_size)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            process = processes[contender] = subprocess.Popen(command, env=environ, text=True, **pipes)
+            results[contender] = ask(process)
+            if "error" not in results[contender]:
+                ask(process, 3)
+                steps[contender] = max(3, round(1000 * options.seconds / ask(process, 3)["step_ms"]))
+        rounds = [{name: ask(processes[name], count) for name, count in steps.items()} for _ in range(options.rounds)]
+    finally:
+        for process in processes.values():
+            process.communicate()
+    for name in steps:
+        times = [each[name]["step_ms"] for each in rounds]
+        results[name] |= {
+            "step_ms": statistics.median(times),
+            "rounds_ms": times,
+            "peak_mb": rounds[-1][name]["peak_mb"],
+        }
+    return results
+
+
+def report(work, results):
+    ours = results.get("towers", {}).get("step_ms")
+    print(f"\n{work:<18} step ms (range)        / towers   first step s   peak MB")
+    for name, result in results.items():
+        if "error" in result:
+            print(f"  {name:<17}does not run: {result['error'][:90]}")
+            continue
+        spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
+        ratio = f"{result['step_ms'] / ours:.2f}x" if ours else ""
+        print(
+            f"  {name:<17}{spread:<25}{ratio:>6}{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}  {result['tuning'] or ''}"
+        )
+    sys.stdout.flush()
+
+
+def draw(everything, path):
+    from matplotlib.figure import Figure
+
+    columns = min(3, len(everything))
+    rows = -(-len(everything) // columns)
+    figure = Figure(figsize=(4.4 * columns, 2.8 * rows), layout="constrained")
+    for number, (work, results) in enumerate(everything.items(), 1):
+        timed = {name: result for name, result in results.items() if "error" not in result}
+        medians = [result["step_ms"] for result in timed.values()]
+        spread = [
+            [abs(end(result["rounds_ms"]) - result["step_ms"]) for result in timed.values()] for end in (min, max)
+        ]
+        colors = ["tab:blue" if name.startswith(("towers", "parallelize")) else "silver" for name in timed]
+        axes = figure.add_subplot(rows, columns, number)
+        axes.barh(list(timed), medians, xerr=spread, color=colors)
+        axes.set(title=work.replace(":", ", ") + " towers", xlabel="milliseconds a step")
+        axes.invert_yaxis()
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", nargs="*", default=WORK, help=f"default: {' '.join(WORK)}; also embedding_100k")
+    parser.add_argument("--contenders", default=",".join(DEFAULT), help=f"default: %(default)s; also {','.join(EXTRA)}")
+    parser.add_argument("--batch_size", type=int, default=128, help="global; a multiple of the number of towers")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.5, help="of each contender in each round")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path)
+    options, everything = parser.parse_args(), {}
+    for work in options.work:
+        everything[work] = measure(work, options)
+        report(work, everything[work])
+        if options.json:
+            options.json.write_text(json.dumps(everything, indent=2))
+    if options.chart:
+        draw(everything, options.chart)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()

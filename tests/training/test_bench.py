@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tests.support.runs import command, config
+
+SLOW_INPUT = """
+import time
+import tensorflow as tf
+
+def data(split):
+    def batches():
+        while True:
+            time.sleep(0.1)
+            yield tf.ones([8, 4]), tf.ones([8], tf.int64)
+
+    return tf.data.Dataset.from_generator(batches, output_signature=(tf.TensorSpec([8, 4]), tf.TensorSpec([8], tf.int64)))
+"""
+
+
+def bench(tmp_path, capsys, *flags, **sections):
+    assert command("bench", config(tmp_path / "run", **sections), tmp_path, "--json", *flags) == 0
+    assert not (tmp_path / "run").exists()
+    return json.loads(capsys.readouterr().out)["runs"]
+
+
+@pytest.mark.parametrize(("flags", "sizes"), [([], [8, 8, 8]), (["--per-tower"], [8, 16, 32])])
+def test_throughput_counts_the_global_batch(tmp_path, capsys, flags, sizes):
+    runs = bench(tmp_path, capsys, "--towers=1,2,4", "--seconds=0.05", *flags)
+
+    assert [(run["towers"], run["batch_size"]) for run in runs] == list(zip((1, 2, 4), sizes, strict=True))
+    for run in runs:
+        assert run["examples_per_second"] == pytest.approx(1000 * run["batch_size"] / run["step_ms"])
+        assert sum(run["phases_ms"].values()) == pytest.approx(run["step_ms"])
+        assert min(run["phases_ms"].values()) >= 0 < run["first_step_s"]
+
+
+def test_a_slow_input_is_named_and_a_trace_written(tmp_path, capsys):
+    (tmp_path / "slow.py").write_text(SLOW_INPUT)
+    data = {"factory": f"{tmp_path}/slow.py:data", "batched": True}
+    model = {"name": "mlp", "args": {"hidden": [2], "num_classes": 2}}
+
+    [run] = bench(tmp_path, capsys, "--seconds=0.5", f"--trace={tmp_path}/trace", data=data, model=model)
+
+    assert (run["towers"], run["bottleneck"]) == (2, "input")
+    assert list(tmp_path.glob("trace/towers_2/**/*.xplane.pb"))
+
+
+@pytest.mark.parametrize("flag", ["--towers=0", "--towers=1,two", "--towers=9", "--seconds=0"])
+def test_bad_flags(tmp_path, flag):
+    assert command("bench", config(tmp_path), tmp_path, flag) == 2

@@ -1,0 +1,128 @@
+"""Measures a config's throughput over tower counts, and where a step's time goes."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from towers.data.splits import Position
+from towers.step.function import program_of
+from towers.step.timing import towers_only, until_update
+from towers.training.config import Config
+from towers.training.job import Job, open_job
+from towers.training.learner import Learner
+from towers.training.team import own_devices
+
+_ROUNDS, _TRACED_STEPS = 5, 10
+ADVICE = {
+    "input": "Store the examples decoded and at the model's size, simplify data.preprocess, or give it more cores.",
+    "compute": "That is where the time should go. On GPUs, try train.precision=mixed_float16, or add towers.",
+    "reduction": "Raise train.batch_size, and on GPUs use step.variable_mode=replicated.",
+    "update": "Raise train.batch_size, use adam, adamw or sgd, and on GPUs use step.variable_mode=replicated.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`step_ms` is on the real input, `synthetic_step_ms` on one batch again and again. `phases_ms` add up to the first."""
+
+    towers: int
+    batch_size: int
+    step_ms: float
+    synthetic_step_ms: float
+    examples_per_second: float
+    first_step_s: float
+    phases_ms: dict[str, float]
+    bottleneck: str
+    advice: str
+    tuning: dict[str, bool] | None
+
+
+def bench(config: Config, counts: Sequence[int], per_tower: bool, seconds: float, trace: Path | None) -> Iterator[Run]:
+    """Yields a run for each tower count. With `per_tower`, the config's batch size is each tower's."""
+    counts = counts or [len(own_devices(config))]
+    own_devices(_with_towers(config, max(counts), per_tower))  # Logical devices can be made only once.
+    for count in counts:
+        yield _measure(open_job(_with_towers(config, count, per_tower)), seconds, trace and trace / f"towers_{count}")
+
+
+def _with_towers(config: Config, count: int, per_tower: bool) -> Config:
+    batch_size = config.train.batch_size * (count if per_tower else 1)
+    devices, train = (
+        config.devices.model_copy(update={"count": count}),
+        config.train.model_copy(update={"batch_size": batch_size}),
+    )
+    return config.model_copy(update={"devices": devices, "train": train})
+
+
+def _measure(job: Job, seconds: float, trace: Path | None) -> Run:
+    learner, sample = Learner(job, total_steps=2**31), job.data.train.sample()
+    started = time.perf_counter()
+    learner.prepare(None)
+    learner.step(*sample.rows).loss.numpy()
+    first_step_s = time.perf_counter() - started
+
+    batches = _full_batches(job, sample.size)
+    program, tensors = program_of(learner.function, learner.optimizer, sample.rows, job.trainable)
+    times = _milliseconds(
+        {
+            "compute": towers_only(program, tensors),
+            "reduction": until_update(program, tensors),
+            "update": lambda: learner.step(*sample.rows),
+            "input": lambda: learner.step(*next(batches)),
+        },
+        seconds,
+    )
+    if trace:
+        _record(lambda: learner.step(*next(batches)), trace)
+    # Each timing contains the one before it. Noise can reverse two, and the part between them then counts as 0.
+    ends = list(itertools.accumulate(reversed(times.values()), min))[::-1]
+    phases = {name: end - start for name, start, end in zip(times, [0, *ends], ends, strict=False)}
+    bottleneck = max(phases, key=phases.__getitem__)
+    return Run(
+        towers=len(job.devices),
+        batch_size=sample.size,
+        step_ms=times["input"],
+        synthetic_step_ms=times["update"],
+        examples_per_second=1000 * sample.size / times["input"],
+        first_step_s=first_step_s,
+        phases_ms=phases,
+        bottleneck=bottleneck,
+        advice=ADVICE[bottleneck],
+        tuning=learner.function.tuning,
+    )
+
+
+def _full_batches(job: Job, size: int) -> Iterator[tuple[Any, ...]]:
+    """The training batches, without the short last ones, whose tracing would be timed."""
+    for block in job.data.train.blocks(Position()):
+        yield from (batch for batch in block.batches(size) if tf.nest.flatten(batch)[0].shape[0] == size)
+
+
+def _milliseconds(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+    """The median of some rounds. The input's come last and unbroken, so that prefetching gets no head start."""
+
+    def one_round(work: Callable[[], Any]) -> float:
+        started, count = time.perf_counter(), 0
+        while not count or time.perf_counter() - started < seconds / len(works) / _ROUNDS:
+            work()
+            count += 1
+        tf.test.experimental.sync_devices()
+        return 1000 * (time.perf_counter() - started) / count
+
+    *others, last = works
+    rounds = [{name: one_round(works[name]) for name in others} for _ in range(_ROUNDS + 1)][1:]
+    times = {name: statistics.median(each[name] for each in rounds) for name in others}
+    return times | {last: statistics.mean([one_round(works[last]) for _ in range(_ROUNDS + 1)][1:])}
+
+
+def _record(step: Callable[[], Any], folder: Path) -> None:
+    with tf.profiler.experimental.Profile(str(folder)):
+        for number in range(_TRACED_STEPS):
+            with tf.profiler.experimental.Trace("train", step_num=number, _r=1):
+                step()
