@@ -90,9 +90,8 @@ def report(work, results):
             continue
         spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
         ratio = f"{result['step_ms'] / ours:.2f}x" if ours else ""
-        print(
-            f"  {name:<17}{spread:<25}{ratio:>6}{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}  {result['tuning'] or ''}"
-        )
+        costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}"
+        print(f"  {name:<17}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
     sys.stdout.flush()
 
 

@@ -1,5 +1,7 @@
 """N towers make one device's update: every reference model, tower count and mode."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -78,9 +80,14 @@ def check(name, mode, make_step):
     assert checked == len(COUNTS)
 
 
-@pytest.mark.parametrize("xla", [False, True], ids=["plain", "xla"])
-@pytest.mark.parametrize("mode", RUNNERS)
-@pytest.mark.parametrize("name", MODELS)
+def table():
+    """XLA is slow to compile, so by default each model meets it in one mode, and each mode with every library."""
+    for (row, name), (column, mode) in itertools.product(enumerate(MODELS), enumerate(RUNNERS)):
+        yield pytest.param(name, mode, False)
+        yield pytest.param(name, mode, True, marks=() if (row + row // 3) % 3 == column else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "mode", "xla"), list(table()))
 def test_tower_fn(name, mode, xla):
     check(name, mode, lambda *args: with_tower_fn(*args, xla=xla))
 

@@ -128,6 +128,7 @@ def test_bare_slim_has_one_set_of_variables_and_penalties(in_graph):
     if in_graph:
         with tf.Graph().as_default(), v1.Session(config=towers.session_config()) as session:
             fetches, variables = results(), function.variables
+            assert (len(v1.trainable_variables()), len(slim.get_model_variables())) == (5, 4)
             session.run(v1.global_variables_initializer())
             values = session.run(fetches)
     else:

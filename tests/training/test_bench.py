@@ -14,7 +14,8 @@ def data(split):
             time.sleep(0.1)
             yield tf.ones([8, 4]), tf.ones([8], tf.int64)
 
-    return tf.data.Dataset.from_generator(batches, output_signature=(tf.TensorSpec([8, 4]), tf.TensorSpec([8], tf.int64)))
+    specs = tf.TensorSpec([8, 4]), tf.TensorSpec([8], tf.int64)
+    return tf.data.Dataset.from_generator(batches, output_signature=specs)
 """
 
 

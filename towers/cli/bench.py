@@ -44,7 +44,8 @@ def main(values: flags.FlagValues) -> int:
         from towers.training.bench import bench
 
         runs = [
-            dataclasses.asdict(run) for run in bench(config, counts, values["per-tower"].value, values.seconds, trace)
+            dataclasses.asdict(run)
+            for run in bench(config, counts, bool(values["per-tower"].value), values.seconds, trace)
         ]
     for run in runs:
         run["speedup"] = run["examples_per_second"] / runs[0]["examples_per_second"]
@@ -75,7 +76,4 @@ def _show(runs: list[dict[str, Any]]) -> None:
             f"{run['first_step_s']:.1f}",
         )
     Console(width=120, highlight=False).print(table)
-    last = runs[-1]
-    print(
-        f"\nOn {last['towers']} tower{'s' * (last['towers'] > 1)} the bottleneck is {last['bottleneck']}. {last['advice']}"
-    )
+    print(f"\nThe last row's bottleneck is {runs[-1]['bottleneck']}. {runs[-1]['advice']}")

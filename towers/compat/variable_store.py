@@ -51,6 +51,8 @@ class VariableStore:
         with contextlib.ExitStack() as stack:
             if tf.compat.v1.executing_eagerly_outside_functions():
                 stack.enter_context(self._eager.as_default())
+            elif tf.inside_function():
+                stack.enter_context(tf.variable_creator_scope(_into_the_graphs_collections))
             stack.enter_context(self._same_default_names())
             if reuse:
                 stack.enter_context(_reusing())
@@ -79,6 +81,17 @@ class VariableStore:
                 for name, count in scopes.variable_scopes_count.items():
                     outside[name] = max(count, outside.get(name, 0))
             scopes.variable_scopes_count = outside
+
+
+def _into_the_graphs_collections(create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+    """A function gives a `tf.Graph` its variables, but leaves them out of the trainable and all other collections."""
+    variable = create(**kwargs)
+    keys = [*(kwargs.get("collections") or ()), *[tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES] * variable.trainable]
+    with tf.init_scope():
+        for collection in map(tf.compat.v1.get_collection_ref, keys):
+            if not any(item is variable for item in collection):
+                collection.append(variable)
+    return variable
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from towers.cluster.joining import spread
 from towers.compat.optimizers import Optimizer
@@ -28,6 +29,12 @@ from towers.step.trace import Model
 from towers.step.trial import fastest
 from towers.step.tuning import Tuning
 from towers.step.verify import Verification, verify
+
+_SUSPICIOUS_TRACES = 20
+_RETRACING = (
+    "%s has been traced for %d different calls, which is slow. "
+    "Pass numbers that change as tensors or NumPy scalars, and keep one optimizer."
+)
 
 
 def tower_fn(
@@ -144,7 +151,7 @@ class TowerFunction:
     @property
     def tuning(self) -> dict[str, bool] | None:
         """How the step is compiled, once that is settled. Set it to an earlier value to skip the trial."""
-        return self._tuning and dataclasses.asdict(self._tuning)
+        return None if self._tuning is None else dataclasses.asdict(self._tuning)
 
     @tuning.setter
     def tuning(self, choice: dict[str, bool] | None) -> None:
@@ -183,6 +190,8 @@ class TowerFunction:
             if trainable == traced.trainable:
                 return compiled
 
+        if len(world.compiled) == _SUSPICIOUS_TRACES:
+            logging.warning(_RETRACING, getattr(self, "__name__", "A function"), _SUSPICIOUS_TRACES)
         if request.optimizer is not None:
             Optimizer.of(request.optimizer)
         traced = Traced.make(world.model, request, signature, world.devices, self._options)

@@ -15,8 +15,8 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
     variable_device: str | list[str] = "/cpu:0"
     xla: bool | Literal["auto"] = "auto"
     batch_norm: Literal["local", "sync"] = "local"
-    micro_batches: int = pydantic.Field(1, ge=1, le=MAX_MICRO_BATCHES)
-    global_clip_norm: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
+    micro_batches: int = pydantic.Field(default=1, ge=1, le=MAX_MICRO_BATCHES)
+    global_clip_norm: float | None = pydantic.Field(default=None, gt=0, allow_inf_nan=False)
 
     @pydantic.field_validator("variable_device", mode="before")
     @classmethod

@@ -70,7 +70,8 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
 
 
 def _read_outputs(entries: dict[str, Any], size: tf.Tensor) -> Returned:
-    sums, rows = {}, {}
+    sums: dict[str, tf.Tensor] = {}
+    rows: dict[str, tf.Tensor] = {}
 
     def read(key: str, leaf: Any) -> Output | None:
         if leaf is None:

@@ -24,7 +24,7 @@ class _TensorLeaf:
 class _PythonLeaf:
     """A value that is fixed in the trace. Equal values share one; other objects are told apart by identity."""
 
-    key: Hashable
+    key: object
     value: Any = dataclasses.field(compare=False)
 
     @classmethod
@@ -111,7 +111,7 @@ class Signatures:
         )
 
 
-def _skeleton(nest: Any) -> Hashable:
+def _skeleton(nest: Any) -> Any:
     if isinstance(nest, collections.abc.Mapping):
         return type(nest), tuple((key, _skeleton(value)) for key, value in nest.items())
     if isinstance(nest, tuple | list):

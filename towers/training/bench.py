@@ -29,7 +29,7 @@ ADVICE = {
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`step_ms` is on the real input, `synthetic_step_ms` on one batch again and again. `phases_ms` add up to the first."""
+    """`step_ms`, which `phases_ms` add up to, is on the real input; `synthetic_step_ms` is on one repeated batch."""
 
     towers: int
     batch_size: int
