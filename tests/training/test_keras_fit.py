@@ -97,12 +97,17 @@ def test_every_reduction_with_masks_weights_dict_inputs_and_several_outputs():
     assert "dice_loss" in same_as_plain(make, use).history.history
 
 
-def test_a_loss_that_is_not_reduced_in_micro_batches_and_several_steps_per_execution():
-    def use(model):
-        compiled(model, keras.losses.MeanSquaredError(reduction=None), steps_per_execution=2)
-        return model.fit(X, Y, sample_weight=WEIGHTS, **FIT).history
+def test_losses_that_are_not_reduced_in_micro_batches_and_several_steps_per_execution():
+    def make():
+        inputs = keras.Input((4,))
+        model = keras.Model(inputs, [layers.Dense(2, name=name)(inputs) for name in "ab"])
+        return compiled(model, [keras.losses.MeanSquaredError(reduction=None)] * 2, steps_per_execution=2)
 
-    same_as_plain(dense, use, count=2, micro_batches=2)
+    def use(model):
+        history = model.fit(X, [Y, -Y], sample_weight=WEIGHTS, **FIT).history
+        return history, model.predict(X, batch_size=7, verbose=0)
+
+    same_as_plain(make, use, count=2, micro_batches=2)
 
 
 class Penalized(keras.Model):
@@ -238,7 +243,11 @@ def test_what_cannot_be_honoured_is_refused():
         model = towers.parallelize(model, cpus(2), **options)
         compiled(model, loss, run_eagerly=run_eagerly).train_on_batch(X, Y)
 
+    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+        distributed = dense()
+
     for attempt, message in [
+        (lambda: train(distributed), "takes the place of tf.distribute"),
         (lambda: train(Stepping()), "own train_step.*tower_fn"),
         (lambda: train(layers.Dense(2)), "takes a Keras 3 model"),
         (lambda: train(dense(), run_eagerly=True), "run_eagerly"),
