@@ -42,7 +42,7 @@ class Watch:
     def __init__(self, layout: Layout, timeout: float, interrupt: Callable[[str], None]) -> None:
         self.failure: str | None = None
         self._layout, self._timeout, self._interrupt = layout, timeout, interrupt
-        self._patience = max(timeout - 2 * _GRACE_S, timeout * 0.75)  # Leaves time to stop within the timeout.
+        self._patience = max(timeout - 3 * _GRACE_S, timeout * 0.6)  # Leaves time to stop within the timeout.
         self._pause = max(2 * _TICK_S, len(layout.peers) / _PROBES_PER_SECOND)
         self._silent_for = dict.fromkeys(layout.peers, 0.0)
         self._gone_for: dict[Task, float] = {}
