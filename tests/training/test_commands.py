@@ -195,9 +195,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert files(tmp_path) == {tmp_path / "config.yaml": b"mine"}
 
 
-@pytest.mark.parametrize(
-    ("value", "message"), [('{"cluster": {"worker": ["a", "b"]}}', 'no "task"'), ("{", "JSON")]
-)
+@pytest.mark.parametrize(("value", "message"), [('{"cluster": {"worker": ["a", "b"]}}', 'no "task"'), ("{", "JSON")])
 def test_a_malformed_cluster_is_refused(tmp_path, monkeypatch, value, message):
     monkeypatch.setenv("TF_CONFIG", value)
     with pytest.raises(towers.TowersError, match=message):

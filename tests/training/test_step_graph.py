@@ -26,16 +26,22 @@ def test_the_step_places_without_soft_placement(tmp_path, gpus, mode, precision)
     assert convolutions == {f"device:GPU:{index}" for index in range(gpus)}
 
 
+def placeholder(spec, gpu):
+    with tf.device(f"/gpu:{gpu}"):
+        return tf.compat.v1.placeholder(spec.dtype, spec.shape)
+
+
 @pytest.mark.parametrize("mode", ["central", "replicated"])
-def test_the_loop_of_many_steps_places_too(tmp_path, mode):
+def test_the_loop_of_many_steps_finds_its_input_on_the_gpus(tmp_path, mode):
     settings = load_config(config(tmp_path, step={"variable_mode": mode}, train={"ema": 0.9}))
     data = load_data(settings)
     with tf.Graph().as_default() as graph:
         learner = Learner(build_job(settings, ["/gpu:0", "/gpu:1"], data), total_steps=6)
-        with tf.device("/cpu:0"):
-            rows = tuple(tf.compat.v1.placeholder(leaf.dtype, leaf.shape) for leaf in data.train.spec)
-        learner.loop(8)(rows, 0, 2, 0)
+        loop = learner.loop(8)
+        rows = [[placeholder(part, index) for index, part in enumerate(leaf)] for leaf in loop.input_signature[0]]
+        loop(rows, 0, 2, 0)
     result = real_placer(graph.as_graph_def(), 2)
     assert result["ok"], result["error"]
     products = {device.rpartition("/")[2] for node, device in result["placement"].items() if "MatMul" in node}
-    assert products == {"device:GPU:0", "device:GPU:1"}
+    cuts = {device.rpartition("/")[2] for node, device in result["placement"].items() if "/own_batch" in node}
+    assert products == cuts == {"device:GPU:0", "device:GPU:1"}

@@ -39,6 +39,21 @@ class Span:
         return rows
 
 
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """An input of a static size that this rule has split already, and whose parts are on their towers."""
+
+    parts: tuple[tf.Tensor, ...]
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.parts[0].dtype
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return tf.TensorShape([sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]])
+
+
 def as_leaf(value: Any) -> Any:
     """An input leaf with arrays made tensors. Python values are left as they are."""
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
@@ -51,7 +66,7 @@ def as_leaf(value: Any) -> Any:
 
 def has_rows(leaf: Any) -> bool:
     """Whether a leaf is split. Every other leaf goes whole to each tower."""
-    if not isinstance(leaf, tf.Tensor):
+    if not isinstance(leaf, tf.Tensor | Shards):
         return False
     if leaf.shape.rank is None:
         raise TowersError(f"Cannot split '{leaf.name}': its rank is unknown. Give it a shape, such as [None, 28, 28].")

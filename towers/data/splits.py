@@ -35,12 +35,14 @@ class Block:
     """`rows` is `(inputs, labels)` or `(inputs, labels, weights)`, with `size` examples from `start` on.
 
     A worker's block holds only its `share` of each batch, and `total` says how many examples all workers have.
+    `on_towers` has the whole batches again, once they have been sent to the towers' devices.
     """
 
     start: Position
     rows: tuple[Any, ...]
     share: Share = WHOLE
     total: int | None = None
+    on_towers: Any = None
 
     @functools.cached_property
     def size(self) -> int:

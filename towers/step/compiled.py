@@ -10,6 +10,7 @@ from towers.cluster.joining import current_workers
 from towers.compat.graphs import call, leave_results_in_place
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import backend_variable
+from towers.core.splitting import Shards
 from towers.devices.names import parse_device
 from towers.errors import TowersError
 from towers.step.across import calling_workers, count_workers
@@ -164,25 +165,36 @@ class Compiled:
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program = program
-
         # In a Session, fetching the loss must not train: there, only train_op does.
         is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
         self._waits_for_train_op = program.optimizer is not None and is_in_graph
+        self._function = self._trace(signature.specs)
+        self._captures = self._function.captured_inputs
 
-        def run(*tensors: tf.Tensor) -> Computed | Result:
-            computed = program.compute(*tensors)
+    def _trace(self, specs: Sequence[Any]) -> Any:
+        """A tuple among the specs stands for the parts of `Shards`."""
+
+        def run(*inputs: Any) -> Computed | Result:
+            computed = self.program.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
             if not self._waits_for_train_op:
-                program.commit(computed)
+                self.program.commit(computed)
             leave_results_in_place()
             return computed if self._waits_for_train_op else computed.result
 
         with tf.device(None):
-            self.function = tf.function(run, autograph=False).get_concrete_function(*signature.specs)
-        self._captures = self.function.captured_inputs
+            return tf.function(run, autograph=False).get_concrete_function(*specs)
 
-    def __call__(self, tensors: Sequence[tf.Tensor]) -> Result:
+    def _call(self, tensors: Sequence[Any]) -> Any:
+        if not any(isinstance(item, Shards) for item in tensors):
+            return call(self._function, tensors, self._captures)
+        # Only the trainer passes these, once, while it traces its loop.
+        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
+        specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), inputs)
+        return call(self._trace(specs), tf.nest.flatten(inputs))
+
+    def __call__(self, tensors: Sequence[Any]) -> Result:
         with tf.device(None), calling_workers():
-            returned = call(self.function, tensors, self._captures)
+            returned = self._call(tensors)
         if not self._waits_for_train_op:
             return returned
 

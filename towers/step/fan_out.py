@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.core.splitting import Span
+from towers.core.splitting import Shards, Span
 from towers.devices.names import parse_device
 from towers.step.across import Across
 from towers.step.exchange import GATHER, SUM, contribution, exchange
@@ -89,10 +89,15 @@ class FanOut:
         program = self.programs[None if tf.is_tensor(part.size) else part.size]
         with tf.device(tower.host):
             rows = Span(tower.rows.offset + part.offset, part.size)
-            inputs = {
-                f"input/{number}": rows.take(tensor) if is_split else tensor
-                for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
-            }
+
+        def own(tensor: Any) -> tf.Tensor:
+            with tf.device(tower.device if isinstance(tensor, Shards) else tower.host):
+                return part.take(tensor.parts[tower.index]) if isinstance(tensor, Shards) else rows.take(tensor)
+
+        inputs = {
+            f"input/{number}": own(tensor) if is_split else tensor
+            for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
+        }
         numbers = {"index": tower.index, "size": part.size, "offset": rows.offset, "batch_size": self.batch.size}
         numbers = self.across.in_cluster(numbers) if self.across else numbers
         return program.nodes, tower.values | program.trace.captures | inputs | numbers
@@ -117,9 +122,12 @@ class FanOut:
         return list(values)
 
     def _in_micro_batches(self, tower: _Tower) -> Values:
-        """A loop on the tower's own device, so that its gradients still travel once."""
+        """A loop on the tower's own device, so that parameters and gradients still travel once."""
         size, specs = tower.rows.size, self._layout.sums
         trace = next(iter(self.programs.values())).trace
+        with tf.device(tower.device):  # Or the parameters would be sent again in every round.
+            sent = {bucket.name: tf.identity(tower.values[bucket.name]) for bucket in self._layout.parameters}
+        tower = dataclasses.replace(tower, values=tower.values | sent)
 
         def body(number: tf.Tensor, sums: Values, rows: Values, static_size: int | None) -> tuple[Any, ...]:
             part = Span(0, size).part(number, self.micro_batches)

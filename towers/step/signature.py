@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.core.splitting import as_leaf, has_rows, static_batch_size
+from towers.core.splitting import Shards, as_leaf, has_rows, static_batch_size
 
 SIZES_BEFORE_RELAXING = 3
 """An axis stays static for this many sizes: enough for full batches, and the last of training and of evaluation."""
@@ -83,11 +83,11 @@ class Signatures:
         values = positional + [as_leaf(leaf) for leaf in tf.nest.flatten(kwargs)]
         leaves = tuple(
             _TensorLeaf(value.dtype, value.shape.rank, position < len(positional) and has_rows(value))
-            if isinstance(value, tf.Tensor)
+            if isinstance(value, tf.Tensor | Shards)
             else _PythonLeaf.of(value)
             for position, value in enumerate(values)
         )
-        tensors = [value for value in values if isinstance(value, tf.Tensor)]
+        tensors = [value for value in values if isinstance(value, tf.Tensor | Shards)]
         shapes = tuple(None if tensor.shape.rank is None else tuple(tensor.shape) for tensor in tensors)
         skeleton = _skeleton((args, kwargs))
         if (skeleton, leaves, shapes) in self._known:

@@ -1,17 +1,20 @@
 """The training step, and the compiled loop that makes many of them in one call."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from towers.compat.keras_state import fresh_keras_state
 from towers.core.pinning import pin_variables
-from towers.data.splits import Block
+from towers.data.splits import Block, Position
 from towers.models.model import by_name
 from towers.step.across import calling_workers
 from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import variable_home
+from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.optimizers import make_optimizer
 
@@ -60,6 +63,18 @@ class Learner:
             self.job.averages.update(self.optimizer.iterations, result.skipped)
         return result
 
+    @functools.cached_property
+    def prefetches(self) -> bool:
+        """Whether whole batches wait on the towers' devices, which takes static shapes and a batch of our own."""
+        job = self.job
+        is_static = all(leaf.shape[1:].is_fully_defined() for leaf in tf.nest.flatten(job.data.train.spec))
+        return prefetch.is_worth_it(job.devices) and is_static and job.share.is_whole and not job.data.train.batched
+
+    def blocks(self, start: Position) -> Iterator[Block]:
+        job = self.job
+        blocks = job.data.train.blocks(start, job.share)
+        return prefetch.one_ahead(blocks, job.config.train.batch_size, job.devices) if self.prefetches else blocks
+
     def run(self, block: Block, row: int, size: int, count: int, failures: int) -> Outcome:
         """Makes `count` steps on consecutive batches of `size` examples, from `row` of the block.
 
@@ -71,7 +86,7 @@ class Learner:
             explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.micro_batches),
             calling_workers(),
         ):
-            loss, failures = loop(block.rows, start, count, failures)
+            loss, failures = loop(block.on_towers if self._is_prefetched(size) else block.rows, start, count, failures)
             return Outcome(float(loss), int(failures))
 
     def warm_up(self, block: Block, size: int) -> None:
@@ -82,21 +97,31 @@ class Learner:
     def loop(self, size: int | None) -> Any:
         """Traced once for each batch size. Without one, the block is a single batch."""
         if size not in self._loops:
-            signature = [self.job.data.train.spec, *[tf.TensorSpec([], tf.int64)] * 3]
+            spec = self.job.data.train.spec
+            if size and self._is_prefetched(size):
+                spec = prefetch.spec_on_towers(spec, size, self.job.devices)
+            signature = [spec, *[tf.TensorSpec([], tf.int64)] * 3]
             self._loops[size] = tf.function(lambda *args: self._steps(size, *args), signature, autograph=False)
         return self._loops[size]
+
+    def _is_prefetched(self, size: int) -> bool:
+        return size == self.job.config.train.batch_size and self.prefetches
 
     def _own_size(self, size: int) -> int | None:
         return None if self.job.data.train.batched else self.job.share.of(size).size
 
     def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor, failures: tf.Tensor) -> Outcome:
-        def cut(leaf: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+        def cut(leaf: Any, start: tf.Tensor) -> Any:
+            if isinstance(leaf, list):
+                return prefetch.batch_of(leaf, start // size, self.job.devices)
             with tf.device("/cpu:0"):
                 return leaf if size is None else tf.ensure_shape(leaf[start : start + size], [size, *leaf.shape[1:]])
 
         def body(done: tf.Tensor, outcome: Outcome) -> tuple[tf.Tensor, Outcome]:
             start = row + done * (size or 0)
-            result = self.step(*tf.nest.map_structure(lambda leaf: cut(leaf, start), rows))
+            leaves = rows if size and self._is_prefetched(size) else tf.nest.flatten(rows)
+            batch = tf.nest.pack_sequence_as(self.job.data.train.spec, [cut(leaf, start) for leaf in leaves])
+            result = self.step(*batch)
             failed = tf.not_equal(result.weight, 0) & (result.skipped | ~tf.math.is_finite(result.loss))
             streak = (outcome.failures + 1) * tf.cast(failed, tf.int64)
             return done + 1, Outcome(tf.cast(result.loss, tf.float32), streak)

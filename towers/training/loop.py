@@ -76,7 +76,7 @@ class Loop:
     def _calls(self) -> Iterator[None]:
         """Trains to the last step, and pauses after every call of the compiled loop."""
         split = self.learner.job.data.train
-        blocks = split.blocks(self.state.position, self.learner.job.share)
+        blocks = self.learner.blocks(self.state.position)
         while self.state.step < self.total_steps:
             started = time.perf_counter()
             block, row = next(blocks), 0

@@ -1,0 +1,65 @@
+"""Sends each tower its rows of the next block, while it trains on this one."""
+
+import concurrent.futures
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.core.splitting import Shards, Span
+from towers.data.splits import Block
+from towers.devices.names import parse_device
+
+
+def is_worth_it(devices: Sequence[str]) -> bool:
+    """CPUs share their memory, and another task's devices are not ours to fill."""
+    names = map(parse_device, devices)
+    return all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
+
+
+def on_towers(rows: Any, batch_size: int, devices: Sequence[str]) -> Any:
+    """Each leaf's whole batches, as a tensor `[batches, shard, ...]` on every tower. Strings cannot leave the host."""
+
+    def send(leaf: tf.Tensor) -> Any:
+        if leaf.dtype == tf.string:
+            return leaf
+        parts, batches = [], leaf.shape[0] // batch_size
+        with tf.device("/cpu:0"):
+            whole = tf.reshape(leaf[: batches * batch_size], [batches, batch_size, *leaf.shape[1:]])
+            shards = tf.split(whole, [span.size for span in Span(0, batch_size).parts(len(devices))], 1)
+        for shard, device in zip(shards, devices, strict=True):
+            with tf.device(device):
+                parts.append(tf.identity(shard))
+        return parts
+
+    return [send(leaf) for leaf in tf.nest.flatten(rows)]
+
+
+def spec_on_towers(spec: Any, batch_size: int, devices: Sequence[str]) -> Any:
+    spans = Span(0, batch_size).parts(len(devices))
+    return [
+        leaf if leaf.dtype == tf.string else [tf.TensorSpec([None, s.size, *leaf.shape[1:]], leaf.dtype) for s in spans]
+        for leaf in tf.nest.flatten(spec)
+    ]
+
+
+def batch_of(parts: Sequence[tf.Tensor], number: tf.Tensor, devices: Sequence[str]) -> Shards:
+    """One batch of a leaf that is on the towers already."""
+    shards = []
+    for part, device in zip(parts, devices, strict=True):
+        with tf.device(device):
+            shards.append(tf.gather(part, number, name="own_batch"))
+    return Shards(tuple(shards))
+
+
+def one_ahead(blocks: Iterator[Block], batch_size: int, devices: Sequence[str]) -> Iterator[Block]:
+    """Only the copies are made in another thread. Reading may run the user's code, and stays in this one."""
+
+    def send(block: Block) -> Block:
+        return dataclasses.replace(block, on_towers=on_towers(block.rows, batch_size, devices))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for ready, _ in itertools.pairwise(pool.submit(send, block) for block in blocks):
+            yield ready.result()
