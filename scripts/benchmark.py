@@ -31,6 +31,8 @@ def serve(contender, model, towers, batch_size):
     os.dup2(2, 1)
     try:
         module = importlib.import_module("benchmark_torch" if contender == "torch" else "benchmark_contenders")
+        print("{}", file=answers)
+        sys.stdin.readline()  # Its turn to start.
         run = module.make(contender, model, int(towers), int(batch_size))
         started = time.perf_counter()
         run(1)
@@ -62,8 +64,10 @@ def measure(work, options):
         for contender in options.contenders.split(","):
             command = [sys.executable, __file__, "--serve", contender, *work.split(":"), str(options.batch_size)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            process = processes[contender] = subprocess.Popen(command, env=environ, text=True, **pipes)
-            results[contender] = ask(process)
+            processes[contender] = subprocess.Popen(command, env=environ, text=True, **pipes)
+        imported = {contender: ask(process) for contender, process in processes.items()}
+        for contender, process in processes.items():
+            results[contender] = imported[contender] or ask(process, 1)
             if "error" not in results[contender]:
                 ask(process, 3)
                 steps[contender] = max(3, round(1000 * options.seconds / ask(process, 3)["step_ms"]))

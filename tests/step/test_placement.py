@@ -84,6 +84,18 @@ def test_replicated_towers_all_reduce_with_nccl_and_update_their_own_copies():
     assert {node.attr["num_devices"].i for node in reductions} == {4}
 
 
+def test_an_input_that_two_stages_use_is_sent_once():
+    with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
+        w, x = tf.Variable(tf.ones([1000, 1])), tf.compat.v1.placeholder(tf.float32, [2, 1000])
+        towers.tower_fn(lambda x: tf.nn.dropout(x @ w, 0.5), devices=gpus(2)).gradients(x)
+    received = [
+        each.bytes
+        for each in towers.plan(graph.as_graph_def(add_shapes=True), 2).transfers
+        if each.destination.endswith("GPU:1")
+    ]
+    assert sum(received) == pytest.approx(2 * 4000, abs=100)
+
+
 def test_one_gpu_keeps_its_variables():
     verdict = real_placer(step_graph(1, variable_mode="auto"), 1)
     assert devices_of(verdict, r"/kernel$") == {"/device:GPU:0"}

@@ -63,3 +63,29 @@ def test_a_step_that_does_not_fit(config, tmp_path, capsys):
 def test_a_memory_size_needs_its_unit(memory):
     with pytest.raises(towers.TowersError, match="not a memory size"):
         towers.plan(config="digits", memory=memory)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["central", "replicated"])
+def test_inception_on_8_gpus_moves_a_few_tensors_and_each_variable_once(mode):
+    settings = {
+        "model": {"name": "slim/inception_v3", "args": {"num_classes": 1001}},
+        "data": {"name": "synthetic", "args": {"shape": [299, 299, 3], "size": 8}},
+        "step": {"variable_mode": mode},
+        "train": {"batch_size": 8},
+    }
+    plan = towers.plan(config=settings, gpus=8)
+    weights, image = 4 * 27_197_488, 4 * 299 * 299 * 3
+
+    assert plan.ok
+    for gpu in (
+        f"/device:GPU:{index}" for index in range(mode == "replicated", 8)
+    ):  # GPU:0 is also the replicas' home.
+        into, out_of = (
+            [each for each in plan.transfers if getattr(each, end) == gpu] for end in ("destination", "source")
+        )
+        tensors, moved = (
+            [sum(getattr(each, key) for each in way) for way in (into, out_of)] for key in ("tensors", "bytes")
+        )
+        assert max(tensors) <= 16 and not any(each.unsized for each in into + out_of)
+        assert max(moved[0] - image, moved[1]) <= (1.1 if mode == "central" else 0.01) * weights

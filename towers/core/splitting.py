@@ -66,8 +66,8 @@ def as_leaf(value: Any) -> Any:
 
 def has_rows(leaf: Any) -> bool:
     """Whether a leaf is split. Every other leaf goes whole to each tower."""
-    if not isinstance(leaf, tf.Tensor | Shards):
-        return False
+    if not isinstance(leaf, tf.Tensor):
+        return isinstance(leaf, Shards)
     if leaf.shape.rank is None:
         raise TowersError(f"Cannot split '{leaf.name}': its rank is unknown. Give it a shape, such as [None, 28, 28].")
     return leaf.shape.rank > 0

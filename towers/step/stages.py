@@ -1,5 +1,6 @@
 """The last pass: each run of pure nodes becomes one function, which every tower calls."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.graphs import call
-from towers.step.nodes import TOWER, Node, alias, emit
+from towers.step.nodes import TOWER, Node, alias, compute, emit
 
 
 def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[Node]:
@@ -28,7 +29,18 @@ def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> lis
             run = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
         needed.update(name for node in run for name in node.inputs)
         staged[:0] = run
-    return staged
+    return _arrivals(staged) + staged
+
+
+def _arrivals(staged: Sequence[Node]) -> list[Node]:
+    """Brings what several stages take from outside to the tower once. Each call would fetch it for itself."""
+    made = {name for node in staged for name in node.outputs}
+    uses = collections.Counter(name for node in staged if node.place == TOWER for name in node.inputs)
+
+    def arrive(value: tf.Tensor) -> tf.Tensor:
+        return value if value.dtype in (tf.resource, tf.string) else tf.identity(value)
+
+    return [compute(name, arrive, name, place=TOWER) for name, count in uses.items() if count > 1 and name not in made]
 
 
 def _without_aliases(nodes: Sequence[Node], results: Sequence[str]) -> list[Node]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from towers.compat.variables import backend_variable
 from towers.devices.names import canonical
 from towers.step.localize import localize, state_dtype
-from towers.step.nodes import Node, prune
+from towers.step.nodes import TOWER, Node, prune
 from towers.step.packing import Bucket, Item, make_buckets
 from towers.step.stages import into_stages
 from towers.step.trace import Trace
@@ -91,12 +91,14 @@ def make_program(
         tuple(local.written),
     )
     results = [*layout.sums, *rows]
-    nodes = [
-        *(bucket.unpacking_node() for bucket in parameters),
-        *local.nodes,
-        *(bucket.packing_node() for bucket in gradients + totals),
-        *(_penalty_node(bucket, trace.sums) for bucket in penalized),
-    ]
+    unpacking = [bucket.unpacking_node() for bucket in parameters]
+    packing = [bucket.packing_node() for bucket in gradients + totals]
+    packing += [_penalty_node(bucket, trace.sums) for bucket in penalized]
+    if xla:  # XLA fuses each slice into a kernel of its own, which doubles the time to compile and gains nothing.
+        unpacking, packing = (
+            [dataclasses.replace(node, place=TOWER) for node in part] for part in (unpacking, packing)
+        )
+    nodes = [*unpacking, *local.nodes, *packing]
     return TowerProgram(into_stages(prune(nodes, results), results, xla), layout, trace)
 
 
