@@ -110,7 +110,7 @@ def fitting(model, optimizer, batch):
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     data, marks = tf.data.Dataset.from_tensors(batch).repeat(), []
 
-    def mark(*_):
+    def mark(*_, **__):
         marks.append(time.perf_counter())
 
     def run(count):

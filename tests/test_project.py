@@ -1,0 +1,89 @@
+"""The project as a whole: its layers, its public names, its wheel and its manual."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import towers
+from tests.support.docs import ROOT, run_page
+
+LAYERS = [
+    "cli",
+    "training",
+    "models",
+    "data",
+    "settings",
+    "placement",
+    "step",
+    "cluster",
+    "core",
+    "devices",
+    "compat",
+    "errors",
+]
+SOURCES = sorted((ROOT / "towers").glob("*/*.py"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_down_and_private_ones_are_in_compat():
+    found = [(path.parent.name, path.name, name) for path in SOURCES for name in imports(path)]
+    own = [(layer, file, name.split(".")[1]) for layer, file, name in found if name.startswith("towers.")]
+    assert not [row for row in own if LAYERS.index(row[2]) < LAYERS.index(row[0])]
+    private = ("tensorflow.python", "tensorflow.core", "keras.src", "tf_keras.src")
+    assert {layer for layer, _, name in found if name.startswith(private)} == {"compat"}
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    for name in towers.__all__:
+        assert getattr(towers, name).__doc__, name
+        assert re.search(rf"[`.]{name}\b", manual), name
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")) for page in pages}
+    assert not [(page.name, link) for page in pages for link in links[page] if not (page.parent / link).exists()]
+    assert {f"docs/{page.name}" for page in pages[1:]} <= set(links[pages[0]])
+
+
+@pytest.mark.parametrize("page", ["../README.md", "primitives.md", "tower_fn.md", "speed.md"])
+def test_the_manuals_examples_run(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+def test_the_wheel_trains_digits_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "towers", source / "towers", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    with zipfile.ZipFile(next((source / "dist").iterdir())) as wheel:
+        wheel.extractall(site)
+    files = [{path.relative_to(root) for path in (root / "towers").rglob("*.*")} for root in (source, site)]
+    assert files[0] == files[1]
+
+    command = [sys.executable, "-m", "towers.train", "--config", "digits", "--json"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)}, capture_output=True, text=True
+    )
+
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert summary["towers"] == 2 and summary["eval"]["accuracy"] >= 0.97
