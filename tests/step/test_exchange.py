@@ -137,3 +137,4 @@ def test_equal_shards_gather_to_a_static_shape():
 def test_what_cannot_be_exact_is_refused(fn, options, message):
     with pytest.raises(towers.TowersError, match=message):
         towers.tower_fn(fn, devices=cpus(2), **options)(normal(4))
+    assert tf.compat.v1.get_variable_scope().caching_device is None

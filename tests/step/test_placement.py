@@ -79,7 +79,7 @@ def test_replicated_towers_all_reduce_with_nccl_and_update_their_own_copies():
         node for function in graph.library.function for node in function.node_def if node.op == "NcclAllReduce"
     ]
 
-    assert devices_of(verdict, r"NcclAllReduce") == devices_of(verdict, r"update/.*/AssignSubVariableOp") == everywhere
+    assert devices_of(verdict, r"NcclAllReduce") == devices_of(verdict, r"update/.*ResourceApplyAdam") == everywhere
     assert list(collections.Counter(node.attr["shared_name"].s for node in reductions).values()) == [4]
     assert {node.attr["num_devices"].i for node in reductions} == {4}
 

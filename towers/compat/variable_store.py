@@ -54,6 +54,9 @@ class VariableStore:
             elif tf.inside_function():
                 stack.enter_context(tf.variable_creator_scope(_into_the_graphs_collections))
             stack.enter_context(self._same_default_names())
+            # tf.map_fn sets a caching device on the process's scope, and leaves it there if its function raises.
+            current = tf.compat.v1.get_variable_scope()
+            stack.callback(setattr, current, "_caching_device", current.caching_device)
             if reuse:
                 stack.enter_context(_reusing())
             stack.enter_context(wrapped(variable_scope._VariableStore, "get_variable", self._remember))
