@@ -115,6 +115,7 @@ def _collecting_graphs() -> Iterator[list[GraphDef]]:
     config.experimental.session_metadata.name = "towers"
     runtime.function_call_options = context.FunctionCallOptions(options.executor_type, config)
     runtime.enable_graph_collection()
+    runtime.export_run_metadata()  # Drops the graphs that a failed call or tf.summary.trace_on left uncollected.
     try:
         yield collected
         for function in runtime.export_run_metadata().function_graphs:

@@ -67,7 +67,8 @@ def trace_placement(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Trace:
 
     def record(sighting: Sighting) -> None:
         node = sighting.node
-        ops[TracedOp(node.name, node.op, _short(node.device), _note(sighting))] += 1
+        if node.op != "DestroyResourceOp":  # The garbage collector's work, which can come at any time.
+            ops[TracedOp(node.name, node.op, _short(node.device), _note(sighting))] += 1
 
     with watch(record):
         result = fn(*args, **kwargs)
