@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import towers
-from tests.support.reference import assert_close, cpus
+from tests.support.reference import assert_close, cpus, op_types
 
 optimizers = keras.optimizers
 
@@ -27,11 +27,6 @@ OPTIMIZERS = {
     "rmsprop": (lambda: optimizers.RMSprop(0.1), None),
     "lamb": (lambda: optimizers.Lamb(0.1), None),
 }
-
-
-def op_types(function):
-    graph = tf.function(function, autograph=False).get_concrete_function().graph.as_graph_def()
-    return {node.op for nodes in (graph.node, *(each.node_def for each in graph.library.function)) for node in nodes}
 
 
 @pytest.mark.parametrize("mode", ["central", "replicated"])

@@ -24,6 +24,12 @@ def assert_close(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(np.asarray(one), np.asarray(other), rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+def op_types(function):
+    """The type of each op that a call of `function` makes, at any depth."""
+    graph = tf.function(function, autograph=False).get_concrete_function().graph.as_graph_def()
+    return [node.op for nodes in (graph.node, *(each.node_def for each in graph.library.function)) for node in nodes]
+
+
 def keras_dense():
     return keras.Sequential([keras.Input((5,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(CLASSES)])
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from towers.compat.batch_norm import synced_batch_norm
 from towers.compat.graphs import with_autograph
+from towers.compat.layer_norm import short_layer_norm
 from towers.compat.variable_store import VariableStore
 from towers.compat.variables import owners
 from towers.core.context import inside
@@ -124,6 +125,7 @@ def _as_tower(model: Model, tower: TracedTower) -> Iterator[None]:
         inside(tower),
         model.pin.scope(),
         model.store.scope(),
+        short_layer_norm(),
         synced_batch_norm(tower.all_sum) if model.sync_batch_norm else contextlib.nullcontext(),
         tf.summary.record_if(tf.logical_and(is_recording, tf.equal(tower.index + tower.offset, 0))),
     ):
