@@ -41,6 +41,32 @@ def compiled(model, loss="mse", optimizer=None, **kwargs):
     return model
 
 
+class Rows(keras.metrics.Metric):
+    """Its result is the variable itself, which is read only as the step's function returns."""
+
+    def __init__(self):
+        super().__init__(name="rows")
+        self.total = self.add_variable((), "zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.total.assign_add(tf.reduce_sum(tf.ones_like(y_pred[:, 0]) + 0 * y_pred[:, 0]))
+
+    def result(self):
+        return self.total.value
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_each_batchs_logs_count_that_batch(eagerly):
+    model, seen = towers.parallelize(compiled(dense(), metrics=[Rows()]), cpus(2), xla=False), []
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(float(logs["rows"])))
+    tf.config.run_functions_eagerly(eagerly)
+    try:
+        model.fit(X, Y, callbacks=[note], **FIT | {"epochs": 1})
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert sorted(seen) == [7, 14, 16]
+
+
 def test_a_classifier_trains_scores_predicts_and_saves_as_plain_keras(tmp_path):
     def make():
         penalties = {"kernel_regularizer": "l2", "activity_regularizer": "l1"}

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as loss_module
 
+from towers.compat.handles import find_variables_by_name
 from towers.compat.patching import wrapped
 
 
@@ -54,9 +55,14 @@ def with_mask(tensor: Any, mask: tf.Tensor | None) -> Any:
 
 def iterator_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Keras's own loop around a step, less its XLA, which cannot compile a graph that spans devices."""
+
+    def only_step(data: Any) -> Any:
+        find_variables_by_name()
+        return step(data)
+
     before, model._jit_compile = model._jit_compile, False
     try:
-        return model._make_function(step)
+        return model._make_function(only_step if model.steps_per_execution == 1 else step)
     finally:
         model._jit_compile = before
 

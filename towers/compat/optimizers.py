@@ -41,6 +41,10 @@ class Optimizer:
     def clips_globally(self) -> bool:
         return bool(getattr(self.inner, "global_clipnorm", None))
 
+    @property
+    def scales_loss(self) -> bool:
+        return self.scaler is not None or getattr(self.inner, "loss_scale_factor", None) is not None
+
     def build(self, variables: Sequence[Any]) -> None:
         """Makes a Keras optimizer's slots. The others make theirs when their update is traced."""
         if not self.is_keras:
@@ -56,9 +60,11 @@ class Optimizer:
                     "Use a new optimizer, or call optimizer.build with all variables before the first step."
                 )
 
-    def loss_scale(self) -> tf.Tensor | None:
-        scale = self.scaler.dynamic_scale if self.scaler else getattr(self.inner, "loss_scale_factor", None)
-        return None if scale is None else tf.cast(tf.convert_to_tensor(scale), tf.float64)
+    def loss_scale(self) -> tf.Tensor | float:
+        if not self.scales_loss:
+            return 1.0
+        scale = self.scaler.dynamic_scale if self.scaler else self.inner.loss_scale_factor
+        return tf.cast(tf.convert_to_tensor(scale), tf.float64)
 
     def apply(self, gradients: Sequence[Any], variables: Sequence[Any], on_their_devices: bool) -> None:
         """One update, from gradients that are not scaled."""

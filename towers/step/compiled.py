@@ -1,6 +1,7 @@
 """One kind of call, from its traces to a function that runs it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import tensorflow as tf
 
 from towers.cluster.joining import current_workers
 from towers.compat.graphs import call, leave_results_in_place
+from towers.compat.handles import eager_function
 from towers.compat.optimizers import Optimizer
+from towers.compat.small_ops import inside_xla
 from towers.compat.variables import backend_variable
 from towers.core.splitting import Shards
 from towers.devices.names import parse_device
@@ -139,8 +142,10 @@ class Traced:
             return program
         optimizer = Optimizer.of(request.optimizer)
         optimizer.build(trace.trained)
+        is_mean = all(each.returned.weight_is_size for each in self.traces.values())
+        scales = not is_mean or optimizer.scales_loss or self.options.global_clip_norm is not None
         with tf.device(None):
-            updates = Updates.trace(optimizer, layout, self.devices if mirrored else ())
+            updates = Updates.trace(optimizer, layout, scales, self.devices if mirrored else ())
         if workers:
             counters = [] if request.global_step is None else [request.global_step]
             workers.start_from_chief([*updates.own.variables.values(), *counters])
@@ -161,36 +166,40 @@ class Traced:
 
 
 class Compiled:
-    """A program as functions that can be called eagerly or from any graph."""
+    """A program as functions that can be called eagerly or from any graph. Each is traced when it is first needed."""
 
     def __init__(self, program: Program, signature: Signature) -> None:
-        self.program = program
+        self.program, self._specs = program, signature.specs
         # In a Session, fetching the loss must not train: there, only train_op does.
         is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
         self._waits_for_train_op = program.optimizer is not None and is_in_graph
-        self._function = self._trace(signature.specs)
-        self._captures = self._function.captured_inputs
+        self._for_graphs: dict[bool, Any] = {}
+
+    @functools.cached_property
+    def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
+        return eager_function(self._run, self._specs)
+
+    def _run(self, *inputs: Any) -> Computed | Result:
+        """A tuple among the inputs stands for the parts of `Shards`."""
+        computed = self.program.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
+        if not self._waits_for_train_op:
+            self.program.commit(computed)
+        leave_results_in_place()
+        return computed if self._waits_for_train_op else computed.result
 
     def _trace(self, specs: Sequence[Any]) -> Any:
-        """A tuple among the specs stands for the parts of `Shards`."""
-
-        def run(*inputs: Any) -> Computed | Result:
-            computed = self.program.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
-            if not self._waits_for_train_op:
-                self.program.commit(computed)
-            leave_results_in_place()
-            return computed if self._waits_for_train_op else computed.result
-
-        with tf.device(None):
-            return tf.function(run, autograph=False).get_concrete_function(*specs)
+        return tf.function(self._run, autograph=False).get_concrete_function(*specs)
 
     def _call(self, tensors: Sequence[Any]) -> Any:
-        if not any(isinstance(item, Shards) for item in tensors):
-            return call(self._function, tensors, self._captures)
-        # Only the trainer passes these, once, while it traces its loop.
-        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
-        specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), inputs)
-        return call(self._trace(specs), tf.nest.flatten(inputs))
+        if any(isinstance(item, Shards) for item in tensors):  # Only the trainer passes these, as it traces its loop.
+            inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
+            specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), inputs)
+            return call(self._trace(specs), tf.nest.flatten(inputs))
+        if tf.executing_eagerly():
+            return self._for_eager_calls(tensors)
+        if (is_xla := inside_xla()) not in self._for_graphs:
+            self._for_graphs[is_xla] = self._trace(self._specs)
+        return call(self._for_graphs[is_xla], tensors)
 
     def __call__(self, tensors: Sequence[Any]) -> Result:
         with tf.device(None), calling_workers():

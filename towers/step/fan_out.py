@@ -125,9 +125,6 @@ class FanOut:
         """A loop on the tower's own device, so that parameters and gradients still travel once."""
         size, specs = tower.rows.size, self._layout.sums
         trace = next(iter(self.programs.values())).trace
-        with tf.device(tower.device):  # Or the parameters would be sent again in every round.
-            sent = {bucket.name: tf.identity(tower.values[bucket.name]) for bucket in self._layout.parameters}
-        tower = dataclasses.replace(tower, values=tower.values | sent)
 
         def body(number: tf.Tensor, sums: Values, rows: Values, static_size: int | None) -> tuple[Any, ...]:
             part = Span(0, size).part(number, self.micro_batches)

@@ -13,10 +13,10 @@ from towers.step.tower import Layout, home_of, number_in
 
 
 class Summed(NamedTuple):
-    """Flat buckets and sparse rows, by name, which `factor` turns into the gradients to apply."""
+    """Flat buckets and sparse rows, by name, which `factor` turns into the gradients to apply. `None` is 1."""
 
     tensors: dict[str, tf.Tensor]
-    factor: tf.Tensor
+    factor: tf.Tensor | None
 
     def unpacked(self, layout: Layout, at_home: bool = True) -> dict[int, Gradient]:
         """The gradients, by the number of their variable."""
@@ -37,7 +37,8 @@ class Summed(NamedTuple):
         return gradients
 
     def _scaled(self, name: str) -> tf.Tensor:
-        return self.tensors[name] * tf.cast(self.factor, self.tensors[name].dtype)
+        tensor = self.tensors[name]
+        return tensor if self.factor is None else tensor * tf.cast(self.factor, tensor.dtype)
 
 
 def fold_in_penalties(layout: Layout, tower: dict[str, tf.Tensor], ratio: tf.Tensor) -> None:

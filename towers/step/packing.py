@@ -12,6 +12,7 @@ BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
 MIN_BUCKET_BYTES = 4 << 20
 LARGE_BYTES = 32 << 10
+_ALIGNMENT = 64
 _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
 
 
@@ -27,6 +28,11 @@ class Item:
     @property
     def bytes(self) -> int:
         return (self.shape.num_elements() or 0) * self.dtype.size if self.dtype in _PACKED_DTYPES else 0
+
+    @property
+    def is_aligned(self) -> bool:
+        """TensorFlow splits a tensor without copying it if this holds for every piece."""
+        return self.bytes % _ALIGNMENT == 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +64,13 @@ class Bucket:
     def unpack(self, flat: tf.Tensor) -> list[tf.Tensor]:
         if len(self.items) == 1:
             return [flat]
-        if flat.dtype.is_floating:
-            pieces = tf.split(flat, self._sizes())
-        else:  # A GPU cannot split int64.
-            pieces = [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(self._sizes())])]
+        sizes = self._sizes()
+        aligned = len(list(itertools.takewhile(lambda item: item.is_aligned, self.items)))
+        if 0 < aligned < len(sizes):
+            end = sum(sizes[:aligned])
+            pieces = _split(flat[:end], sizes[:aligned]) + _split(flat[end:], sizes[aligned:])
+        else:
+            pieces = _split(flat, sizes)
         parts = zip(pieces, self.items, strict=True)
         return [part if item.shape.rank == 1 else tf.reshape(part, item.shape) for part, item in parts]
 
@@ -70,13 +79,15 @@ class Bucket:
             return alias(self.name, self.names[0])
         return Node(lambda *tensors: [self.pack(*tensors)], self.names, (self.name,))
 
-    def unpacking_node(self) -> Node:
-        if len(self.items) == 1:
-            return alias(self.names[0], self.name)
-        return Node(self.unpack, (self.name,), self.names)
-
     def _sizes(self) -> list[int]:
         return [item.shape.num_elements() for item in self.items]
+
+
+def _split(flat: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
+    if flat.dtype.is_floating:
+        return tf.split(flat, sizes)
+    # A GPU cannot split int64.
+    return [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
@@ -94,7 +105,8 @@ def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bu
         group.append(item)
         if size + item.bytes < full:
             filling[item.home, item.dtype] = group, size + item.bytes
-    return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(groups))
+    aligned_first = (sorted(group, key=lambda item: not item.is_aligned) for group in groups)
+    return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(aligned_first))
 
 
 def unpack_all(buckets: Iterable[Bucket], flat: Mapping[str, tf.Tensor], at_home: bool = True) -> dict[str, tf.Tensor]:

@@ -71,15 +71,14 @@ class Program:
             if across and None in self.towers:
                 tensors = tuple(with_a_row(t) if split else t for t, split in zip(tensors, self.is_split, strict=True))
             rows = tf.cast(tf.maximum(across.batch_size if across else batch.size, 1), tf.float64)
-            loss_scale = self.optimizer and self.optimizer.loss_scale()
+            loss_scale = self.optimizer.loss_scale() if self.optimizer else 1.0
             # Scaled by the batch's size, a tower's gradients are as large as one device's, which float16 needs.
-            scale = (1 if loss_scale is None else loss_scale) / rows
-            given = self._given(scale)
+            given = self._given(loss_scale / rows)
             towers = FanOut(self.towers, tensors, self.is_split, batch, self.options.micro_batches, across).run(
                 self.devices, given
             )
             with tf.name_scope("reduce"):
-                return self._reduce(towers, rows, scale, across)
+                return self._reduce(towers, rows, loss_scale, across)
 
     def commit(self, computed: Computed) -> None:
         """Writes the state, and makes the update unless the step is skipped."""
@@ -88,7 +87,11 @@ class Program:
                 self.calls().assign(self._calls_so_far() + 1)
             self._write_state(computed.state, computed.is_finite)
             if self.optimizer and self.updates:
-                tf.cond(computed.result.skipped, lambda: None, lambda: self._update(computed))
+                summed, skipped = computed.result._summed, computed.result.skipped
+                assert summed is not None
+                self.updates.run_unless(skipped, summed, computed.copies)
+                if self.global_step is not None:
+                    self.global_step.assign_add(tf.cast(tf.logical_not(skipped), self.global_step.dtype))
                 self.optimizer.adjust_loss_scale(computed.is_finite)
 
     def _meet_workers(self, batch: Span) -> Across | None:
@@ -106,19 +109,27 @@ class Program:
         }
         shared |= {"scale": scale} | ({"calls": self._calls_so_far()} if self._is_random else {})
         with tf.name_scope("parameters"):
+            values: Values = {}
+            flat: Values = {}
             for bucket in layout.parameters:
                 with tf.device(bucket.home):
-                    values = (backend_variable(layout.variables[number_in(name)]).read_value() for name in bucket.names)
-                    shared[bucket.name] = bucket.pack(*values)
-            if not self.is_replicated:
-                return [shared] * len(self.devices)
+                    read = [backend_variable(layout.variables[number_in(name)]).read_value() for name in bucket.names]
+                    values.update(zip(bucket.names, read, strict=True))
+                    flat[bucket.name] = bucket.pack(*read)
             if self.updates:
                 self.updates.fill_new_copies()
-            return [shared | self._own_weights(device) for device in self.devices]
+            return [shared | values | self._weights_on(device, flat) for device in self.devices]
 
-    def _own_weights(self, device: str) -> Values:
+    def _weights_on(self, device: str, flat: Values) -> Values:
+        """The values that a tower does not find on its own device: sent in buckets, or read from its copies."""
+        layout = self.layout
+        sent = [bucket for bucket in layout.parameters if not same_device(bucket.home, device)]
         with tf.device(device):
-            return {f"value/{n}": copy_on(self.layout.variables[n], device).read_value() for n in self.layout.dense}
+            if self.options.micro_batches > 1:  # Or their loop would fetch a bucket of one again in every round.
+                flat = {bucket.name: tf.identity(flat[bucket.name]) for bucket in sent}
+            weights = unpack_all(sent, flat, at_home=False)
+            copied = layout.dense if self.is_replicated else ()
+            return weights | {f"value/{n}": copy_on(layout.variables[n], device).read_value() for n in copied}
 
     def _calls_so_far(self) -> tf.Tensor:
         if self.calls is None:
@@ -128,7 +139,7 @@ class Program:
             return calls.read_value()
         return tf.cond(calls.is_initialized(), calls.read_value, lambda: tf.constant(0, tf.int64))
 
-    def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, scale: tf.Tensor, across: Across | None) -> Computed:
+    def _reduce(self, towers: dict[int, Values], rows: tf.Tensor, loss_scale: Any, across: Across | None) -> Computed:
         layout = self.layout
         # Across workers the gradients travel with the totals, unless a penalty's must wait for the total weight.
         with_totals = layout.gradients if across and "regularization" not in self._returned.sums else ()
@@ -149,7 +160,7 @@ class Program:
 
         total_weight = tf.cast(weight, tf.float64)
         tensors, copies = self._sum_gradients(towers, total_weight / rows, across, summed)
-        factor = tf.math.divide_no_nan(tf.ones_like(scale), scale * total_weight)
+        factor = tf.math.divide_no_nan(rows, loss_scale * total_weight)
         unscaled_norm = norm_of(tensors)
         is_finite, norm = tf.math.is_finite(unscaled_norm), unscaled_norm * factor
         if limit := self.options.global_clip_norm:
@@ -197,12 +208,6 @@ class Program:
         write(floats=False)
         if any(value.dtype.is_floating for value in state.values()):
             tf.cond(is_finite, lambda: write(floats=True), lambda: None)
-
-    def _update(self, computed: Computed) -> None:
-        assert self.updates is not None and computed.result._summed is not None
-        self.updates.run(computed.result._summed, computed.copies)
-        if self.global_step is not None:
-            self.global_step.assign_add(1)
 
 
 def _sums(buckets: Sequence[Bucket], towers: Mapping[int, Values], across: Across | None) -> Values:

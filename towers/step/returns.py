@@ -26,7 +26,8 @@ class Returned:
     """One tower's share.
 
     `sums` has `loss` (weighted), `weight` and `regularization` (times the shard's size) where there are any.
-    `weight_follows_size` says that the towers' weights are in the proportion of their sizes.
+    `weight_follows_size` says that the towers' weights are in the proportion of their sizes, and
+    `weight_is_size` that they are their sizes.
     """
 
     sums: dict[str, tf.Tensor]
@@ -34,6 +35,7 @@ class Returned:
     outputs: dict[str, Any]
     regularization: tf.Tensor | None = None
     weight_follows_size: bool = True
+    weight_is_size: bool = False
 
 
 def read_returned(returned: Any, size: tf.Tensor) -> Returned:
@@ -66,7 +68,10 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
             )
         share.sums["regularization"] = regularization * rows
     follows = weight is None and (loss.shape.rank == 0 or static_rows is None or loss.shape[0] is not None)
-    return dataclasses.replace(share, regularization=regularization, weight_follows_size=follows)
+    is_size = weight is None and (loss.shape.rank == 0 or (static_rows is not None and loss.shape == [static_rows]))
+    return dataclasses.replace(
+        share, regularization=regularization, weight_follows_size=follows, weight_is_size=is_size
+    )
 
 
 def _read_outputs(entries: dict[str, Any], size: tf.Tensor) -> Returned:

@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import call, leave_results_in_place
+from towers.compat.graphs import leave_results_in_place
+from towers.compat.handles import eager_function
 from towers.step.program import Program
 
 
@@ -29,8 +30,5 @@ def until_update(program: Program, tensors: Sequence[tf.Tensor]) -> Callable[[],
         leave_results_in_place()
         return computed
 
-    with tf.device(None):
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-        function = tf.function(compute, autograph=False).get_concrete_function(*specs)
-    captures = function.captured_inputs
-    return lambda: call(function, tensors, captures)
+    function = eager_function(compute, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
+    return lambda: function(tensors)

@@ -91,14 +91,11 @@ def make_program(
         tuple(local.written),
     )
     results = [*layout.sums, *rows]
-    unpacking = [bucket.unpacking_node() for bucket in parameters]
     packing = [bucket.packing_node() for bucket in gradients + totals]
     packing += [_penalty_node(bucket, trace.sums) for bucket in penalized]
-    if xla:  # XLA fuses each slice into a kernel of its own, which doubles the time to compile and gains nothing.
-        unpacking, packing = (
-            [dataclasses.replace(node, place=TOWER) for node in part] for part in (unpacking, packing)
-        )
-    nodes = [*unpacking, *local.nodes, *packing]
+    if xla:  # Inside XLA, packing takes long to compile and gains nothing.
+        packing = [dataclasses.replace(node, place=TOWER) for node in packing]
+    nodes = [*local.nodes, *packing]
     return TowerProgram(into_stages(prune(nodes, results), results, xla), layout, trace)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat import small_ops
 from towers.compat.graphs import call, written_inputs
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import hidden_variable, owners
@@ -17,17 +18,22 @@ from towers.step.gradients import Summed
 from towers.step.modes import copy_on, refresh, same_device
 from towers.step.tower import Layout, home_of
 
+_SMALL = 1 << 18
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
-    """`function` takes the tensors called `names` and their factor."""
+    """`function` takes a factor, which it also returns, and the tensors called `names`."""
 
     function: Any
     names: tuple[str, ...]
 
     @classmethod
-    def trace(cls, optimizer: Optimizer, layout: Layout, *, for_copies: bool = False) -> "Update":
-        """With `for_copies`, the update leaves out sparse gradients, whose tables are not copied."""
+    def trace(cls, optimizer: Optimizer, layout: Layout, scales: bool, *, for_copies: bool = False) -> "Update":
+        """Unless it `scales`, it takes the factor for 1, and saves a pass over all gradients.
+
+        With `for_copies`, the update leaves out sparse gradients, whose tables are not copied.
+        """
         if for_copies and layout.sparse and optimizer.clips_globally:
             raise TowersError(
                 "The optimizer's global_clipnorm needs the sparse gradients, which replicated towers do not get. "
@@ -40,13 +46,14 @@ class Update:
             specs[f"gradient/{number}/indices"] = tf.TensorSpec([None], tf.int64)
         is_spread = not for_copies and len({home_of(layout.variables[n]) for n in layout.dense + layout.sparse}) > 1
 
-        def update(*tensors: tf.Tensor) -> None:
-            summed = Summed(dict(zip(specs, tensors[:-1], strict=True)), tensors[-1])
+        def update(factor: tf.Tensor, *tensors: tf.Tensor) -> tf.Tensor:
+            summed = Summed(dict(zip(specs, tensors, strict=True)), factor if scales else None)
             numbers, gradients = zip(*sorted(summed.unpacked(layout, is_spread).items()), strict=True)
             optimizer.apply(gradients, [layout.variables[number] for number in numbers], is_spread)
+            return factor
 
         function = tf.function(update, autograph=False)
-        concrete = function.get_concrete_function(*specs.values(), tf.TensorSpec([], tf.float64))
+        concrete = function.get_concrete_function(tf.TensorSpec([], tf.float64), *specs.values())
         return cls(concrete, tuple(specs))
 
     @functools.cached_property
@@ -56,6 +63,17 @@ class Update:
 
     def is_on(self, device: str) -> bool:
         return all(same_device(home_of(variable), device) for variable in self.variables.values())
+
+    def is_small_work_for(self, device: str) -> bool:
+        """Whether all of it is on this CPU, and no variable is large enough to be worth several threads."""
+        resources = [item for item in self.function.captured_inputs if item.dtype == tf.resource]
+        sizes = [tf.TensorShape(variable.shape).num_elements() for variable in self.variables.values()]
+        return (
+            parse_device(device).kind == "CPU"
+            and self.is_on(device)
+            and len(sizes) == len(resources)
+            and all(size is not None and size <= _SMALL for size in sizes)
+        )
 
     def read_only(self) -> list[Any]:
         """The variables that steer the update, such as the learning rate."""
@@ -67,13 +85,16 @@ class Update:
             if id(outer) in self.variables and id(inner) not in written
         ]
 
+    def arguments(self, summed: Summed) -> list[tf.Tensor]:
+        return [summed.factor, *(summed.tensors[name] for name in self.names)]
+
     def run(self, summed: Summed, device: str, on_copies: bool = False) -> None:
         captures = [
             copy_on(self.variables[id(item)], device).handle if on_copies and id(item) in self.variables else item
             for item in self.function.captured_inputs
         ]
         with tf.device(device):
-            call(self.function, [*(summed.tensors[name] for name in self.names), summed.factor], captures)
+            call(self.function, self.arguments(summed), captures)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,9 +108,9 @@ class Updates:
     steering: Sequence[Any]
 
     @classmethod
-    def trace(cls, optimizer: Optimizer, layout: Layout, towers: Sequence[str]) -> "Updates":
+    def trace(cls, optimizer: Optimizer, layout: Layout, scales: bool, towers: Sequence[str]) -> "Updates":
         """`towers` are the devices that keep copies; none in central mode."""
-        own = Update.trace(optimizer, layout)
+        own = Update.trace(optimizer, layout, scales)
         weights = [layout.variables[number] for number in layout.dense]
         replicas = [
             device
@@ -104,7 +125,8 @@ class Updates:
                 "variable_mode='replicated' needs the trained variables on one device, but they are spread over "
                 f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='central'."
             )
-        copied = own if own.is_on(home) and not layout.sparse else Update.trace(optimizer, layout, for_copies=True)
+        is_portable = own.is_on(home) and not layout.sparse
+        copied = own if is_portable else Update.trace(optimizer, layout, scales, for_copies=True)
         for variable, device in itertools.product(copied.variables.values(), replicas):
             copy_on(variable, device)
         return cls(own, home, copied, replicas, copied.read_only())
@@ -119,8 +141,15 @@ class Updates:
     def mirrored(self) -> list[Any]:
         return list(self.copied.variables.values()) if self.copied else []
 
-    def run(self, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
+    def run_unless(self, skipped: tf.Tensor, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
         """`copies` has the summed buckets on each replica's device."""
+        if self.replicas or not self.own.is_small_work_for(self.home) or small_ops.inside_xla():
+            tf.cond(skipped, lambda: None, lambda: self._run(summed, copies))
+        else:
+            with tf.device(self.home):
+                small_ops.call_unless(skipped, self.own.function, self.own.arguments(summed))
+
+    def _run(self, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
         refresh(self.steering)
         self.own.run(summed, self.home)
         for device in self.replicas:

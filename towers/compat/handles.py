@@ -1,0 +1,70 @@
+"""Lets a traced function find its variables by name, so that no call has to pass it their handles.
+
+TensorFlow spends about 4 microseconds on each handle in each eager call. With Adam's slots, that is 2 ms for a
+model of 150 variables.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from towers.compat.graphs import call
+
+# A handle tells its name only in its repr. One with an escaped character does not match, and is passed instead.
+_VARIABLE = re.compile(r'name="([^"\\]+)", device="[^"]+", container="([^"\\]+)", type="tensorflow::Var"')
+
+
+def find_variables_by_name() -> None:
+    """Call it first in a traced function that is only ever called eagerly.
+
+    A graph that called it would not see which variables it uses, and so not order it among their other uses.
+    """
+    if not tf.inside_function():  # tf.config.run_functions_eagerly is on.
+        return
+    graph = tf.compat.v1.get_default_graph()
+    as_argument = graph.capture
+    found: dict[Any, tf.Tensor | None] = {}  # Its keys keep the variables alive, as capturing them would.
+
+    def capture(tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+        if tensor.dtype == tf.resource and not tf.is_symbolic_tensor(tensor):
+            if tensor.ref() not in found:
+                found[tensor.ref()] = _by_name(graph, tensor)
+            if found[tensor.ref()] is not None:
+                return found[tensor.ref()]
+        return as_argument(tensor, *args, **kwargs)
+
+    graph.capture = capture
+
+
+def eager_function(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Callable[[Sequence[tf.Tensor]], Any]:
+    """Traces `body` for eager calls with a list of tensors."""
+
+    def traced(*arguments: tf.Tensor) -> Any:
+        find_variables_by_name()
+        return body(*arguments)
+
+    with tf.device(None):
+        function = tf.function(traced, autograph=False).get_concrete_function(*specs)
+    return functools.partial(call, function, captures=function.captured_inputs)
+
+
+def _by_name(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor | None:
+    """Nothing for a table or an iterator, or for what lives in another process."""
+    is_local = handle.device.startswith(f"{context.context().host_address_space()}/")
+    match = is_local and _VARIABLE.search(repr(handle))
+    held: Sequence[Any] = getattr(handle._handle_data, "shape_and_type", ())
+    if not match or len(held) != 1:
+        return None
+    with (
+        graph.as_default(),
+        graph.name_scope("variables/"),
+        graph.control_dependencies(None),
+        graph.colocate_with(None, ignore_existing=True),
+        graph.device(handle.device),
+    ):
+        shape = tf.TensorShape(held[0].shape)
+        return tf.raw_ops.VarHandleOp(dtype=held[0].dtype, shape=shape, shared_name=match[1], container=match[2])
