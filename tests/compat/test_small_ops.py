@@ -1,4 +1,4 @@
-"""The update of small variables on a CPU is mapped over one row or none. Every other is a branch."""
+"""An eager step's update of small variables on a CPU is mapped over one row or none. Every other is a branch."""
 
 import keras
 import numpy as np
@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 import towers
-from tests.support.reference import cpus, op_types
+from tests.support.reference import cpus
+from towers.compat.handles import for_eager_calls_only
 
 FINITE, NOT_FINITE = tf.ones([4]), tf.constant([1, 1, 1, np.nan])
 
@@ -34,13 +35,11 @@ def training(size=3, second_device="/cpu:0", **options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "function"])
-def test_a_step_updates_once_and_a_skipped_one_not_at_all(settings, is_mapped, wrap):
+def test_a_step_updates_once_and_a_skipped_one_not_at_all(settings, is_mapped):
     step, state = training(**settings)
-    run = wrap(step)
-    assert [bool(run(x)) for x in (FINITE, NOT_FINITE, FINITE)] == [False, True, False]
+    assert [bool(step(x)) for x in (FINITE, NOT_FINITE, FINITE)] == [False, True, False]
     assert state() == [-2, -2, 2, 2]
-    assert ("MapDefun" in op_types(lambda: step(FINITE))) == is_mapped
+    assert ("update/MapDefun" in {op.name for op in towers.trace_placement(step, FINITE).ops}) == is_mapped
 
 
 def test_a_loop_whose_results_nothing_reads_still_trains():
@@ -49,6 +48,7 @@ def test_a_loop_whose_results_nothing_reads_still_trains():
 
     @tf.function
     def loop():
+        for_eager_calls_only()
         for _ in tf.range(3):
             step(FINITE)
 
@@ -56,10 +56,21 @@ def test_a_loop_whose_results_nothing_reads_still_trains():
     assert state() == [-4, -4, 4, 4]
 
 
-def test_a_caller_can_compile_the_step():
+def test_grappler_may_strip_assertions():
     step, state = training()
-    tf.function(step)(FINITE)
-    compiled = tf.function(step, jit_compile=True)
+    tf.config.optimizer.set_experimental_options({"debug_stripper": True})
+    try:
+        step(FINITE)
+    finally:
+        tf.config.optimizer.set_experimental_options({"debug_stripper": False})
+    assert state() == [-1, -1, 1, 1]
+
+
+def test_a_caller_can_compile_a_step_that_it_has_traced_before():
+    step, state = training()
+    traced = tf.function(step)
+    traced(FINITE)
+    compiled = tf.function(lambda x: traced(x), jit_compile=True)
     assert [bool(compiled(x)) for x in (FINITE, NOT_FINITE)] == [False, True]
     assert state() == [-2, -2, 2, 2]
 

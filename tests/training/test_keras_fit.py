@@ -67,6 +67,23 @@ def test_each_batchs_logs_count_that_batch(eagerly):
     assert sorted(seen) == [7, 14, 16]
 
 
+def test_a_callers_function_sees_each_step_of_the_train_function():
+    def use(model):
+        model.train_on_batch(X, Y)
+
+        @tf.function(autograph=False)
+        def two_steps(x, y):
+            seen = []
+            for _ in range(2):
+                model.train_function(iter([(x, y)]))
+                seen.append(model.weights[0] + 0)
+            return seen
+
+        return two_steps(X, Y)
+
+    same_as_plain(lambda: compiled(dense()), use)
+
+
 def test_a_classifier_trains_scores_predicts_and_saves_as_plain_keras(tmp_path):
     def make():
         penalties = {"kernel_regularizer": "l2", "activity_regularizer": "l1"}

@@ -18,8 +18,8 @@ from towers.compat.graphs import call
 _VARIABLE = re.compile(r'name="([^"\\]+)", device="[^"]+", container="([^"\\]+)", type="tensorflow::Var"')
 
 
-def find_variables_by_name() -> None:
-    """Call it first in a traced function that is only ever called eagerly.
+def for_eager_calls_only() -> None:
+    """Call it first in a traced function that no graph will call. The function then finds its variables by name.
 
     A graph that called it would not see which variables it uses, and so not order it among their other uses.
     """
@@ -37,14 +37,22 @@ def find_variables_by_name() -> None:
                 return found[tensor.ref()]
         return as_argument(tensor, *args, **kwargs)
 
-    graph.capture = capture
+    graph.capture, graph.is_for_eager_calls_only = capture, True
+
+
+def is_for_eager_calls_only() -> bool:
+    """Whether the current graph lies in such a function, which no user can save or compile."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and not hasattr(graph, "is_for_eager_calls_only"):
+        graph = graph.outer_graph
+    return graph.building_function
 
 
 def eager_function(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Callable[[Sequence[tf.Tensor]], Any]:
     """Traces `body` for eager calls with a list of tensors."""
 
     def traced(*arguments: tf.Tensor) -> Any:
-        find_variables_by_name()
+        for_eager_calls_only()
         return body(*arguments)
 
     with tf.device(None):

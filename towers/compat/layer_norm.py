@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 from keras.src.ops import nn
 
+from towers.compat.custom_gradients import custom_gradient
 from towers.compat.patching import wrapped
 
 
@@ -44,7 +45,7 @@ def _layer_norm(epsilon: float) -> Any:
     def mean(x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(x, -1, keepdims=True)
 
-    @tf.custom_gradient
+    @custom_gradient
     def layer_norm(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Any:
         centered = x - mean(x)
         inverse = tf.math.rsqrt(mean(tf.square(centered)) + epsilon)

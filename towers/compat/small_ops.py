@@ -8,17 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import control_flow_util
 
-
-def inside_xla() -> bool:
-    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+from towers.compat.graphs import temporary_variable
 
 
 def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tensor]) -> None:
     """Maps a concrete function over one row of its first argument, or over none. It must return that argument.
 
-    The function's variables must be on the current device, which must be a CPU.
+    The function's variables must be on the current device, which must be a CPU. XLA cannot compile the call.
     """
     first, *others = arguments
     done = tf.raw_ops.MapDefun(
@@ -29,4 +26,4 @@ def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tens
         f=function,
         max_intra_op_parallelism=1,
     )
-    tf.raw_ops.Assert(condition=True, data=done)  # MapDefun passes for pure, and would be pruned.
+    temporary_variable(done[0])  # MapDefun passes for pure, and would be pruned but for this use.

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from towers.cluster.joining import current_workers
 from towers.compat.graphs import call, leave_results_in_place
-from towers.compat.handles import eager_function
+from towers.compat.handles import eager_function, is_for_eager_calls_only
 from towers.compat.optimizers import Optimizer
-from towers.compat.small_ops import inside_xla
 from towers.compat.variables import backend_variable
 from towers.core.splitting import Shards
 from towers.devices.names import parse_device
@@ -173,11 +172,14 @@ class Compiled:
         # In a Session, fetching the loss must not train: there, only train_op does.
         is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
         self._waits_for_train_op = program.optimizer is not None and is_in_graph
-        self._for_graphs: dict[bool, Any] = {}
 
     @functools.cached_property
     def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
         return eager_function(self._run, self._specs)
+
+    @functools.cached_property
+    def _for_graphs(self) -> Any:
+        return self._trace(self._specs)
 
     def _run(self, *inputs: Any) -> Computed | Result:
         """A tuple among the inputs stands for the parts of `Shards`."""
@@ -191,15 +193,17 @@ class Compiled:
         return tf.function(self._run, autograph=False).get_concrete_function(*specs)
 
     def _call(self, tensors: Sequence[Any]) -> Any:
-        if any(isinstance(item, Shards) for item in tensors):  # Only the trainer passes these, as it traces its loop.
-            inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
-            specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), inputs)
-            return call(self._trace(specs), tf.nest.flatten(inputs))
         if tf.executing_eagerly():
             return self._for_eager_calls(tensors)
-        if (is_xla := inside_xla()) not in self._for_graphs:
-            self._for_graphs[is_xla] = self._trace(self._specs)
-        return call(self._for_graphs[is_xla], tensors)
+        if not is_for_eager_calls_only() and not any(isinstance(item, Shards) for item in tensors):
+            return call(self._for_graphs, tensors)
+        # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
+        inputs = [
+            item.parts if isinstance(item, Shards) else spec for item, spec in zip(tensors, self._specs, strict=True)
+        ]
+        specs = tf.nest.map_structure(lambda item: tf.TensorSpec(item.shape, item.dtype), inputs)
+        flat = tf.nest.flatten([item.parts if isinstance(item, Shards) else item for item in tensors])
+        return call(self._trace(specs), flat)
 
     def __call__(self, tensors: Sequence[Any]) -> Result:
         with tf.device(None), calling_workers():

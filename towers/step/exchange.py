@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from towers.compat.custom_gradients import custom_gradient
 from towers.compat.graphs import set_text_attribute
 from towers.core.averaging import zero_unless
 from towers.core.context import TowerContext
@@ -22,14 +23,14 @@ class TracedTower(TowerContext):
     equal_shards: int | None = None
 
     def all_sum(self, x: tf.Tensor) -> tf.Tensor:
-        @tf.custom_gradient
+        @custom_gradient
         def all_sum(value: tf.Tensor) -> tuple[tf.Tensor, object]:
             return self._mark(SUM, value, value.shape), self.all_sum
 
         return all_sum(tf.convert_to_tensor(x))
 
     def all_gather(self, x: tf.Tensor) -> tf.Tensor:
-        @tf.custom_gradient
+        @custom_gradient
         def all_gather(value: tf.Tensor) -> tuple[tf.Tensor, object]:
             def own_rows(gradient: tf.Tensor) -> tf.Tensor:
                 length = tf.shape(value)[0]

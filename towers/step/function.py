@@ -120,7 +120,7 @@ class TowerFunction:
         global_step: Any = None,
         **kwargs: Any,
     ) -> None:
-        """Does all that the first `step` would, but trains nothing: makes variables and slots, and settles `tuning`."""
+        """Makes variables and slots and settles `tuning`, as the first `step` would, but trains nothing."""
         request = Request(True, _listed(variables), optimizer, global_step)
         self._compiled(request, *self._signatures.read(batch, kwargs))
 

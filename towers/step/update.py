@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat import small_ops
 from towers.compat.graphs import call, written_inputs
+from towers.compat.handles import is_for_eager_calls_only
 from towers.compat.optimizers import Optimizer
+from towers.compat.small_ops import call_unless
 from towers.compat.variables import hidden_variable, owners
 from towers.devices.names import parse_device
 from towers.errors import TowersError
@@ -143,11 +144,11 @@ class Updates:
 
     def run_unless(self, skipped: tf.Tensor, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
         """`copies` has the summed buckets on each replica's device."""
-        if self.replicas or not self.own.is_small_work_for(self.home) or small_ops.inside_xla():
-            tf.cond(skipped, lambda: None, lambda: self._run(summed, copies))
-        else:
+        if is_for_eager_calls_only() and not self.replicas and self.own.is_small_work_for(self.home):
             with tf.device(self.home):
-                small_ops.call_unless(skipped, self.own.function, self.own.arguments(summed))
+                call_unless(skipped, self.own.function, self.own.arguments(summed))
+        else:
+            tf.cond(skipped, lambda: None, lambda: self._run(summed, copies))
 
     def _run(self, summed: Summed, copies: dict[str, dict[str, tf.Tensor]]) -> None:
         refresh(self.steering)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from towers.compat.handles import for_eager_calls_only
 from towers.compat.keras_state import fresh_keras_state
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
@@ -126,5 +127,6 @@ class Learner:
             streak = (outcome.failures + 1) * tf.cast(failed, tf.int64)
             return done + 1, Outcome(tf.cast(result.loss, tf.float32), streak)
 
+        for_eager_calls_only()
         first = tf.zeros_like(count), Outcome(tf.constant(0.0), failures)
         return tf.while_loop(lambda done, _: done < count, body, first, parallel_iterations=1)[1]
