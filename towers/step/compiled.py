@@ -21,6 +21,7 @@ from towers.step.gradients import Pairs
 from towers.step.modes import is_replicated
 from towers.step.nodes import Node
 from towers.step.options import StepOptions
+from towers.step.products import small_products_apart
 from towers.step.program import Computed, Program
 from towers.step.result import Result
 from towers.step.signature import Signature
@@ -102,6 +103,10 @@ class Traced:
         return any(node.exchange for node in self.first.nodes)
 
     @property
+    def is_on_cpus(self) -> bool:
+        return all(parse_device(device).kind == "CPU" for device in self.devices)
+
+    @property
     def host(self) -> str:
         return str(parse_device(self.devices[0]).host)
 
@@ -120,12 +125,10 @@ class Traced:
         mirrored = request.optimizer is not None and is_replicated(self.options, self.devices)
         workers = current_workers()
         packed = tuning.packed or workers is not None  # Each bucket is a collective.
-        towers = {
-            size: make_program(
-                each, randomness(each.nodes), self.host, xla=tuning.xla, packed=packed, mirrored=mirrored
-            )
-            for size, each in self.traces.items()
-        }
+        towers = {}
+        for size, each in self.traces.items():
+            nodes = randomness(small_products_apart(each.nodes) if self.is_on_cpus else each.nodes)
+            towers[size] = make_program(each, nodes, self.host, xla=tuning.xla, packed=packed, mirrored=mirrored)
         layout = next(iter(towers.values())).layout
         self._require_alike([program.layout for program in towers.values()])
         if workers:

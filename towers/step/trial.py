@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.devices.names import parse_device
 from towers.step.compiled import Traced
 from towers.step.packing import LARGE_BYTES
 from towers.step.program import Program
@@ -53,15 +52,14 @@ def candidates(traced: Traced) -> Iterator[Tuning]:
     has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in trace.captures.values())
     if traced.options.xla != "auto" or has_effects:
         return
-    on_cpus = all(parse_device(device).kind == "CPU" for device in traced.devices)
     # Between CPUs a tensor is handed over, not copied, so packing a large one may cost more than it saves.
-    if on_cpus and any(
+    if traced.is_on_cpus and any(
         (spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in trace.sums.values()
     ):
         rule = dataclasses.replace(rule, packed=False)
         yield rule
     # XLA's CPU convolutions are several times slower than oneDNN's, and take long to compile.
-    if not traced.signature.is_relaxed and not (on_cpus and any("Conv" in kind for kind in types)):
+    if not traced.signature.is_relaxed and not (traced.is_on_cpus and any("Conv" in kind for kind in types)):
         yield dataclasses.replace(rule, xla=True)
 
 
