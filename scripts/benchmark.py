@@ -22,7 +22,7 @@ PEERS = ["central", "mirrored", "by_hand"]
 DEFAULT = ["towers", "parallelize", *PEERS, "keras_fit", "one_device"] + ["torch"] * bool(
     importlib.util.find_spec("torch")
 )
-EXTRA = ["towers_no_xla", "towers_replicated"]
+EXTRA = ["towers_no_xla", "towers_replicated", "towers_100k"]
 
 
 def serve(contender, model, towers, batch_size):
@@ -46,8 +46,14 @@ def serve(contender, model, towers, batch_size):
     print(json.dumps(first), file=answers)
     for line in sys.stdin:
         step_ms = 1000 * run(int(line)) / int(line)
-        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        print(json.dumps({"step_ms": step_ms, "peak_mb": peak_mb}), file=answers)
+        print(json.dumps({"step_ms": step_ms, **memory()}), file=answers)
+
+
+def memory():
+    """The peak resident memory, and how much of it is not libraries' code, which Linux maps from their files."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    status = Path("/proc/self/status").read_text() if sys.platform == "linux" else "RssFile: 0"
+    return {"peak_mb": peak, "peak_data_mb": peak - int(status.partition("RssFile:")[2].split()[0]) / 2**10}
 
 
 def ask(process, steps=None):
@@ -77,24 +83,20 @@ def measure(work, options):
             process.communicate()
     for name in steps:
         times = [each[name]["step_ms"] for each in rounds]
-        results[name] |= {
-            "step_ms": statistics.median(times),
-            "rounds_ms": times,
-            "peak_mb": rounds[-1][name]["peak_mb"],
-        }
+        results[name] |= rounds[-1][name] | {"step_ms": statistics.median(times), "rounds_ms": times}
     return results
 
 
 def report(work, results):
     ours = results.get("towers", {}).get("step_ms")
-    print(f"\n{work:<18} step ms (range)        / towers   first step s   peak MB")
+    print(f"\n{work:<18} step ms (range)        / towers   first step s   peak MB   less code")
     for name, result in results.items():
         if "error" in result:
             print(f"  {name:<17}does not run: {result['error'][:90]}")
             continue
         spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
         ratio = f"{result['step_ms'] / ours:.2f}x" if ours else ""
-        costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}"
+        costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}{result['peak_data_mb']:>12.0f}"
         print(f"  {name:<17}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
     sys.stdout.flush()
 

@@ -1,19 +1,24 @@
 """Times a step of `deep` on local workers: towers against a compiled loop on MultiWorkerMirroredStrategy.
 
-    python scripts/benchmark_cluster.py [--workers 2] [--steps 200] [--rounds 3]
+    python scripts/benchmark_cluster.py [--workers 2] [--steps 30] [--rounds 15]
 
 The strategy makes one replica on each worker without GPUs, so the like case is one tower on each. Every contender
-gets fresh processes, the same batch and Adam, and each step ends with reading its loss.
+is a job of its own, with the same batch and Adam, and each step ends with reading its loss. The jobs start one after
+another, and then take turns. The figure is the median of the rounds, with their range.
 """
 
 import argparse
+import contextlib
+import itertools
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
-BATCH, WARM_UP = 128, 20
+BATCH = 128
 BASELINES = {"strategy": "MultiWorkerMirroredStrategy", "strategy_xla": "the same, with XLA for the gradients"}
 OURS = {"towers_1": "towers, 1 tower a worker", "towers_2": "towers, 2 towers a worker"}
 
@@ -68,39 +73,69 @@ def towers_step(workers, count):
 def work(options):
     kind, _, variant = options.contender.partition("_")
     step = towers_step(options.workers, int(variant)) if kind == "towers" else strategy_step(options.workers, variant)
-    seconds = []
-    for _ in range(WARM_UP + options.steps):
+    for turn in itertools.count():  # It never ends by itself, which would disturb the next job's turn.
+        while not (options.turns / f"{options.contender}_{turn}").exists():
+            time.sleep(0.1)
+        step()  # The workers see their turn at different times, and meet here.
         started = time.perf_counter()
-        step()
-        seconds.append(time.perf_counter() - started)
-    print("ms", 1000 * statistics.median(seconds[WARM_UP:]))
+        for _ in range(options.steps):
+            step()
+        print("ms", 1000 * (time.perf_counter() - started) / options.steps, flush=True)
 
 
-def measure(contender, options):
-    flags = [f"--workers={options.workers}", f"--steps={options.steps}", f"--contender={contender}"]
-    command = [sys.executable, "-m", "towers", "launch", flags[0], "--", sys.executable, __file__, *flags]
+@contextlib.contextmanager
+def job(contender, turns, options):
+    """Yields a function that gives the contender a turn, and returns the milliseconds of its step."""
+    flags = [f"--{name}={getattr(options, name)}" for name in ("workers", "steps")]
+    program = [sys.executable, __file__, *flags, f"--contender={contender}", f"--turns={turns}"]
+    command = [sys.executable, "-m", "towers", "launch", flags[0], "--", *program]
     environ = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=900)
-    if "[worker 0] ms " not in done.stdout:
-        sys.exit(done.stderr)
-    return float(done.stdout.partition("[worker 0] ms ")[2].split()[0])
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+
+    def take(turn):
+        Path(turns, f"{contender}_{turn}").touch()
+        said = []
+        for line in process.stdout:
+            if line.startswith("[worker 0] ms "):
+                return float(line.split()[-1])
+            said.append(line)
+        sys.exit("".join(said))
+
+    with subprocess.Popen(command, env=environ, text=True, **pipes) as process:
+        try:
+            yield take
+        finally:
+            process.terminate()
+
+
+def measure(options):
+    """Each contender's milliseconds in each round. Turn 0 traces and compiles, and does not count."""
+    with contextlib.ExitStack() as stack:
+        turns, jobs = stack.enter_context(tempfile.TemporaryDirectory()), {}
+        for name in options.only:
+            jobs[name] = stack.enter_context(job(name, turns, options))
+            jobs[name](0)
+        rounds = [[take(turn + 1) for take in jobs.values()] for turn in range(options.rounds)]
+    return dict(zip(jobs, zip(*rounds, strict=True), strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", choices=[*BASELINES, *OURS], default=[*BASELINES, *OURS])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
+    parser.add_argument("--turns", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contender:
         return work(options)
-    rounds = [{name: measure(name, options) for name in options.only} for _ in range(options.rounds)]
-    medians = {name: statistics.median(each[name] for each in rounds) for name in options.only}
-    print(f"| | ms a step | times as fast as {(BASELINES | OURS)[options.only[0]]} |\n|---|---|---|")
-    for name, median in medians.items():
-        print(f"| {(BASELINES | OURS)[name]} | {median:.1f} | {medians[options.only[0]] / median:.2f} |")
+    times, labels = measure(options), BASELINES | OURS
+    first = statistics.median(times[options.only[0]])
+    print(f"| | ms a step | times as fast as {labels[options.only[0]]} |\n|---|---|---|")
+    for name, each in times.items():
+        median = statistics.median(each)
+        print(f"| {labels[name]} | {median:.1f} ({min(each):.1f}-{max(each):.1f}) | {first / median:.2f} |")
 
 
 if __name__ == "__main__":

@@ -137,6 +137,7 @@ CONTENDERS = {
     "towers": with_towers,
     "towers_no_xla": functools.partial(with_towers, xla=False),
     "towers_replicated": functools.partial(with_towers, variable_mode="replicated"),
+    "towers_100k": lambda name, *rest: with_towers(f"{name}_100k", *rest),  # Beside `embedding`, in the same run.
     "parallelize": parallelize,
     "central": functools.partial(
         on_strategy, lambda devices: tf.distribute.experimental.CentralStorageStrategy(devices, "/cpu:0")
