@@ -1,5 +1,6 @@
 """`parallelize` against a plain twin. On 3 towers, batches of 7, 7 and 2 are uneven and leave a tower empty."""
 
+import collections
 import zipfile
 
 import keras
@@ -82,6 +83,19 @@ def test_a_callers_function_sees_each_step_of_the_train_function():
         return two_steps(X, Y)
 
     same_as_plain(lambda: compiled(dense()), use)
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict])
+def test_named_inputs_of_one_shape_are_not_mixed_up(mapping):
+    def make():
+        inputs = {name: keras.Input((2,), name=name) for name in "za"}
+        return compiled(keras.Model(inputs, layers.Dense(2)(inputs["z"]) + 3 * inputs["a"]))
+
+    def use(model):
+        data = tf.data.Dataset.from_tensor_slices((mapping(z=X[:, :2], a=X[:, 2:]), Y)).batch(7)
+        return model.fit(data, shuffle=False, verbose=0).history, model.evaluate(data, verbose=0)
+
+    same_as_plain(make, use)
 
 
 def test_a_classifier_trains_scores_predicts_and_saves_as_plain_keras(tmp_path):

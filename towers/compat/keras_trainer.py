@@ -8,7 +8,6 @@ import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as loss_module
 
-from towers.compat.handles import for_eager_calls_only
 from towers.compat.patching import wrapped
 
 
@@ -55,18 +54,11 @@ def with_mask(tensor: Any, mask: tf.Tensor | None) -> Any:
 
 def iterator_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Keras's own loop around a step, less its XLA, which cannot compile a graph that spans devices."""
-
-    def eager_step(data: Any) -> Any:
-        for_eager_calls_only()
-        return step(data)
-
     before, model._jit_compile = model._jit_compile, False
     try:
-        for_graphs, eager = model._make_function(step), model._make_function(eager_step)
+        return model._make_function(step)
     finally:
         model._jit_compile = before
-    # Several steps in one execution are a loop in a graph.
-    return lambda data: (eager if tf.executing_eagerly() and model.steps_per_execution == 1 else for_graphs)(data)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from towers.cluster.joining import current_workers
-from towers.compat.keras_trainer import has_strategy, iterator_function
+from towers.compat.keras_trainer import has_strategy
 from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
 from towers.errors import TowersError
@@ -17,7 +17,7 @@ from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import is_replicated
 from towers.step.options import parse_options
-from towers.training.keras_steps import LossStep, Setup, first_tensor, predict_function, unpack
+from towers.training.keras_steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -72,7 +72,7 @@ class _Hooks:
         model, kind = self._model, type(self._model)
         makers: dict[str, Callable[[], Any]] = {
             "train_function": self._train_function,
-            "test_function": lambda: iterator_function(model, LossStep(model, self._setup, training=False).__call__),
+            "test_function": lambda: step_function(model, LossStep(model, self._setup, training=False)),
             "predict_function": lambda: predict_function(model, self._setup),
         }
         for name, make in makers.items():
@@ -91,7 +91,7 @@ class _Hooks:
     def _train_function(self) -> Callable[[Iterator[Any]], Any]:
         model, setup = self._model, self._setup
         step = LossStep(model, setup, training=True)
-        run, rows = iterator_function(model, step.__call__), None
+        run, rows = step_function(model, step), None
 
         def train(batches: Iterator[Any]) -> Any:
             nonlocal rows

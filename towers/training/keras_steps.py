@@ -10,12 +10,15 @@ import keras
 import tensorflow as tf
 
 from towers.compat import keras_trainer
+from towers.compat.graphs import call
+from towers.compat.handles import for_eager_calls_only
 from towers.compat.patching import wrapped
 from towers.core.pinning import pin_variables
 from towers.core.splitting import as_leaf
 from towers.step.function import tower_fn
 from towers.step.modes import variable_home
 from towers.step.options import StepOptions
+from towers.step.signature import Signatures
 from towers.training.keras_losses import shard_loss, share_of_sum, summed_terms, trace_alone
 
 
@@ -107,6 +110,34 @@ class LossStep:
             if key in trackers:  # Keras weighs these by the batch's static size, which its loop in the graph lacks.
                 kwargs = {"sample_weight": static_rows if self._model.steps_per_execution == 1 else None}
             self._metrics[key].update_state(*args, **kwargs)
+
+
+def step_function(model: Any, step: LossStep) -> Callable[[Iterator[Any]], Any]:
+    """What `fit` or `evaluate` calls for one execution.
+
+    Keras's own way to fetch a batch and find its trace takes half as long as a small model's step. It is left to
+    loops over several steps, and to calls from a graph.
+    """
+    in_graph = keras_trainer.iterator_function(model, step.__call__)
+    signatures, traces = Signatures(), {}
+
+    @tf.function(reduce_retracing=True, autograph=False)
+    def one_step(*batch: Any) -> dict[str, Any]:
+        for_eager_calls_only()
+        return step(batch)
+
+    def run(batches: Iterator[Any]) -> Any:
+        if model.steps_per_execution > 1 or not tf.executing_eagerly() or tf.config.functions_run_eagerly():
+            return in_graph(batches)
+        batch = unpack(next(batches))
+        signature, tensors = signatures.read(batch, {})
+        if signature.is_relaxed:
+            return one_step(*batch)
+        if signature not in traces:
+            traces[signature] = one_step.get_concrete_function(*batch)
+        return call(traces[signature], tensors)
+
+    return run
 
 
 def predict_function(model: Any, setup: Setup) -> Callable[[list[Any]], Any]:
