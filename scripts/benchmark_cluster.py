@@ -73,8 +73,10 @@ def towers_step(workers, count):
 def work(options):
     kind, _, variant = options.contender.partition("_")
     step = towers_step(options.workers, int(variant)) if kind == "towers" else strategy_step(options.workers, variant)
-    for turn in itertools.count():  # It never ends by itself, which would disturb the next job's turn.
+    for turn in itertools.count():
         while not (options.turns / f"{options.contender}_{turn}").exists():
+            if (options.turns / "end").exists():  # All jobs end together, so that none disturbs another's turn.
+                return
             time.sleep(0.1)
         step()  # The workers see their turn at different times, and meet here.
         started = time.perf_counter()
@@ -105,7 +107,8 @@ def job(contender, turns, options):
         try:
             yield take
         finally:
-            process.terminate()
+            Path(turns, "end").touch()  # The strategy's workers ignore SIGTERM.
+            process.communicate()
 
 
 def measure(options):
