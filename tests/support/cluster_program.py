@@ -218,13 +218,14 @@ def unlike_workers_are_refused():
 
 def lose_a_worker(how):
     function = towers.tower_fn(lambda x: x, devices=devices)
-    function(floats(0, 2))
-    if cluster.index == cluster.count - 1:
-        if how == "stall":
-            time.sleep(2 * TIMEOUT_S)
-        os.kill(os.getpid(), signal.SIGSTOP if how == "freeze" else signal.SIGKILL)
     started = time.monotonic()
     try:
+        function(floats(0, 2))  # The others may fail here already, if the last worker dies before its sum is sent.
+        if cluster.index == cluster.count - 1:
+            if how == "stall":
+                time.sleep(2 * TIMEOUT_S)
+            os.kill(os.getpid(), signal.SIGSTOP if how == "freeze" else signal.SIGKILL)
+        started = time.monotonic()
         function(floats(0, 2))
     except towers.TowersError as error:
         print(json.dumps({"check": "lost", "error": str(error), "seconds": time.monotonic() - started}))
