@@ -78,9 +78,7 @@ def test_inception_on_8_gpus_moves_a_few_tensors_and_each_variable_once(mode):
     weights, image = 4 * 27_197_488, 4 * 299 * 299 * 3
 
     assert plan.ok
-    for gpu in (
-        f"/device:GPU:{index}" for index in range(mode == "replicated", 8)
-    ):  # GPU:0 is also the replicas' home.
+    for gpu in (f"/device:GPU:{index}" for index in range(8)):
         into, out_of = (
             [each for each in plan.transfers if getattr(each, end) == gpu] for end in ("destination", "source")
         )
