@@ -196,17 +196,18 @@ class Compiled:
         return tf.function(self._run, autograph=False).get_concrete_function(*specs)
 
     def _call(self, tensors: Sequence[Any]) -> Any:
-        if tf.executing_eagerly():
-            return self._for_eager_calls(tensors)
-        if not is_for_eager_calls_only() and not any(isinstance(item, Shards) for item in tensors):
-            return call(self._for_graphs, tensors)
+        if not any(isinstance(item, Shards) for item in tensors):
+            if tf.executing_eagerly():
+                return self._for_eager_calls(tensors)
+            if not is_for_eager_calls_only():
+                return call(self._for_graphs, tensors)
         # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
-        inputs = [
-            item.parts if isinstance(item, Shards) else spec for item, spec in zip(tensors, self._specs, strict=True)
+        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
+        specs = [
+            tuple(tf.TensorSpec(part.shape, part.dtype) for part in item) if isinstance(item, tuple) else spec
+            for item, spec in zip(inputs, self._specs, strict=True)
         ]
-        specs = tf.nest.map_structure(lambda item: tf.TensorSpec(item.shape, item.dtype), inputs)
-        flat = tf.nest.flatten([item.parts if isinstance(item, Shards) else item for item in tensors])
-        return call(self._trace(specs), flat)
+        return call(self._trace(specs), tf.nest.flatten(inputs))
 
     def __call__(self, tensors: Sequence[Any]) -> Result:
         with tf.device(None), calling_workers():
