@@ -10,7 +10,7 @@ from pathlib import Path
 
 import towers
 from towers.compat.registry import GraphDef
-from towers.placement.model_file import read_model
+from towers.placement.read.model_file import read_model
 
 
 def copies(graph: GraphDef, count: int) -> GraphDef:

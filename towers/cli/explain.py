@@ -13,7 +13,7 @@ define_flags = define_machine_flags
 
 
 def main(values: flags.FlagValues, model: str, node: str) -> int:
-    from towers.placement.explanation import explain
+    from towers.placement.predict.explanation import explain
 
     found = explain(model, node, values.gpus, soft=values.soft)
     if values.json:

@@ -17,8 +17,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, model: str) -> int:
-    from towers.placement.inspection import inspect
-    from towers.placement.report import headline, notes, tables
+    from towers.placement.report.inspection import inspect
+    from towers.placement.report.tables import headline, notes, tables
 
     report = inspect(model, html=values.html, overwrite=values.overwrite)
     if values.json:

@@ -27,7 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, model: str, out: str) -> int:
     pairs = [_pair(text) for listed in values.map for text in listed.split(",")]
 
-    from towers.placement.rewrite import place
+    from towers.placement.rewrite.placing import place
 
     done = place(
         model,

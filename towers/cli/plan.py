@@ -17,8 +17,8 @@ from towers.cli.printing import print_json, print_lines, print_table
 from towers.errors import TowersError
 
 if TYPE_CHECKING:
-    from towers.placement.planning import Plan
-    from towers.placement.problems import Problem
+    from towers.placement.predict.planning import Plan
+    from towers.placement.predict.problems import Problem
 
 ARGUMENTS = ("[MODEL]",)
 _SHOWN = 8
@@ -51,7 +51,7 @@ def main(values: flags.FlagValues, model: str | None = None) -> int:
 
 
 def _print(plan: "Plan") -> None:
-    from towers.placement.report import count, plan_tables
+    from towers.placement.report.tables import count, plan_tables
 
     machine = f"On {count(plan.gpus, 'GPU')}, {'with' if plan.soft else 'without'} soft placement"
     print_lines(f"{machine}: {count(len(plan.problems), 'problem') if plan.problems else 'no problems'}.")

@@ -24,7 +24,7 @@ def main(values: flags.FlagValues, model: str, out: str) -> int:
     if not values.devices:
         raise TowersError("towers replicate needs --devices, such as --devices /gpu:0,/gpu:1.")
 
-    from towers.placement.replication import replicate
+    from towers.placement.rewrite.replication import replicate
 
     done = replicate(model, out, values.devices, signatures=values.signatures, overwrite=values.overwrite)
     if values.json:

@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from towers.errors import TowersError
-from towers.placement.graph import Graph, Node, reachable
-from towers.placement.placer import check_gpus
-from towers.placement.planning import Memory, Model, Plan, graph_of, plan_graph
-from towers.placement.problems import Problem
-from towers.placement.report import size
+from towers.placement.predict.placer import check_gpus
+from towers.placement.predict.planning import Memory, Model, Plan, graph_of, plan_graph
+from towers.placement.predict.problems import Problem
+from towers.placement.read.graph import Graph, Node, reachable
+from towers.placement.report.tables import size
 from towers.training.config_file import ConfigSource, load_config
 
 MAX_TOWERS = 256

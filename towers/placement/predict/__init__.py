@@ -1,0 +1,1 @@
+"""Where TensorFlow would put each op, why, and what would stop it."""

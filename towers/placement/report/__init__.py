@@ -1,0 +1,1 @@
+"""What `inspect` finds, as tables and as a page."""

@@ -1,0 +1,1 @@
+"""Copies of a saved model for other devices."""
