@@ -16,14 +16,14 @@ from collections.abc import Callable
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
-from towers.training.checkpoints import State
-from towers.training.config_file import load_config
+from towers.training.config.reading import load_config
 from towers.training.evaluation import Evaluator
-from towers.training.history import History
 from towers.training.job import open_job
 from towers.training.learner import Learner
 from towers.training.loop import Loop
-from towers.training.run_folder import RunFolder
+from towers.training.storage.checkpoints import State
+from towers.training.storage.history import History
+from towers.training.storage.run_folder import RunFolder
 
 
 def seconds(work: Callable[[], None]) -> float:

@@ -17,6 +17,7 @@ from tests.support.docs import ROOT, run_page
 LAYERS = [
     "cli",
     "training",
+    "keras_fit",
     "models",
     "data",
     "settings",

@@ -21,7 +21,7 @@ _HOMES = {
     "strict_device": "devices.tracing",
     "trace_placement": "devices.tracing",
     "inspect": "placement.report.inspection",
-    "plan": "training.step_plan",
+    "plan": "training.planning.step_plan",
     "explain": "placement.predict.explanation",
     "load_on": "placement.rewrite.loading",
     "place": "placement.rewrite.placing",
@@ -29,9 +29,9 @@ _HOMES = {
     "load_slim": "compat.slim",
     "tower_fn": "step.function",
     "join_cluster": "cluster.joining",
-    "parallelize": "training.keras_fit",
+    "parallelize": "keras_fit.parallelize",
     "run": "training.running",
-    "warm_start": "training.warm_starting",
+    "warm_start": "training.warm_start.loading",
 }
 
 __all__ = sorted(_HOMES)

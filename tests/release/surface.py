@@ -19,7 +19,7 @@ import tensorflow as tf
 import towers
 from tests.support import runs
 from towers import cli
-from towers.training.config import Config
+from towers.training.config.schema import Config
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 _MAPS_OF_DATA = {"devices", "kept_on_cpu", "ops", "placement", "unchecked", "variable_bytes"}

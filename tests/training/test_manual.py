@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.docs import ROOT, run_page
-from towers.training.config import Config
+from towers.training.config.schema import Config
 
 
 @pytest.mark.parametrize("page", ["training.md", "config.md", "fine-tuning.md", "checkpoints.md"])

@@ -13,8 +13,8 @@ from typing import Any
 from absl import flags
 
 from towers.errors import TowersError
-from towers.training.config import Config
-from towers.training.config_file import load_config
+from towers.training.config.reading import load_config
+from towers.training.config.schema import Config
 
 
 def define_flags(values: flags.FlagValues) -> None:

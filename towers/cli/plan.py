@@ -40,7 +40,7 @@ def main(values: flags.FlagValues, model: str | None = None) -> int:
         raise TowersError("towers plan needs either a MODEL, or --config with any --set. See towers plan --help.")
     config = config_flags.read_config(values) if model is None else None
     with contextlib.redirect_stdout(sys.stderr if values.json else sys.stdout):  # A factory may print.
-        from towers.training.step_plan import plan
+        from towers.training.planning.step_plan import plan
 
         found = plan(model, values.gpus, soft=values.soft, config=config, memory=values.memory)
     if values.json:

@@ -9,21 +9,21 @@ import tensorflow as tf
 
 from towers.data.splits import reason
 from towers.errors import RunFailedError, TowersError
-from towers.training import checkpoints
-from towers.training.checkpoints import Checkpoint, State
-from towers.training.config import Config
+from towers.training.config.schema import Config
 from towers.training.display import say, show_layout
 from towers.training.evaluation import Evaluator, finite
-from towers.training.export import check_export, export
-from towers.training.files import FORMAT
-from towers.training.history import History
 from towers.training.job import Job, open_job
 from towers.training.learner import Learner
 from towers.training.loop import Loop
 from towers.training.prefixes import listed
-from towers.training.run_folder import RunFolder
+from towers.training.storage import checkpoints
+from towers.training.storage.checkpoints import Checkpoint, State
+from towers.training.storage.export import check_export, export
+from towers.training.storage.files import FORMAT
+from towers.training.storage.history import History
+from towers.training.storage.run_folder import RunFolder
 from towers.training.team import joined
-from towers.training.warm_starting import load_weights
+from towers.training.warm_start.loading import load_weights
 
 
 @contextlib.contextmanager

@@ -18,10 +18,10 @@ from towers.data.stream import counted_labels
 from towers.errors import TowersError
 from towers.models.model import Model, build_model, expected_pixels
 from towers.step.modes import variable_home
-from towers.training.averages import Averages
-from towers.training.config import Config
-from towers.training.objective import Objective, class_count, make_objective, require_known_classes
+from towers.training.config.schema import Config
 from towers.training.prefixes import matching
+from towers.training.recipe.averages import Averages
+from towers.training.recipe.objective import Objective, class_count, make_objective, require_known_classes
 from towers.training.team import Team, own_devices, remote_variable_devices, with_variables_on
 
 MAX_INFERRED_CLASSES = 1_000_000

@@ -17,7 +17,7 @@ from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import variable_home
 from towers.training import prefetch
 from towers.training.job import Job
-from towers.training.optimizers import make_optimizer
+from towers.training.recipe.optimizers import make_optimizer
 
 
 class Outcome(NamedTuple):

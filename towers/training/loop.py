@@ -10,14 +10,14 @@ import tensorflow as tf
 from towers.compat.variables import backend_variable
 from towers.data.splits import Block, Position
 from towers.errors import RunFailedError, TowersError
-from towers.training import checkpoints
-from towers.training.checkpoints import State
 from towers.training.display import Progress
 from towers.training.evaluation import Evaluator, finite
-from towers.training.history import History
 from towers.training.learner import Learner
-from towers.training.run_folder import RunFolder
 from towers.training.signals import Stopped
+from towers.training.storage import checkpoints
+from towers.training.storage.checkpoints import State
+from towers.training.storage.history import History
+from towers.training.storage.run_folder import RunFolder
 
 # Dynamic loss scaling may rightly skip some twenty steps in a row while it finds its scale.
 MAX_FAILURES = 50

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towers.training.config_file import ConfigSource, load_config
+from towers.training.config.reading import ConfigSource, load_config
 
 
 def run(config: ConfigSource) -> dict[str, Any]:

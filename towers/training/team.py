@@ -20,7 +20,7 @@ from towers.devices.configure import configure_devices
 from towers.devices.names import parse_device
 from towers.errors import RunFailedError, TowersError
 from towers.step.options import StepOptions
-from towers.training.config import Config
+from towers.training.config.schema import Config
 from towers.training.signals import RESUMABLE, Stopped, noting_signals, stopping_when_asked
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from towers.compat.keras_trainer import call_model, mask_of, replaced_terms, total_loss, watch_reduction, with_mask
 from towers.core.context import TowerContext, current_tower, inside
 from towers.errors import TowersError
-from towers.training.batch_terms import WHOLE, batch_power
+from towers.keras_fit.batch_terms import WHOLE, batch_power
 
 _REMEDY = (
     "Make it a mean over the examples, take its sums over the batch with towers.current_tower().all_sum, "

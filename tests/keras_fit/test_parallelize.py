@@ -12,7 +12,7 @@ from keras import layers
 import towers
 from tests.support.docs import run_page
 from tests.support.reference import assert_close, cpus
-from towers.training.batch_terms import batch_power
+from towers.keras_fit.batch_terms import batch_power
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(16, 4)).astype("float32"), RANDOM.normal(size=(16, 2)).astype("float32")

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.training.config import Config
+from towers.training.config.schema import Config
 from towers.training.job import build_job, count_classes, load_data
 from towers.training.learner import Learner
 

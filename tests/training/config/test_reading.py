@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from towers import TowersError
-from towers.training.config_file import BUNDLED, load_config, to_yaml
+from towers.training.config.reading import BUNDLED, load_config, to_yaml
 
 BASE = "model: {name: mlp}\ndata: {name: digits}\n"
 CLEAN = BASE + "optimizer:\n  name: adam\n  learning_rate: 0.001\ntrain:\n  batch_size: 1000\n"

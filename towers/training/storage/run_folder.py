@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from towers.errors import TowersError
-from towers.training.config import Config
-from towers.training.config_file import to_yaml
-from towers.training.files import FORMAT, require_format, write_text
+from towers.training.config.reading import to_yaml
+from towers.training.config.schema import Config
+from towers.training.storage.files import FORMAT, require_format, write_text
 
 _OURS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "export")
 _WAY_OUT = "Choose a new output_dir; init.checkpoint starts a new run from the old weights."

@@ -14,8 +14,8 @@ import tensorflow as tf
 from towers.compat.variables import backend_variable
 from towers.data.splits import Position, reason
 from towers.errors import RunFailedError, TowersError
-from towers.training.files import FORMAT, flush, require_format, write_text
 from towers.training.prefixes import listed
+from towers.training.storage.files import FORMAT, flush, require_format, write_text
 
 _STATE_KEY = "towers/state"
 _PARTS = (".data-00000-of-00001", ".index")

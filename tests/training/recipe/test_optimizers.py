@@ -2,8 +2,8 @@ import keras
 import pytest
 
 from towers import TowersError
-from towers.training.config import OptimizerOptions
-from towers.training.optimizers import make_optimizer
+from towers.training.config.schema import OptimizerOptions
+from towers.training.recipe.optimizers import make_optimizer
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers.data.splits import reason
 from towers.errors import RunFailedError
-from towers.training.files import flush, writing
+from towers.training.storage.files import flush, writing
 
 
 class History:

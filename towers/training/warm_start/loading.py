@@ -13,7 +13,7 @@ from towers.errors import TowersError
 from towers.models.model import by_name
 from towers.settings import describe
 from towers.training.prefixes import listed, matching
-from towers.training.saved_weights import find_weights
+from towers.training.warm_start.saved_weights import find_weights
 
 
 @dataclasses.dataclass(frozen=True)

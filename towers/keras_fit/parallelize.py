@@ -13,11 +13,11 @@ from towers.compat.keras_trainer import has_strategy
 from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
 from towers.errors import TowersError
+from towers.keras_fit.steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
 from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes import is_replicated
 from towers.step.options import parse_options
-from towers.training.keras_steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 

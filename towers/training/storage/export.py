@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from towers.errors import RunFailedError, TowersError
 from towers.settings import describe
-from towers.training.files import writing
 from towers.training.job import Job
+from towers.training.storage.files import writing
 
 _log = logging.getLogger("towers")
 

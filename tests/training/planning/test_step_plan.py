@@ -5,8 +5,8 @@ import pytest
 import towers
 from tests.support.simulated_gpus import real_placer
 from towers.cli import main
-from towers.training.config_file import load_config
-from towers.training.step_graph import step_graph
+from towers.training.config.reading import load_config
+from towers.training.planning.step_graph import step_graph
 
 MODEL = """
 import keras

@@ -13,7 +13,7 @@ from towers.placement.predict.planning import Memory, Model, Plan, graph_of, pla
 from towers.placement.predict.problems import Problem
 from towers.placement.read.graph import Graph, Node, reachable
 from towers.placement.report.tables import size
-from towers.training.config_file import ConfigSource, load_config
+from towers.training.config.reading import ConfigSource, load_config
 
 MAX_TOWERS = 256
 _FILLS_REPLICAS = re.compile(r"/parameters/(cond|All|VarIsInitializedOp)")
@@ -50,7 +50,7 @@ def plan(
 def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -> Plan:
     # Imported here, because a saved model's plan has no use for Keras and the trainer.
     from towers.step.modes import is_replicated
-    from towers.training.step_graph import step_graph
+    from towers.training.planning.step_graph import step_graph
 
     graph_def, learner = step_graph(load_config(config), gpus)
     found = plan_graph(graph_def, gpus, soft, _in_every_step)

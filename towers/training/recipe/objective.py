@@ -9,8 +9,8 @@ import tensorflow as tf
 from towers.errors import TowersError
 from towers.models.model import Model
 from towers.settings import call_with, choose, describe, load_function
-from towers.training.config import Config
-from towers.training.measures import AUXILIARY_WEIGHT, LOSSES, Measure, bundled_metrics
+from towers.training.config.schema import Config
+from towers.training.recipe.measures import AUXILIARY_WEIGHT, LOSSES, Measure, bundled_metrics
 
 
 @dataclasses.dataclass(frozen=True)

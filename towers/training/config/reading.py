@@ -12,12 +12,12 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from towers.errors import TowersError, did_you_mean
-from towers.training.config import Config
-from towers.training.config_errors import explain
+from towers.training.config.errors import explain
+from towers.training.config.schema import Config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-BUNDLED = Path(__file__).parents[1] / "configs"
+BUNDLED = Path(__file__).parents[2] / "configs"
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 256 * 1024, 100_000, 32
 _PATHS = {"data": ("train", "eval"), "init": ("checkpoint",)}
 _FUNCTIONS = {"model": ("factory",), "data": ("factory", "preprocess"), "loss": ("factory",)}

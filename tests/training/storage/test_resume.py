@@ -13,9 +13,9 @@ import towers
 from tests.support.docs import ROOT
 from tests.support.runs import command, config, files, logged, tensors
 from towers.errors import RunFailedError
-from towers.training.config_file import load_config
-from towers.training.history import History
-from towers.training.run_folder import RunFolder
+from towers.training.config.reading import load_config
+from towers.training.storage.history import History
+from towers.training.storage.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")

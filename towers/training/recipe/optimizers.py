@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from towers.errors import TowersError
 from towers.settings import Count, call_with, choose
-from towers.training.config import OptimizerOptions
+from towers.training.config.schema import OptimizerOptions
 
 Decay = Callable[[tf.Tensor], tf.Tensor]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 
 from towers.errors import did_you_mean
-from towers.training.config import Config
+from towers.training.config.schema import Config
 
 
 def explain(error: pydantic.ValidationError) -> str:

@@ -3,10 +3,10 @@ import tensorflow as tf
 
 from tests.support.runs import config
 from tests.support.simulated_gpus import real_placer
-from towers.training.config_file import load_config
+from towers.training.config.reading import load_config
 from towers.training.job import build_job, load_data
 from towers.training.learner import Learner
-from towers.training.step_graph import step_graph
+from towers.training.planning.step_graph import step_graph
 
 
 @pytest.mark.parametrize(

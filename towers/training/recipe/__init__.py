@@ -1,0 +1,1 @@
+"""What a config trains with: losses, metrics, optimizers and averaging."""
