@@ -16,7 +16,7 @@ from towers.errors import TowersError
 from towers.keras_fit.steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
 from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes import is_replicated
+from towers.step.modes.replicated import is_replicated
 from towers.step.options import parse_options
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")

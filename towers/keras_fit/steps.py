@@ -17,9 +17,9 @@ from towers.core.pinning import pin_variables
 from towers.core.splitting import as_leaf
 from towers.keras_fit.losses import shard_loss, share_of_sum, summed_terms, trace_alone
 from towers.step.function import tower_fn
-from towers.step.modes import variable_home
+from towers.step.modes.replicated import variable_home
 from towers.step.options import StepOptions
-from towers.step.signature import Signatures
+from towers.step.tracing.signature import Signatures
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,18 +16,18 @@ from towers.core.pinning import Pin, device_list
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device
 from towers.errors import TowersError
-from towers.step.across import agreed_tuning
-from towers.step.compiled import Compiled, Request, Traced
+from towers.step.call import Compiled, Request, Traced
+from towers.step.graph.step import Program
+from towers.step.graph.workers import agreed_tuning
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes import refresh, variable_home
+from towers.step.modes.replicated import refresh, variable_home
 from towers.step.options import StepOptions, parse_options
-from towers.step.program import Program
-from towers.step.randomness import keyed_on_call_and_shard
+from towers.step.passes.randomness import keyed_on_call_and_shard
 from towers.step.result import Result
-from towers.step.signature import Signature, Signatures
-from towers.step.trace import Model
-from towers.step.trial import fastest
-from towers.step.tuning import Tuning
+from towers.step.tracing.signature import Signature, Signatures
+from towers.step.tracing.trace import Model
+from towers.step.tuning.choice import Tuning
+from towers.step.tuning.trial import fastest
 from towers.step.verify import Verification, verify
 
 _SUSPICIOUS_TRACES = 20

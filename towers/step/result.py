@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.step.gradients import Pairs, Summed
+from towers.step.modes.gradients import Pairs, Summed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from towers.cluster.joining import alone
 from towers.compat.graphs import call
-from towers.step.compiled import Request, Traced
+from towers.step.call import Request, Traced
 from towers.step.options import StepOptions
-from towers.step.randomness import without_randomness
+from towers.step.passes.randomness import without_randomness
 from towers.step.result import Result
-from towers.step.signature import Signature
-from towers.step.trace import Model
-from towers.step.tuning import Tuning
+from towers.step.tracing.signature import Signature
+from towers.step.tracing.trace import Model
+from towers.step.tuning.choice import Tuning
 
 TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
 _NOISE_FLOOR = 1e-2

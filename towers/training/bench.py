@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from towers.data.splits import Position
 from towers.step.function import program_of
-from towers.step.timing import towers_only, until_update
+from towers.step.graph.timing import towers_only, until_update
 from towers.training.config.schema import Config
 from towers.training.job import Job, open_job
 from towers.training.learner import Learner

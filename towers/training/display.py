@@ -15,7 +15,7 @@ from rich.table import Table
 
 from towers.compat.variables import backend_variable
 from towers.devices.names import canonical, parse_device
-from towers.step.modes import is_replicated
+from towers.step.modes.replicated import is_replicated
 from towers.training.learner import Learner
 
 _SECONDS_BETWEEN_LINES = 5

@@ -17,7 +17,7 @@ from towers.data.splits import Block, TableSplit
 from towers.data.stream import counted_labels
 from towers.errors import TowersError
 from towers.models.model import Model, build_model, expected_pixels
-from towers.step.modes import variable_home
+from towers.step.modes.replicated import variable_home
 from towers.training.config.schema import Config
 from towers.training.prefixes import matching
 from towers.training.recipe.averages import Averages

@@ -11,10 +11,10 @@ from towers.compat.keras_state import fresh_keras_state
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
 from towers.models.model import by_name
-from towers.step.across import calling_workers
 from towers.step.function import tower_fn
+from towers.step.graph.workers import calling_workers
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes import variable_home
+from towers.step.modes.replicated import variable_home
 from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.recipe.optimizers import make_optimizer

@@ -49,7 +49,7 @@ def plan(
 
 def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -> Plan:
     # Imported here, because a saved model's plan has no use for Keras and the trainer.
-    from towers.step.modes import is_replicated
+    from towers.step.modes.replicated import is_replicated
     from towers.training.planning.step_graph import step_graph
 
     graph_def, learner = step_graph(load_config(config), gpus)

@@ -11,17 +11,17 @@ from towers.cluster.workers import Workers
 from towers.compat.optimizers import Optimizer
 from towers.compat.variables import backend_variable
 from towers.core.splitting import Span, whole_batch
-from towers.step.across import Across, outline_of, with_a_row
-from towers.step.exchange import GATHER, SUM, combine
-from towers.step.fan_out import FanOut, Programs, Values
-from towers.step.gradients import Pairs, Summed, fold_in_penalties, join_sparse, norm_of
-from towers.step.modes import AllReduce, copy_on, same_device
+from towers.step.graph.fan_out import FanOut, Programs, Values
+from towers.step.graph.workers import Across, outline_of, with_a_row
+from towers.step.modes.gradients import Pairs, Summed, fold_in_penalties, join_sparse, norm_of
+from towers.step.modes.replicated import AllReduce, copy_on, same_device
+from towers.step.modes.update import Updates
 from towers.step.options import StepOptions
-from towers.step.packing import Bucket, unpack_all
+from towers.step.passes.order import Layout, home_of, number_in
+from towers.step.passes.packing import Bucket, unpack_all
 from towers.step.result import Result
-from towers.step.returns import Returned, merge_outputs
-from towers.step.tower import Layout, home_of, number_in
-from towers.step.update import Updates
+from towers.step.tracing.exchange import GATHER, SUM, combine
+from towers.step.tracing.returns import Returned, merge_outputs
 
 
 class Computed(NamedTuple):

@@ -15,20 +15,20 @@ from towers.compat.variables import backend_variable
 from towers.core.splitting import Shards
 from towers.devices.names import parse_device
 from towers.errors import TowersError
-from towers.step.across import calling_workers, count_workers
-from towers.step.fan_out import shard_sizes
-from towers.step.gradients import Pairs
-from towers.step.modes import is_replicated
-from towers.step.nodes import Node
+from towers.step.graph.fan_out import shard_sizes
+from towers.step.graph.step import Computed, Program
+from towers.step.graph.workers import calling_workers, count_workers
+from towers.step.modes.gradients import Pairs
+from towers.step.modes.replicated import is_replicated
+from towers.step.modes.update import Updates
 from towers.step.options import StepOptions
-from towers.step.products import small_products_apart
-from towers.step.program import Computed, Program
+from towers.step.passes.order import make_program
+from towers.step.passes.products import small_products_apart
 from towers.step.result import Result
-from towers.step.signature import Signature
-from towers.step.tower import make_program
-from towers.step.trace import Model, Shard, Trace, trace_tower
-from towers.step.tuning import Tuning
-from towers.step.update import Updates
+from towers.step.tracing.nodes import Node
+from towers.step.tracing.signature import Signature
+from towers.step.tracing.trace import Model, Shard, Trace, trace_tower
+from towers.step.tuning.choice import Tuning
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

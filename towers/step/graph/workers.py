@@ -14,10 +14,10 @@ from towers.cluster.joining import alone, current_workers, waiting
 from towers.cluster.workers import Workers
 from towers.core.splitting import Count
 from towers.errors import TowersError
-from towers.step.exchange import GATHER, SUM, combine, contribution
-from towers.step.packing import Bucket, Item, make_buckets, unpack_all
-from towers.step.tower import TowerProgram
-from towers.step.tuning import Tuning
+from towers.step.passes.order import TowerProgram
+from towers.step.passes.packing import Bucket, Item, make_buckets, unpack_all
+from towers.step.tracing.exchange import GATHER, SUM, combine, contribution
+from towers.step.tuning.choice import Tuning
 
 Built = TypeVar("Built")
 _UNLIKE = (

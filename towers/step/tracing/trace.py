@@ -15,11 +15,11 @@ from towers.compat.variables import owners
 from towers.core.context import inside
 from towers.core.pinning import Pin
 from towers.errors import TowersError
-from towers.step.backward import backward_pass
-from towers.step.exchange import TracedTower
-from towers.step.nodes import Node, alias, prune, read_graph
-from towers.step.returns import Returned, read_returned
-from towers.step.signature import Signature
+from towers.step.tracing.backward import backward_pass
+from towers.step.tracing.exchange import TracedTower
+from towers.step.tracing.nodes import Node, alias, prune, read_graph
+from towers.step.tracing.returns import Returned, read_returned
+from towers.step.tracing.signature import Signature
 
 _NUMBERS = ("index", "size", "offset", "batch_size")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.step.compiled import Traced
-from towers.step.packing import LARGE_BYTES
-from towers.step.program import Program
-from towers.step.timing import until_update
-from towers.step.tuning import Tuning
+from towers.step.call import Traced
+from towers.step.graph.step import Program
+from towers.step.graph.timing import until_update
+from towers.step.passes.packing import LARGE_BYTES
+from towers.step.tuning.choice import Tuning
 
 _ROUNDS, _SECONDS = 15, 3.0
 _MARGIN = 0.95

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from towers.compat.variables import backend_variable
 from towers.devices.names import canonical
-from towers.step.localize import localize, state_dtype
-from towers.step.nodes import TOWER, Node, prune
-from towers.step.packing import Bucket, Item, make_buckets
-from towers.step.stages import into_stages
-from towers.step.trace import Trace
+from towers.step.passes.localize import localize, state_dtype
+from towers.step.passes.packing import Bucket, Item, make_buckets
+from towers.step.passes.stages import into_stages
+from towers.step.tracing.nodes import TOWER, Node, prune
+from towers.step.tracing.trace import Trace
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from towers.step.packing import Item, make_buckets, unpack_all
+from towers.step.passes.packing import Item, make_buckets, unpack_all
 
 
 def items_of(shapes, dtype=tf.float32):

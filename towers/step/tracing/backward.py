@@ -7,7 +7,7 @@ import tensorflow as tf
 from towers.compat.variables import backend_variable, name_of
 from towers.core.averaging import no_gradient_error
 from towers.errors import TowersError
-from towers.step.returns import Returned
+from towers.step.tracing.returns import Returned
 
 
 def backward_pass(

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from towers.core.averaging import Gradient, sum_duplicate_rows
-from towers.step.exchange import GATHER, combine
-from towers.step.packing import unpack_all
-from towers.step.tower import Layout, home_of, number_in
+from towers.step.passes.order import Layout, home_of, number_in
+from towers.step.passes.packing import unpack_all
+from towers.step.tracing.exchange import GATHER, combine
 
 
 class Summed(NamedTuple):

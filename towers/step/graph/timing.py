@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from towers.compat.graphs import leave_results_in_place
 from towers.compat.handles import eager_function
-from towers.step.program import Program
+from towers.step.graph.step import Program
 
 
 class _WithoutReduction(Program):

@@ -11,7 +11,7 @@ from towers.compat.graphs import temporary_variable, written_inputs
 from towers.compat.variables import backend_variable, is_random_state, name_of
 from towers.core.averaging import zero_unless
 from towers.errors import TowersError
-from towers.step.nodes import TOWER, Node, alias, compute, constant
+from towers.step.tracing.nodes import TOWER, Node, alias, compute, constant
 
 _WRITES = {
     "AssignVariableOp": lambda old, value: value,

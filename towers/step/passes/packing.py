@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from towers.step.nodes import Node, alias
+from towers.step.tracing.nodes import Node, alias
 
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""

@@ -11,7 +11,7 @@ from towers.compat.graphs import set_text_attribute
 from towers.core.averaging import zero_unless
 from towers.core.context import TowerContext
 from towers.errors import TowersError
-from towers.step.nodes import MARKER_ATTRIBUTE
+from towers.step.tracing.nodes import MARKER_ATTRIBUTE
 
 SUM, GATHER, SUM_BEFORE = "sum", "gather", "sum_before"
 

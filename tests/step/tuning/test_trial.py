@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import towers
 from tests.support.reference import assert_close, cpus
-from towers.step import trial
-from towers.step.tuning import Tuning
+from towers.step.tuning import trial
+from towers.step.tuning.choice import Tuning
 
 X = np.ones((4, 4, 4), "f")
 

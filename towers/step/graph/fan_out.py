@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from towers.core.splitting import Shards, Span
 from towers.devices.names import parse_device
-from towers.step.across import Across
-from towers.step.exchange import GATHER, SUM, contribution, exchange
-from towers.step.nodes import Node, emit
-from towers.step.tower import Layout, TowerProgram
+from towers.step.graph.workers import Across
+from towers.step.passes.order import Layout, TowerProgram
+from towers.step.tracing.exchange import GATHER, SUM, contribution, exchange
+from towers.step.tracing.nodes import Node, emit
 
 Programs = Mapping[int | None, TowerProgram]
 """The program for each shard size; `None` serves any size."""

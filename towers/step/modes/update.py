@@ -15,9 +15,9 @@ from towers.compat.small_ops import call_unless
 from towers.compat.variables import hidden_variable, owners
 from towers.devices.names import parse_device
 from towers.errors import TowersError
-from towers.step.gradients import Summed
-from towers.step.modes import copy_on, refresh, same_device
-from towers.step.tower import Layout, home_of
+from towers.step.modes.gradients import Summed
+from towers.step.modes.replicated import copy_on, refresh, same_device
+from towers.step.passes.order import Layout, home_of
 
 _SMALL = 1 << 18
 

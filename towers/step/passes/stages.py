@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.graphs import call
-from towers.step.nodes import TOWER, Node, alias, compute, emit
+from towers.step.tracing.nodes import TOWER, Node, alias, compute, emit
 
 
 def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[Node]:

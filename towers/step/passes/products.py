@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from towers.compat.small_ops import keep_unfused
-from towers.step.nodes import Node
+from towers.step.tracing.nodes import Node
 
 _SMALL = 1 << 13
 """Elements of the result. Apart is a quarter faster at half of this, and a tenth slower at four times it."""

@@ -1,0 +1,1 @@
+"""From a trace to the program that every tower runs. `order.py` lists the passes."""

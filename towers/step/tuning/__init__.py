@@ -1,0 +1,1 @@
+"""How a step is compiled, and the trial that settles it."""
