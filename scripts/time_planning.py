@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import towers
-from towers.compat.registry import GraphDef
+from towers.compat.tensorflow.registry import GraphDef
 from towers.placement.read.model_file import read_model
 
 

@@ -26,7 +26,7 @@ _HOMES = {
     "load_on": "placement.rewrite.loading",
     "place": "placement.rewrite.placing",
     "replicate": "placement.rewrite.replication",
-    "load_slim": "compat.slim",
+    "load_slim": "compat.slim.repair",
     "tower_fn": "step.function",
     "join_cluster": "cluster.joining",
     "parallelize": "keras_fit.parallelize",

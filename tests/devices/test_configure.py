@@ -7,7 +7,7 @@ from tensorflow.python.eager import context
 
 import towers
 from tests.support.simulated_gpus import run_with_gpus
-from towers.compat.runtime import has_started
+from towers.compat.tensorflow.runtime import has_started
 from towers.devices.configure import default_devices, require_devices
 from towers.devices.request import Request
 

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.simulated_gpus import real_placer
-from towers.compat.registry import AttrValue, NodeDef
+from towers.compat.tensorflow.registry import AttrValue, NodeDef
 from towers.devices import kernels
 
 needs_cuda = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="compares with a CUDA build's registry")

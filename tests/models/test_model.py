@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from towers import TowersError, load_slim
-from towers.compat.keras_state import fresh_keras_state
+from towers.compat.keras.state import fresh_keras_state
 from towers.models.model import build_model, expected_pixels
 from towers.models.options import ModelOptions
 from towers.models.slim_nets import SLIM_NETS

@@ -12,7 +12,7 @@ import tensorflow as tf
 from towers.cluster.layout import Layout, Task
 from towers.cluster.probes import wait_for
 from towers.cluster.watch import Watch, exit_now
-from towers.compat import servers
+from towers.compat.tensorflow import servers
 from towers.devices.names import parse_device
 from towers.errors import TowersError
 

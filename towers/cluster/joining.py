@@ -15,8 +15,8 @@ from towers.cluster.driving import Driver, lend_devices
 from towers.cluster.layout import Layout, read_layout
 from towers.cluster.probes import require_free_port
 from towers.cluster.workers import Workers
-from towers.compat.runtime import has_started
-from towers.compat.servers import before_start
+from towers.compat.tensorflow.runtime import has_started
+from towers.compat.tensorflow.servers import before_start
 from towers.core.splitting import as_leaf, has_rows
 from towers.devices import configure
 from towers.errors import TowersError

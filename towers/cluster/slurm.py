@@ -7,7 +7,7 @@ So only its two parsers are used.
 import re
 from collections.abc import Mapping
 
-from towers.compat.servers import expand_hostlist, expand_tasks_per_node
+from towers.compat.tensorflow.servers import expand_hostlist, expand_tasks_per_node
 from towers.errors import TowersError
 
 _FIRST_PORT, _PORT_BLOCKS, _BLOCK = 20_000, 750, 16

@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 from tensorflow.python.ops import gen_nn_ops
 
-from towers.compat.patching import wrapped
-from towers.compat.slim import slim_is_imported
+from towers.compat.hooks import wrapped
+from towers.compat.slim.repair import slim_is_imported
 
 AllSum = Callable[[tf.Tensor], tf.Tensor]
 

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from towers.compat.fused_updates import fused_update_step
-from towers.compat.patching import wrapped
-from towers.compat.variables import backend_variable, name_of
+from towers.compat.hooks import wrapped
+from towers.compat.keras.fused_updates import fused_update_step
+from towers.compat.tensorflow.variables import backend_variable, name_of
 from towers.errors import TowersError
 
 

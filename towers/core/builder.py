@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import with_callers_autograph
-from towers.compat.variable_store import VariableStore
-from towers.compat.variables import keras_updates, statistics_written_only_if
+from towers.compat.slim.variable_store import VariableStore
+from towers.compat.tensorflow.graphs import with_callers_autograph
+from towers.compat.tensorflow.variables import keras_updates, statistics_written_only_if
 from towers.core.context import TowerContext, inside
 from towers.core.pinning import Pin, device_list, summaries_on_host
 from towers.core.splitting import Count, Span, as_leaf, has_rows, whole_batch

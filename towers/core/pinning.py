@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from towers.compat.slim import repair_if_imported
-from towers.compat.variables import device_is_chosen, is_colocating, keeping_device, slots_keep_their_device
+from towers.compat.slim.repair import repair_if_imported
+from towers.compat.tensorflow.variables import device_is_chosen, is_colocating, keeping_device, slots_keep_their_device
 from towers.devices.configure import require_devices
 from towers.devices.kernels import can_hold_variable
 from towers.devices.names import DeviceName, parse_device

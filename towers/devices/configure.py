@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from towers.compat.runtime import has_started, runtime_config
+from towers.compat.tensorflow.runtime import has_started, runtime_config
 from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering
 from towers.devices.local import explain_no_gpu, logical_devices, require_devices

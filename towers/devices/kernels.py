@@ -10,8 +10,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from towers.compat import registry
-from towers.compat.registry import AttrValue, KernelDef, KernelList, NodeDef
+from towers.compat.tensorflow import registry
+from towers.compat.tensorflow.registry import AttrValue, KernelDef, KernelList, NodeDef
 
 TABLE = Path(__file__).with_name("gpu_kernels.pb.gz")
 _ANY_DEVICE = "DEFAULT"

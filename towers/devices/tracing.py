@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.registry import NodeDef, find_op
-from towers.compat.sightings import Scope, Sighting
-from towers.compat.watch import watch
+from towers.compat.tensorflow.registry import NodeDef, find_op
+from towers.compat.tensorflow.sightings import Scope, Sighting
+from towers.compat.tensorflow.watch import watch
 from towers.devices.kernels import has_kernel
 from towers.devices.local import local_devices, require_devices
 from towers.devices.names import DeviceName, parse_device

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from towers.compat.keras_trainer import call_model, mask_of, replaced_terms, total_loss, watch_reduction, with_mask
+from towers.compat.keras.trainer import call_model, mask_of, replaced_terms, total_loss, watch_reduction, with_mask
 from towers.core.context import TowerContext, current_tower, inside
 from towers.errors import TowersError
 from towers.keras_fit.batch_terms import WHOLE, batch_power

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from towers.cluster.joining import current_workers
-from towers.compat.keras_trainer import has_strategy
+from towers.compat.keras.trainer import has_strategy
 from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
 from towers.errors import TowersError

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from towers.compat import keras_trainer
-from towers.compat.graphs import call
-from towers.compat.handles import for_eager_calls_only
-from towers.compat.patching import wrapped
+from towers.compat.hooks import wrapped
+from towers.compat.keras import trainer as keras_trainer
+from towers.compat.tensorflow.graphs import call
+from towers.compat.tensorflow.handles import for_eager_calls_only
 from towers.core.pinning import pin_variables
 from towers.core.splitting import as_leaf
 from towers.keras_fit.losses import shard_loss, share_of_sum, summed_terms, trace_alone

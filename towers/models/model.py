@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from towers.compat.variable_store import VariableStore
-from towers.compat.variables import name_of, owners
+from towers.compat.slim.variable_store import VariableStore
+from towers.compat.tensorflow.variables import name_of, owners
 from towers.data.images import Pixels
 from towers.errors import TowersError
 from towers.models.bundled import BUNDLED

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.slim import load_slim
+from towers.compat.slim.repair import load_slim
 from towers.data.images import Pixels
 from towers.errors import TowersError, did_you_mean
 

@@ -8,10 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from towers.cluster.joining import current_workers
-from towers.compat.graphs import call, leave_results_in_place
-from towers.compat.handles import eager_function, is_for_eager_calls_only
 from towers.compat.optimizers import Optimizer
-from towers.compat.variables import backend_variable
+from towers.compat.tensorflow.graphs import call, leave_results_in_place
+from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
+from towers.compat.tensorflow.variables import backend_variable
 from towers.core.splitting import Shards
 from towers.devices.names import parse_device
 from towers.errors import TowersError

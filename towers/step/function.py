@@ -11,7 +11,7 @@ from absl import logging
 
 from towers.cluster.joining import spread
 from towers.compat.optimizers import Optimizer
-from towers.compat.variables import hidden_variable
+from towers.compat.tensorflow.variables import hidden_variable
 from towers.core.pinning import Pin, device_list
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.cluster.joining import alone
-from towers.compat.graphs import call
+from towers.compat.tensorflow.graphs import call
 from towers.step.call import Request, Traced
 from towers.step.options import StepOptions
 from towers.step.passes.randomness import without_randomness

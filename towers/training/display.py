@@ -13,7 +13,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from towers.compat.variables import backend_variable
+from towers.compat.tensorflow.variables import backend_variable
 from towers.devices.names import canonical, parse_device
 from towers.step.modes.replicated import is_replicated
 from towers.training.learner import Learner

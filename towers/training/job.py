@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.cluster.joining import spread
-from towers.compat.keras_state import fresh_keras_state
+from towers.compat.keras.state import fresh_keras_state
 from towers.core.pinning import pin_variables
 from towers.data.shares import Share
 from towers.data.sources import Data, Split, open_data

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from towers.compat.handles import for_eager_calls_only
-from towers.compat.keras_state import fresh_keras_state
+from towers.compat.keras.state import fresh_keras_state
+from towers.compat.tensorflow.handles import for_eager_calls_only
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
 from towers.models.model import by_name

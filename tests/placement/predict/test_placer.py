@@ -11,7 +11,7 @@ from tensorflow.python.framework.function import Defun
 import towers
 from tests.support.random_graphs import random_graph, with_random_devices
 from tests.support.simulated_gpus import real_placer
-from towers.compat.registry import GraphDef
+from towers.compat.tensorflow.registry import GraphDef
 from towers.placement.read.model_file import read_model
 
 v1 = tf.compat.v1

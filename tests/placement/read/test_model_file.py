@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 import towers
 from tests.support.random_graphs import random_graph
-from towers.compat.registry import MetaGraphDef, SavedModel
+from towers.compat.tensorflow.registry import MetaGraphDef, SavedModel
 from towers.placement.read.model_file import all_nodes, read_model
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.compat.registry import find_op
+from towers.compat.tensorflow.registry import find_op
 from towers.devices.kernels import attribute, kernel_priority, kernels_of
 from towers.placement.read.graph import Edge, Graph, Node, dtype_of, reachable
 from towers.placement.read.stored import REF, argument_types

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from towers.compat.registry import GraphDef
+from towers.compat.tensorflow.registry import GraphDef
 from towers.placement.predict import sizes
 from towers.placement.predict.colocation import request_of
 from towers.placement.predict.placer import Placement

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.compat.registry import GraphDef, find_op
+from towers.compat.tensorflow.registry import GraphDef, find_op
 from towers.devices.kernels import attribute, can_hold_variable, kernels_of
 from towers.placement.predict.colocation import Group, Link, request_of
 from towers.placement.predict.placer import Placement

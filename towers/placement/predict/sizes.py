@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
-from towers.compat.registry import NodeDef
+from towers.compat.tensorflow.registry import NodeDef
 from towers.devices.kernels import attribute
 from towers.placement.read.graph import Graph, Node, Tensor, dtype_of
 from towers.placement.read.stored import CONTROL, REF

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from towers.compat.registry import FunctionDef, NodeDef
+from towers.compat.tensorflow.registry import FunctionDef, NodeDef
 from towers.devices.kernels import attribute
 from towers.errors import TowersError
 from towers.placement.read.graph import Graph, Node, Tensor, dtype_of, stored_device

@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 from google.protobuf import message
 
-from towers.compat.registry import GraphDef, MetaGraphDef
+from towers.compat.tensorflow.registry import GraphDef, MetaGraphDef
 from towers.errors import TowersError
 
 

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from towers.compat.registry import AttrValue, NodeDef
+from towers.compat.tensorflow.registry import AttrValue, NodeDef
 from towers.devices.names import DeviceName, parse_device
 from towers.placement.read.stored import CONTROL, REF, Library
 

@@ -4,7 +4,7 @@ import collections
 import graphlib
 from collections.abc import Iterable, Sequence
 
-from towers.compat.registry import FunctionDef, GraphDef, NodeDef
+from towers.compat.tensorflow.registry import FunctionDef, GraphDef, NodeDef
 from towers.devices.kernels import attribute
 from towers.errors import TowersError
 from towers.placement.read import control_flow

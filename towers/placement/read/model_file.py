@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import message, text_format
 
-from towers.compat.registry import GraphDef, MetaGraphDef, NodeDef, SavedModel
+from towers.compat.tensorflow.registry import GraphDef, MetaGraphDef, NodeDef, SavedModel
 from towers.errors import TowersError
 from towers.placement.read.not_a_model import refuse
 

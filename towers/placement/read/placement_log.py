@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from towers.compat.registry import GraphDef
+from towers.compat.tensorflow.registry import GraphDef
 
 _DEVICE = r"(?P<device>/job:[\w-]+/replica:\d+/task:\d+/(?:device:)?\w+:\d+)\b"
 _PLACED = re.compile(rf"(?<![^\s\]\"])(?P<name>[^\s:\]\"]+):\s(?:\((?P<op>[^\s()]+)\):?\s?)?{_DEVICE}(?! ->)")

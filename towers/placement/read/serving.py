@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from towers.compat.registry import MetaGraphDef, NodeDef
+from towers.compat.tensorflow.registry import MetaGraphDef, NodeDef
 from towers.errors import TowersError
 from towers.placement.read.model_file import ModelFile
 

@@ -5,7 +5,7 @@ import dataclasses
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 
-from towers.compat.registry import FunctionDef, NodeDef, OpDef, find_op
+from towers.compat.tensorflow.registry import FunctionDef, NodeDef, OpDef, find_op
 from towers.devices.kernels import attribute
 from towers.errors import TowersError
 

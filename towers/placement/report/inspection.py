@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from towers.compat.registry import GraphDef, find_op
+from towers.compat.tensorflow.registry import GraphDef, find_op
 from towers.errors import TowersError
 from towers.placement.predict import sizes
 from towers.placement.predict.op_traits import ties

@@ -7,7 +7,7 @@ import tempfile
 from html import escape
 from pathlib import Path
 
-from towers.compat.registry import GraphDef
+from towers.compat.tensorflow.registry import GraphDef
 from towers.errors import TowersError
 from towers.placement.predict.sizes import VARIABLE_OPS
 from towers.placement.read.graph import short_name

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.registry import MetaGraphDef
+from towers.compat.tensorflow.registry import MetaGraphDef
 from towers.devices.local import require_devices
 from towers.errors import TowersError, did_you_mean
 from towers.placement.read.model_file import read_model

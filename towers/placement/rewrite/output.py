@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from towers.compat.saved_model_files import write_fingerprint
+from towers.compat.tensorflow.saved_model_files import write_fingerprint
 from towers.errors import TowersError
 from towers.placement.read.model_file import MAX_BYTES, ModelFile
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.registry import GraphDef, MetaGraphDef, NodeDef, find_op
+from towers.compat.tensorflow.registry import GraphDef, MetaGraphDef, NodeDef, find_op
 from towers.devices.kernels import attribute, can_hold_variable, has_kernel
 from towers.devices.names import DeviceName, parse_device
 from towers.errors import TowersError

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from towers.compat.registry import AttrValue, FunctionDef, GraphDef, NodeDef
+from towers.compat.tensorflow.registry import AttrValue, FunctionDef, GraphDef, NodeDef
 from towers.devices.names import DeviceName
 from towers.placement.read.serving import needed, node_name, tensor_name
 from towers.placement.read.stored import Library

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.registry import MetaGraphDef, NodeDef
+from towers.compat.tensorflow.registry import MetaGraphDef, NodeDef
 from towers.devices.names import DeviceName
 from towers.errors import TowersError
 from towers.placement.read.model_file import read_model

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.registry import MetaGraphDef, NodeDef, find_op
+from towers.compat.tensorflow.registry import MetaGraphDef, NodeDef, find_op
 from towers.errors import TowersError, did_you_mean
 from towers.placement.predict.op_traits import RESOURCE
 from towers.placement.read.serving import is_batched, needed, tensor_name

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from towers.compat.registry import AttrValue, GraphDef, NodeDef
+from towers.compat.tensorflow.registry import AttrValue, GraphDef, NodeDef
 from towers.placement.predict.op_traits import RESOURCE, VARIANT
 from towers.placement.read.stored import CONTROL, REF, Body, Library, StoredNode, argument_types, signature
 

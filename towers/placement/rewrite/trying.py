@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.compat.registry import MetaGraphDef
-from towers.compat.saved_model_files import SavedModelLoader
+from towers.compat.tensorflow.registry import MetaGraphDef
+from towers.compat.tensorflow.saved_model_files import SavedModelLoader
 from towers.placement.read.serving import is_batched
 
 _ROWS = 3

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.cluster.workers import Workers
 from towers.compat.optimizers import Optimizer
-from towers.compat.variables import backend_variable
+from towers.compat.tensorflow.variables import backend_variable
 from towers.core.splitting import Span, whole_batch
 from towers.step.graph.fan_out import FanOut, Programs, Values
 from towers.step.graph.workers import Across, outline_of, with_a_row

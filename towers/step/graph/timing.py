@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import leave_results_in_place
-from towers.compat.handles import eager_function
+from towers.compat.tensorflow.graphs import leave_results_in_place
+from towers.compat.tensorflow.handles import eager_function
 from towers.step.graph.step import Program
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.variables import backend_variable, hidden_variable, name_of
+from towers.compat.tensorflow.variables import backend_variable, hidden_variable, name_of
 from towers.devices.names import parse_device
 from towers.step.options import StepOptions
 

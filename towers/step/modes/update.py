@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import call, written_inputs
-from towers.compat.handles import is_for_eager_calls_only
 from towers.compat.optimizers import Optimizer
-from towers.compat.small_ops import call_unless
-from towers.compat.variables import hidden_variable, owners
+from towers.compat.tensorflow.graphs import call, written_inputs
+from towers.compat.tensorflow.handles import is_for_eager_calls_only
+from towers.compat.tensorflow.small_updates import call_unless
+from towers.compat.tensorflow.variables import hidden_variable, owners
 from towers.devices.names import parse_device
 from towers.errors import TowersError
 from towers.step.modes.gradients import Summed

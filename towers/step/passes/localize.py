@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import temporary_variable, written_inputs
-from towers.compat.variables import backend_variable, is_random_state, name_of
+from towers.compat.tensorflow.graphs import temporary_variable, written_inputs
+from towers.compat.tensorflow.variables import backend_variable, is_random_state, name_of
 from towers.core.averaging import zero_unless
 from towers.errors import TowersError
 from towers.step.tracing.nodes import TOWER, Node, alias, compute, constant

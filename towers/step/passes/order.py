@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.variables import backend_variable
+from towers.compat.tensorflow.variables import backend_variable
 from towers.devices.names import canonical
 from towers.step.passes.localize import localize, state_dtype
 from towers.step.passes.packing import Bucket, Item, make_buckets

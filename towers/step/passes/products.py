@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from towers.compat.small_ops import keep_unfused
+from towers.compat.tensorflow.small_updates import keep_unfused
 from towers.step.tracing.nodes import Node
 
 _SMALL = 1 << 13

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import OpRecord
+from towers.compat.tensorflow.graphs import OpRecord
 from towers.step.tracing.nodes import TOWER, Node, compute, emit, prune, read_graph
 
 _KEY = "random_key"

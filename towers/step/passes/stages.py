@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import call
+from towers.compat.tensorflow.graphs import call
 from towers.step.tracing.nodes import TOWER, Node, alias, compute, emit
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.variables import backend_variable, name_of
+from towers.compat.tensorflow.variables import backend_variable, name_of
 from towers.core.averaging import no_gradient_error
 from towers.errors import TowersError
 from towers.step.tracing.returns import Returned

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from towers.compat.custom_gradients import custom_gradient
-from towers.compat.graphs import set_text_attribute
+from towers.compat.tensorflow.custom_gradients import custom_gradient
+from towers.compat.tensorflow.graphs import set_text_attribute
 from towers.core.averaging import zero_unless
 from towers.core.context import TowerContext
 from towers.errors import TowersError

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import OpRecord
+from towers.compat.tensorflow.graphs import OpRecord
 from towers.devices.names import parse_device
 
 MARKER_ATTRIBUTE = "_towers_exchange"

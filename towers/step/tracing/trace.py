@@ -8,10 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.batch_norm import synced_batch_norm
-from towers.compat.graphs import with_autograph
-from towers.compat.layer_norm import short_layer_norm
-from towers.compat.variable_store import VariableStore
-from towers.compat.variables import owners
+from towers.compat.keras.layer_norm import short_layer_norm
+from towers.compat.slim.variable_store import VariableStore
+from towers.compat.tensorflow.graphs import with_autograph
+from towers.compat.tensorflow.variables import owners
 from towers.core.context import inside
 from towers.core.pinning import Pin
 from towers.errors import TowersError

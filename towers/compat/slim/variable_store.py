@@ -10,8 +10,8 @@ from tensorflow.python.keras.legacy_tf_layers import base as legacy_layers
 from tensorflow.python.layers import normalization
 from tensorflow.python.ops import variable_scope
 
-from towers.compat.patching import wrapped
-from towers.compat.slim import repair_if_imported, slim_is_imported
+from towers.compat.hooks import wrapped
+from towers.compat.slim.repair import repair_if_imported, slim_is_imported
 
 _PENALTIES = tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES
 _recording_penalties = contextvars.ContextVar("recording_penalties", default=False)

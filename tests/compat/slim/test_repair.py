@@ -67,7 +67,7 @@ _UNREPAIRED = """
 import sys, towers
 assert "tensorflow" not in sys.modules
 import tensorflow as tf, tf_slim as slim
-from towers.compat.slim import MOVED_NAMES
+from towers.compat.slim.repair import MOVED_NAMES
 assert not [name for module, name, _ in MOVED_NAMES if hasattr(module, name)]
 with tf.Graph().as_default():
     try:

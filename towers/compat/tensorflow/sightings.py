@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 
-from towers.compat.registry import GraphDef, NodeDef, find_op
+from towers.compat.tensorflow.registry import GraphDef, NodeDef, find_op
 
 _LIBRARY_FILES = (str(Path(tf.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
 _PLUMBING = {

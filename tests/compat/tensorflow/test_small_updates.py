@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import towers
 from tests.support.reference import cpus
-from towers.compat.handles import for_eager_calls_only
+from towers.compat.tensorflow.handles import for_eager_calls_only
 
 FINITE, NOT_FINITE = tf.ones([4]), tf.constant([1, 1, 1, np.nan])
 

@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 from keras.src.ops import nn
 
-from towers.compat.custom_gradients import custom_gradient
-from towers.compat.patching import wrapped
+from towers.compat.hooks import wrapped
+from towers.compat.tensorflow.custom_gradients import custom_gradient
 
 
 def short_layer_norm() -> contextlib.AbstractContextManager[None]:

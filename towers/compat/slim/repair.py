@@ -13,7 +13,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.layers import normalization
 from tensorflow.python.ops import array_ops, control_flow_ops, variable_scope
 
-from towers.compat.variables import keeping_device
+from towers.compat.tensorflow.variables import keeping_device
 
 # Names that slim still takes from TensorFlow's private modules, with what they have become.
 MOVED_NAMES = (

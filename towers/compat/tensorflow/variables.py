@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 
-from towers.compat.patching import wrapped
+from towers.compat.hooks import wrapped
 
 _device_is_chosen = contextvars.ContextVar("device_is_chosen", default=False)
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import towers
 from tests.support.reference import cpus
-from towers.compat.handles import eager_function
+from towers.compat.tensorflow.handles import eager_function
 
 
 def passed(function):

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from towers.compat.graphs import call
+from towers.compat.tensorflow.graphs import call
 
 # A handle tells its name only in its repr. One with an escaped character does not match, and is passed instead.
 _VARIABLE = re.compile(r'name="([^"\\]+)", device="[^"]+", container="([^"\\]+)", type="tensorflow::Var"')

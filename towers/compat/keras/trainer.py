@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as loss_module
 
-from towers.compat.patching import wrapped
+from towers.compat.hooks import wrapped
 
 
 class Reduced(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.graphs import temporary_variable
+from towers.compat.tensorflow.graphs import temporary_variable
 
 
 def keep_unfused(product: tf.Tensor) -> None:

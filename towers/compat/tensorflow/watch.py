@@ -14,8 +14,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import op_callbacks
 
-from towers.compat import sightings
-from towers.compat.sightings import Scope, Sighting
+from towers.compat.tensorflow import sightings
+from towers.compat.tensorflow.sightings import Scope, Sighting
 
 Listener = Callable[[Sighting], None]
 

@@ -1,0 +1,1 @@
+"""Keras's private parts, and workarounds for it."""

@@ -1,0 +1,1 @@
+"""What tf-slim and other `get_variable` models need."""

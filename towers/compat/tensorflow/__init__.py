@@ -1,0 +1,1 @@
+"""TensorFlow's private parts, and workarounds for it."""
