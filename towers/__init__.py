@@ -7,6 +7,8 @@ first use, so that `import towers` does not load TensorFlow.
 import importlib
 from typing import Any
 
+from towers.compat.versions import blaming_versions
+
 _HOMES = {
     "TowersError": "errors",
     "Tower": "core.builder",
@@ -40,7 +42,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'towers' has no attribute '{name}'")
-    value = globals()[name] = getattr(importlib.import_module(f"towers.{_HOMES[name]}"), name)
+    with blaming_versions():
+        value = globals()[name] = getattr(importlib.import_module(f"towers.{_HOMES[name]}"), name)
     return value
 
 

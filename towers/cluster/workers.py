@@ -13,8 +13,9 @@ from towers.cluster.collectives import HOST, Ring
 from towers.cluster.layout import Layout
 from towers.cluster.probes import wait_for
 from towers.cluster.watch import Watch
+from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow import servers
-from towers.compat.tensorflow.variables import backend_variable, hidden_variable
+from towers.compat.tensorflow.variables import hidden_variable
 from towers.errors import TowersError
 
 _LANES = 10

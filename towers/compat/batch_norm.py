@@ -3,18 +3,51 @@
 import contextlib
 import functools
 import importlib
-import types
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.ops import gen_nn_ops
 
-from towers.compat.hooks import wrapped
-from towers.compat.slim.repair import slim_is_imported
+from towers.compat.hooks import Hook
+from towers.compat.slim.repair import load_slim, slim_is_imported
+from towers.compat.versions import KERAS, TENSORFLOW, TF_KERAS
 
 AllSum = Callable[[tf.Tensor], tf.Tensor]
+
+
+def _hook(library: Any, target: str, normalize: Callable[[tf.Tensor], object]) -> Hook:
+    def use() -> None:
+        with tf.Graph().as_default():
+            normalize(tf.zeros([2, 1, 1, 1]))
+
+    return Hook("Sync batch norm", library, target, use)
+
+
+def _slim_unfused(x: tf.Tensor, **settings: Any) -> None:
+    load_slim().batch_norm(x, fused=False, updates_collections=None, **settings)
+
+
+_KERAS = _hook(
+    KERAS, "keras.layers:BatchNormalization._moments", lambda x: keras.layers.BatchNormalization()(x, training=True)
+)
+_FUSED = _hook(
+    TENSORFLOW,
+    "tensorflow.python.ops.gen_nn_ops:fused_batch_norm_v3",
+    lambda x: tf.compat.v1.nn.fused_batch_norm(x, [1.0], [0.0]),
+)
+_TF_KERAS = _hook(
+    TF_KERAS,
+    "tf_keras.src.layers.normalization.batch_normalization:BatchNormalizationBase._calculate_mean_and_var",
+    lambda x: importlib.import_module("tf_keras").layers.BatchNormalization(fused=False)(x, training=True),
+)
+_SLIM = (
+    _hook(TENSORFLOW, "tensorflow.python.ops.nn:moments", _slim_unfused),
+    _hook(
+        TENSORFLOW, "tensorflow.python.ops.nn:weighted_moments", lambda x: _slim_unfused(x, batch_weights=[1.0, 1.0])
+    ),
+)
 
 
 @contextlib.contextmanager
@@ -23,7 +56,8 @@ def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
 
     def keras_moments(_: Any, layer: Any, inputs: tf.Tensor, mask: Any) -> Any:
         weights = None if mask is None else tf.expand_dims(mask, layer.axis)
-        return _moments(all_sum, inputs, layer._reduction_axes, False, weights)[:2]
+        axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
+        return _moments(all_sum, inputs, axes, False, weights)[:2]
 
     def layer_moments(_: Any, layer: Any, inputs: tf.Tensor, axes: Any, keep_dims: bool, mask: Any = None) -> Any:
         return _moments(all_sum, inputs, axes, keep_dims, None if mask is None else mask[..., None])[:2]
@@ -34,14 +68,12 @@ def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
         return _moments(all_sum, x, axes, any(keep.values()), weights)[:2]
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(wrapped(keras.layers.BatchNormalization, "_moments", keras_moments))
-        stack.enter_context(wrapped(gen_nn_ops, "fused_batch_norm_v3", functools.partial(_fused, all_sum)))
-        if slim_is_imported():
-            layer: Any = importlib.import_module("tf_keras.src.layers.normalization.batch_normalization")
-            stack.enter_context(wrapped(layer.BatchNormalizationBase, "_calculate_mean_and_var", layer_moments))
-            nn: types.ModuleType = importlib.import_module("tf_slim.layers.layers").nn
-            stack.enter_context(wrapped(nn, "moments", slim_moments))
-            stack.enter_context(wrapped(nn, "weighted_moments", slim_moments))
+        stack.enter_context(_KERAS.using(keras_moments))
+        stack.enter_context(_FUSED.using(functools.partial(_fused, all_sum)))
+        if "tf_keras" in sys.modules:
+            stack.enter_context(_TF_KERAS.using(layer_moments))
+        for hook in _SLIM if slim_is_imported() else ():
+            stack.enter_context(hook.using(slim_moments))
         yield
 
 

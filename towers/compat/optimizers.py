@@ -5,12 +5,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from towers.compat.hooks import wrapped
-from towers.compat.keras.fused_updates import fused_update_step
-from towers.compat.tensorflow.variables import backend_variable, name_of
+from towers.compat.hooks import Probe, hooked
+from towers.compat.keras.fused_updates import fused_updates
+from towers.compat.keras.variables import backend_variable, is_overwritten, name_of
+from towers.compat.versions import KERAS
 from towers.errors import TowersError
+
+
+def _has_its_private_parts() -> bool:
+    with tf.Graph().as_default():
+        inner, weight = keras.optimizers.SGD(), keras.Variable(0.0)
+        (scaler := keras.optimizers.LossScaleOptimizer(inner)).build([weight])
+        needed = (scaler.dynamic_scale, scaler.step_counter, inner._distribution_strategy.extended.update)
+        return _knows(inner, weight) and all(item is not None for item in needed)
+
+
+def _knows(optimizer: Any, variable: Any) -> bool:
+    return optimizer._var_key(variable) in optimizer._trainable_variables_indices
+
+
+_PROBE = Probe("Training with a Keras optimizer", KERAS, _has_its_private_parts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +39,9 @@ class Optimizer:
 
     @classmethod
     def of(cls, optimizer: Any) -> "Optimizer":
+        if isinstance(optimizer, keras.optimizers.Optimizer):
+            KERAS.require()
+            _PROBE.require()
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             return cls(optimizer.inner_optimizer, optimizer)
         if isinstance(optimizer, tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer):
@@ -54,15 +74,15 @@ class Optimizer:
             with tf.init_scope(), tf.device(backend_variable(variables[0]).device), keras.name_scope(outer.name):
                 outer.build(list(variables))
         for variable in variables:
-            if self.inner._var_key(variable) not in self.inner._trainable_variables_indices:
+            if not _knows(self.inner, variable):
                 raise TowersError(
                     f"The optimizer was built without variable '{name_of(variable)}', and Keras cannot add one later. "
                     "Use a new optimizer, or call optimizer.build with all variables before the first step."
                 )
 
-    def loss_scale(self) -> tf.Tensor | float:
+    def loss_scale(self) -> tf.Tensor | np.float64:
         if not self.scales_loss:
-            return 1.0
+            return np.float64(1)
         scale = self.scaler.dynamic_scale if self.scaler else self.inner.loss_scale_factor
         return tf.cast(tf.convert_to_tensor(scale), tf.float64)
 
@@ -72,15 +92,20 @@ class Optimizer:
             self.inner.apply_gradients(zip(gradients, map(backend_variable, variables), strict=True))
             return
         if factor := self.inner.loss_scale_factor:  # The optimizer divides by it.
-            gradients = [tf.math.scalar_mul(tf.constant(factor, item.dtype), item) for item in gradients]
+            gradients = [
+                gradient
+                if is_overwritten(variable)
+                else tf.math.scalar_mul(tf.constant(factor, gradient.dtype), gradient)
+                for gradient, variable in zip(gradients, variables, strict=True)
+            ]
 
-        def update_at_home(update: Any, variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
+        def update_at_home(update: Any, strategy: Any, variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
             with tf.device(variable.device if on_their_devices else ""):
-                return update(variable, *args, **kwargs)
+                return update(strategy, variable, *args, **kwargs)
 
         with (
-            wrapped(self.inner._distribution_strategy.extended, "update", update_at_home),
-            wrapped(self.inner, "update_step", fused_update_step(self.inner)),
+            hooked(type(self.inner._distribution_strategy.extended), "update", update_at_home),
+            fused_updates(self.inner),
         ):
             self.inner.apply(list(gradients), list(variables))
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from towers.compat.tensorflow.variables import backend_variable, name_of
+from towers.compat.keras.variables import backend_variable, name_of
 from towers.errors import TowersError
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices

@@ -9,9 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.ledger import Ledger
 from towers.compat.slim.variable_store import VariableStore
 from towers.compat.tensorflow.graphs import with_callers_autograph
-from towers.compat.tensorflow.variables import keras_updates, statistics_written_only_if
+from towers.compat.tensorflow.variables import statistics_written_only_if
+from towers.compat.versions import TENSORFLOW
 from towers.core.context import TowerContext, inside
 from towers.core.pinning import Pin, device_list, summaries_on_host
 from towers.core.splitting import Count, Span, as_leaf, has_rows, whole_batch
@@ -43,6 +45,7 @@ def build_towers(
     fn: Callable[..., Any], inputs: Any, devices: Any, *, variable_device: Any = "/cpu:0", scope: str = "tower"
 ) -> list[Tower]:
     """Splits the tuple `inputs`, and calls `fn(*shard)` on each device, with shared and pinned variables."""
+    TENSORFLOW.require()
     if not isinstance(inputs, tuple | list):
         raise TowersError(f"inputs must be a tuple of fn's arguments, not a {type(inputs).__name__}. Write (inputs,).")
     if not re.fullmatch(r"[A-Za-z0-9.][\w.\-/]*", scope, re.ASCII):
@@ -127,10 +130,13 @@ def _separate_collections() -> Iterator[Callable[[], contextlib.AbstractContextM
         for key, items in live.items():
             items[:] = before[key]
         graph, update_ops = tf.compat.v1.get_default_graph(), list[Any]()
-        first_op = len(graph.get_operations()) if _is_in_graph() else None
-        yield update_ops
-        if first_op is not None:
-            live[_KEYS.UPDATE_OPS] += keras_updates(graph.get_operations()[first_op:])
+        if not _is_in_graph():
+            yield update_ops
+        else:
+            first_op, ledger = len(graph.get_operations()), Ledger()
+            with ledger.recording():
+                yield update_ops
+            live[_KEYS.UPDATE_OPS] += ledger.keras_updates(graph.get_operations()[first_op:])
             update_ops += live[_KEYS.UPDATE_OPS][len(before[_KEYS.UPDATE_OPS]) :]
         after.append({key: list(items) for key, items in live.items()})
 

@@ -30,9 +30,13 @@ class Span:
     def parts(self, count: int) -> list["Span"]:
         return [self.part(index, count) for index in range(count)]
 
+    def or_last_row_of(self, batch: "Span") -> "Span":
+        """A part without rows borrows one, since batch norm and many reshapes cannot take none."""
+        return Span(tf.maximum(tf.minimum(self.offset, batch.size - 1), 0), tf.maximum(self.size, 1))
+
     def take(self, tensor: tf.Tensor) -> tf.Tensor:
         """These rows of `tensor`, with a static shape where the size is static."""
-        if isinstance(self.size, int) and self.size == tensor.shape[0]:
+        if isinstance(self.size, int) and self.size == length_of(tensor):
             return tensor
         rows = tensor[self.offset : self.offset + self.size]
         rows.set_shape([self.size if isinstance(self.size, int) else None, *tensor.shape[1:]])
@@ -51,7 +55,12 @@ class Shards:
 
     @property
     def shape(self) -> tf.TensorShape:
-        return tf.TensorShape([sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]])
+        return tf.TensorShape([sum(map(length_of, self.parts)), *self.parts[0].shape[1:]])
+
+
+def length_of(tensor: Any) -> Any:
+    """The static length of axis 0, or `None`. Indexing the shape would give a `Dimension` in TF1 mode."""
+    return tf.compat.dimension_value(tensor.shape[0])
 
 
 def as_leaf(value: Any) -> Any:
@@ -80,9 +89,9 @@ def static_batch_size(tensors: Sequence[tf.Tensor]) -> int | None:
             "There is nothing to split over the towers: no positional input is a tensor or an array of rank 1 "
             "or more. Pass the batch positionally, and turn Python lists into arrays."
         )
-    lengths = {tensor.shape[0] for tensor in tensors} - {None}
+    lengths = set(map(length_of, tensors)) - {None}
     if len(lengths) > 1:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        shapes = ", ".join(str(tuple(tensor.shape.as_list())) for tensor in tensors)
         raise TowersError(
             f"The inputs differ in length on axis 0, where they are split: their shapes are {shapes}. "
             "Give each the same number of examples, and keep whatever is not per example out of the batch."
@@ -93,7 +102,7 @@ def static_batch_size(tensors: Sequence[tf.Tensor]) -> int | None:
 def whole_batch(tensors: Sequence[tf.Tensor]) -> Span:
     """All rows of the tensors to split. Lengths that are unknown now are compared when the graph runs."""
     static = static_batch_size(tensors)
-    if static is not None and all(tensor.shape[0] == static for tensor in tensors):
+    if static is not None and all(length_of(tensor) == static for tensor in tensors):
         return Span(0, static)
     first, *others = (tf.shape(tensor)[0] for tensor in tensors)
     if not others:

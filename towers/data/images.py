@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import pydantic
 import tensorflow as tf
 
-from towers.compat.keyed_random import keyed_random
 from towers.errors import TowersError
 from towers.settings import describe
+from towers.step.keyed import call_keyed
 
 
 @pydantic.dataclasses.dataclass(frozen=True)
@@ -86,8 +86,7 @@ class Preparation:
             example = _crop(example, key, self.augmentation.crop, self.size)
         if self.preprocess:
             try:
-                with keyed_random(key):  # In a tf.function, so that it may branch on a draw with a plain `if`.
-                    example = tf.function(self.preprocess)(example, training)
+                example = call_keyed(key, self.preprocess, example, training)
             except Exception as error:
                 raise TowersError(f"data.preprocess(image, training) failed: {describe(error)}") from error
         return self._finish(example, batch_axes=0)

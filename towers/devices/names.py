@@ -76,5 +76,10 @@ def canonical(device: Any) -> str:
     return str(parse_device(device))
 
 
+def same_device(one: str, other: str) -> bool:
+    first, second = parse_device(one), parse_device(other)
+    return first.kind is not None and second.kind is not None and first.matches(second)
+
+
 def _not_a_device(device: Any) -> TowersError:
     return TowersError(f"{device!r} is not a device name. Write it like /gpu:0, GPU:0 or /job:ps/task:0/device:CPU:0.")

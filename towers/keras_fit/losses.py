@@ -32,9 +32,9 @@ def share_of_sum(value: tf.Tensor) -> tf.Tensor:
     return value * tf.cast(tower.batch_size / tower.size, value.dtype)
 
 
-def _compiled_share(in_parts: bool, loss: Any, labels: Any, predictions: Any, weights: Any) -> tf.Tensor:
+def _compiled_share(in_parts: bool, loss: Any, call: Any, labels: Any, predictions: Any, weights: Any) -> tf.Tensor:
     tower = current_tower()
-    value, reduced = watch_reduction(loss, labels, predictions, weights)
+    value, reduced = watch_reduction(call, labels, predictions, weights)
     is_per_example = reduced and reduced.values.shape.rank and not isinstance(loss, keras.losses.Circle)
     if reduced and is_per_example and reduced.divisor is None:
         return share_of_sum(value) if loss.reduction == "sum" else value
@@ -51,7 +51,7 @@ def _compiled_share(in_parts: bool, loss: Any, labels: Any, predictions: Any, we
     def gather(leaf: tf.Tensor | None) -> tf.Tensor | None:
         return None if leaf is None else with_mask(tower.all_gather(leaf), gather(mask_of(leaf)))
 
-    whole = loss(*tf.nest.map_structure(gather, (labels, predictions, weights)))
+    whole = call(*tf.nest.map_structure(gather, (labels, predictions, weights)))
     return whole[tower.offset : tower.offset + tower.size] if whole.shape.rank else whole
 
 
@@ -94,7 +94,7 @@ def summed_terms(model: Any, batch: Any, training: bool) -> tuple[bool, ...]:
         terms.clear()
         x, y, weights = batch
         predictions = call_model(model, x, training)
-        with replaced_terms(model, lambda loss, *args: tf.identity(loss(*args), WHOLE), set_aside):
+        with replaced_terms(model, lambda _, call, *args: tf.identity(call(*args), WHOLE), set_aside):
             totals.append(total_loss(model, x, y, predictions, weights, training))
 
     trace_alone(trace, batch)

@@ -9,14 +9,15 @@ from typing import Any
 import keras
 
 from towers.cluster.joining import current_workers
-from towers.compat.keras.trainer import has_strategy
+from towers.compat.keras.trainer import PROBE, has_strategy
+from towers.compat.versions import KERAS
 from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
 from towers.errors import TowersError
 from towers.keras_fit.steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
 from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes.replicated import is_replicated
+from towers.step.modes.interface import mode_of
 from towers.step.options import parse_options
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -46,6 +47,8 @@ def _require_plain(model: Any) -> None:
         )
     if keras.config.backend() != "tensorflow":
         raise TowersError(f"Keras is using {keras.config.backend()}, not TensorFlow. Set KERAS_BACKEND=tensorflow.")
+    KERAS.require()
+    PROBE.require()
     for name in ("train_step", "test_step", "make_train_function", "make_test_function", "make_predict_function"):
         is_replaced = name.endswith("_step") and name in vars(model)
         if is_replaced or getattr(type(model), name) is not getattr(keras.Model, name):
@@ -78,7 +81,7 @@ class _Hooks:
         for name, make in makers.items():
             setattr(model, name, None)
             setattr(model, f"make_{name}", functools.partial(self._make, name, make))
-        if is_replicated(self._setup.options, self._setup.devices):
+        if mode_of(self._setup.options, self._setup.devices).has_copies:
             model.fit = functools.wraps(kind.fit.__get__(model))(functools.partial(self._fit))
             model.reset_metrics = self._reset_metrics
 

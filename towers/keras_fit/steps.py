@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from towers.compat.hooks import wrapped
+from towers.compat.hooks import hooked
 from towers.compat.keras import trainer as keras_trainer
 from towers.compat.tensorflow.graphs import call
 from towers.compat.tensorflow.handles import for_eager_calls_only
@@ -17,7 +17,7 @@ from towers.core.pinning import pin_variables
 from towers.core.splitting import as_leaf
 from towers.keras_fit.losses import shard_loss, share_of_sum, summed_terms, trace_alone
 from towers.step.function import tower_fn
-from towers.step.modes.replicated import variable_home
+from towers.step.modes.interface import variable_home
 from towers.step.options import StepOptions
 from towers.step.tracing.signature import Signatures
 
@@ -101,7 +101,7 @@ class LossStep:
 
         with contextlib.ExitStack() as stack:
             for kind in {type(metric) for metric in self._model.metrics}:
-                stack.enter_context(wrapped(kind, "update_state", defer))
+                stack.enter_context(hooked(kind, "update_state", defer))
             yield updates
 
     def _update_metrics(self, updates: list[dict[str, Any]], static_rows: int | None) -> None:

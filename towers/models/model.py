@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from towers.compat.keras.variables import name_of
+from towers.compat.ledger import Ledger
 from towers.compat.slim.variable_store import VariableStore
-from towers.compat.tensorflow.variables import name_of, owners
 from towers.data.images import Pixels
 from towers.errors import TowersError
 from towers.models.bundled import BUNDLED
@@ -34,6 +35,7 @@ class Model:
     source: Any
     call: Callable[[Any, bool], Forward]
     variables: dict[str, Any]
+    trainable: dict[str, Any]
     output_spec: Any
     computes_in_half: bool
 
@@ -55,7 +57,7 @@ def expected_pixels(options: ModelOptions) -> Pixels:
 
 def build_model(options: ModelOptions, inputs: Any, count_classes: Callable[[], int]) -> Model:
     """Makes the model and all its variables for batches like the spec `inputs`, without running it."""
-    source, store = _source(options, inputs, count_classes), VariableStore()
+    source, store, ledger = _source(options, inputs, count_classes), VariableStore(), Ledger()
 
     def call(inputs: Any, training: bool) -> Forward:
         with store.scope():
@@ -65,7 +67,8 @@ def build_model(options: ModelOptions, inputs: Any, count_classes: Callable[[], 
         return Forward(tf.nest.map_structure(_widened, outputs), auxiliary, [_widened(term) for term in penalties])
 
     try:
-        traced = tf.function(lambda inputs: call(inputs, True).outputs).get_concrete_function(inputs)
+        with ledger.recording():
+            traced = tf.function(lambda inputs: call(inputs, True).outputs).get_concrete_function(inputs)
     except TowersError:
         raise
     except Exception as error:
@@ -74,12 +77,14 @@ def build_model(options: ModelOptions, inputs: Any, count_classes: Callable[[], 
             f"The model {options.name or options.factory} cannot be called on the data's inputs, {shapes}. "
             f"Check model.args and data.image_size. {describe(error)}"
         ) from error
-    used = owners(traced.captured_inputs)
-    variables = [*getattr(source, "variables", ()), *(used[id(h)] for h in traced.captured_inputs if id(h) in used)]
+    ledger.note(listed := list(getattr(source, "variables", ())))
+    variables = by_name([*listed, *ledger.owners(traced.captured_inputs).values()])
+    trainable = set(map(id, ledger.trainable(variables.values())))
     return Model(
         source=source,
         call=call,
-        variables=by_name(variables),
+        variables=variables,
+        trainable={name: variable for name, variable in variables.items() if id(variable) in trainable},
         output_spec=tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs),
         computes_in_half=any(tensor.dtype in _HALVES for op in traced.graph.get_operations() for tensor in op.outputs),
     )

@@ -1,7 +1,6 @@
-"""One kind of call, from its traces to a function that runs it."""
+"""One kind of call: its traces, and the step that is built from them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,25 +8,19 @@ import tensorflow as tf
 
 from towers.cluster.joining import current_workers
 from towers.compat.optimizers import Optimizer
-from towers.compat.tensorflow.graphs import call, leave_results_in_place
-from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
-from towers.compat.tensorflow.variables import backend_variable
-from towers.core.splitting import Shards
 from towers.devices.names import parse_device
 from towers.errors import TowersError
-from towers.step.graph.fan_out import shard_sizes
-from towers.step.graph.step import Computed, Program
-from towers.step.graph.workers import calling_workers, count_workers
+from towers.step.graph.fan_out import Programs, shard_sizes
+from towers.step.graph.step import Step
+from towers.step.graph.workers import count_workers
 from towers.step.modes.gradients import Pairs
-from towers.step.modes.replicated import is_replicated
-from towers.step.modes.update import Updates
+from towers.step.modes.interface import mode_of
+from towers.step.modes.update import Update
 from towers.step.options import StepOptions
-from towers.step.passes.order import make_program
-from towers.step.passes.products import small_products_apart
-from towers.step.result import Result
-from towers.step.tracing.nodes import Node
+from towers.step.passes.order import Randomness, Target, run_passes
+from towers.step.passes.program import Program
 from towers.step.tracing.signature import Signature
-from towers.step.tracing.trace import Model, Shard, Trace, trace_tower
+from towers.step.tracing.trace import Shard, Trace, UserFunction, trace_tower
 from towers.step.tuning.choice import Tuning
 
 
@@ -45,17 +38,10 @@ class Request:
         variables = None if self.variables is None else tuple(map(id, self.variables))
         return self.gradients, variables, id(self.optimizer), id(self.global_step)
 
-    def trained(self, used: list[Any]) -> list[Any]:
-        """The variables to train, as the model knows them."""
-        known = {id(backend_variable(variable)): variable for variable in used}
-        asked = used if self.variables is None else self.variables
-        candidates = {id(own): own for own in (known.get(id(backend_variable(item)), item) for item in asked)}
-        return [item for item in candidates.values() if item.trainable and not tf.as_dtype(item.dtype).is_integer]
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Traced:
-    """The traces of one call, from which it can be built with any tuning."""
+class Call:
+    """A request on a signature, traced for each size of shard. Its step can be built with any tuning."""
 
     traces: dict[int | None, Trace]
     request: Request
@@ -64,23 +50,41 @@ class Traced:
     options: StepOptions
 
     @classmethod
-    def make(
-        cls, model: Model, request: Request, signature: Signature, devices: Sequence[str], options: StepOptions
-    ) -> "Traced":
+    def trace(
+        cls,
+        function: UserFunction,
+        request: Request,
+        signature: Signature,
+        devices: Sequence[str],
+        options: StepOptions,
+    ) -> "Call":
         batch_size = signature.batch_size
         sizes = shard_sizes(batch_size, len(devices), options.micro_batches)
         equal_shards = batch_size // sizes[0] if batch_size and sizes[0] and len(sizes) == 1 else None
         if (workers := count_workers()) > 1:  # The other workers' rows are known only as the step runs.
             batch_size = equal_shards = None
-        choose = request.trained if request.gradients else None
+        shards = [Shard(workers * len(devices), size, batch_size, equal_shards) for size in sizes]
         with tf.device(None):
             traces = {
-                size: trace_tower(
-                    model, signature, Shard(workers * len(devices), size, batch_size, equal_shards), choose
-                )
-                for size in sizes
+                shard.size: trace_tower(function, signature, shard, request.gradients, request.variables)
+                for shard in shards
             }
         return cls(traces, request, signature, devices, options)
+
+    def step(self, tuning: Tuning, randomness: Randomness, calls: Callable[[], tf.Variable] | None) -> Step:
+        request, trace, workers = self.request, self.first, current_workers()
+        programs = self._programs(tuning, randomness)
+        program = next(iter(programs.values()))
+        if workers:
+            workers.start_from_chief(trace.variables)
+        update = None if request.optimizer is None else self._update(program)
+        if workers and update:
+            counters = [] if request.global_step is None else [request.global_step]
+            workers.start_from_chief([*update.variables.values(), *counters])
+        mode = mode_of(self.options, self.devices)(self.devices, self.options, program.layout, update)
+        asked = trace.trained if request.variables is None else request.variables
+        pairs = Pairs(program.layout, asked) if request.gradients else None
+        return Step(programs, mode, self.host, self.signature.is_split, calls, pairs, request.global_step, workers)
 
     @property
     def first(self) -> Trace:
@@ -89,7 +93,7 @@ class Traced:
     @property
     def trainable(self) -> list[bool]:
         """The flags that the traces depend on, as they are now."""
-        return [variable.trainable for variable in self.first.variables]
+        return [switch.trainable for switch in self.first.switches]
 
     @property
     def captures_callers_tensors(self) -> bool:
@@ -103,124 +107,42 @@ class Traced:
         return any(node.exchange for node in self.first.nodes)
 
     @property
-    def is_on_cpus(self) -> bool:
-        return all(parse_device(device).kind == "CPU" for device in self.devices)
-
-    @property
     def host(self) -> str:
         return str(parse_device(self.devices[0]).host)
 
-    def program(
-        self,
-        tuning: Tuning,
-        randomness: Callable[[Sequence[Node]], list[Node]],
-        calls: Callable[[], tf.Variable] | None,
-    ) -> Program:
-        request, trace = self.request, self.first
-        if self.has_exchanges and self.options.micro_batches > 1:
+    def _programs(self, tuning: Tuning, randomness: Randomness) -> Programs:
+        has_micro_batches = self.options.micro_batches > 1
+        if self.has_exchanges and has_micro_batches:
             raise TowersError(
                 "all_sum and all_gather need the whole batch at once, but micro_batches runs it part by part. "
                 "Use micro_batches=1 with this function."
             )
-        mirrored = request.optimizer is not None and is_replicated(self.options, self.devices)
-        workers = current_workers()
-        packed = tuning.packed or workers is not None  # Each bucket is a collective.
-        towers = {}
-        for size, each in self.traces.items():
-            nodes = randomness(small_products_apart(each.nodes) if self.is_on_cpus else each.nodes)
-            towers[size] = make_program(each, nodes, self.host, xla=tuning.xla, packed=packed, mirrored=mirrored)
-        layout = next(iter(towers.values())).layout
-        self._require_alike([program.layout for program in towers.values()])
-        if workers:
-            workers.start_from_chief(trace.variables)
-        is_split = self.signature.is_split
-        program = Program(towers, self.devices, self.host, is_split, self.options, calls, workers=workers)
-        if request.gradients:
-            asked = trace.trained if request.variables is None else request.variables
-            numbers = {id(backend_variable(variable)): number for number, variable in enumerate(trace.variables)}
-            pairs = Pairs(layout, asked, [numbers.get(id(backend_variable(variable))) for variable in asked])
-            program = dataclasses.replace(program, pairs=pairs)
-        if request.optimizer is None:
-            return program
-        optimizer = Optimizer.of(request.optimizer)
-        optimizer.build(trace.trained)
-        is_mean = all(each.returned.weight_is_size for each in self.traces.values())
-        scales = not is_mean or optimizer.scales_loss or self.options.global_clip_norm is not None
-        with tf.device(None):
-            updates = Updates.trace(optimizer, layout, scales, self.devices if mirrored else ())
-        if workers:
-            counters = [] if request.global_step is None else [request.global_step]
-            workers.start_from_chief([*updates.own.variables.values(), *counters])
-        return dataclasses.replace(
-            program, optimizer=optimizer, updates=updates, global_step=request.global_step, is_replicated=mirrored
-        )
-
-    def _require_alike(self, layouts: list[Any]) -> None:
-        def outline(trace: Trace) -> Any:
-            return list(map(id, trace.variables)), [node.exchange for node in trace.nodes if node.exchange]
-
-        if layouts[0] != layouts[-1] or outline(self.first) != outline(list(self.traces.values())[-1]):
+        packed = tuning.packed or current_workers() is not None  # Between workers, each bucket is a collective.
+        target = Target(self.host, randomness, self._weight_per_row(), has_micro_batches, tuning.xla, packed)
+        programs = {size: run_passes(trace, target) for size, trace in self.traces.items()}
+        first, *others = map(_outline, programs.values())
+        if any(other != first for other in others):
             sizes = " and of ".join(map(str, self.traces))
             raise TowersError(
                 f"The function uses other variables or returns other things for shards of {sizes} examples, so the "
                 "towers cannot be merged. Branch on current_tower().size rather than on a static shape."
             )
+        return programs
+
+    def _weight_per_row(self) -> int | None:
+        """What every row of the batch weighs, if the shapes say so. Another worker's shapes may say less."""
+        if current_workers():
+            return 1 if self.first.returned.is_shards_mean else None
+        weights = {trace.returned.weight_per_row for trace in self.traces.values()}
+        return weights.pop() if len(weights) == 1 else None
+
+    def _update(self, program: Program) -> Update:
+        optimizer = Optimizer.of(self.request.optimizer)
+        optimizer.build(self.first.trained)
+        uses_factor = optimizer.scales_loss or self.options.global_clip_norm is not None or program.weighing is not None
+        return Update.trace(optimizer, program.layout, uses_factor)
 
 
-class Compiled:
-    """A program as functions that can be called eagerly or from any graph. Each is traced when it is first needed."""
-
-    def __init__(self, program: Program, signature: Signature) -> None:
-        self.program, self._specs = program, signature.specs
-        # In a Session, fetching the loss must not train: there, only train_op does.
-        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
-        self._waits_for_train_op = program.optimizer is not None and is_in_graph
-
-    @functools.cached_property
-    def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
-        return eager_function(self._run, self._specs)
-
-    @functools.cached_property
-    def _for_graphs(self) -> Any:
-        return self._trace(self._specs)
-
-    def _run(self, *inputs: Any) -> Computed | Result:
-        """A tuple among the inputs stands for the parts of `Shards`."""
-        computed = self.program.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
-        if not self._waits_for_train_op:
-            self.program.commit(computed)
-        leave_results_in_place()
-        return computed if self._waits_for_train_op else computed.result
-
-    def _trace(self, specs: Sequence[Any]) -> Any:
-        return tf.function(self._run, autograph=False).get_concrete_function(*specs)
-
-    def _call(self, tensors: Sequence[Any]) -> Any:
-        if not any(isinstance(item, Shards) for item in tensors):
-            if tf.executing_eagerly():
-                return self._for_eager_calls(tensors)
-            if not is_for_eager_calls_only():
-                return call(self._for_graphs, tensors)
-        # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
-        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
-        specs = [
-            tuple(tf.TensorSpec(part.shape, part.dtype) for part in item) if isinstance(item, tuple) else spec
-            for item, spec in zip(inputs, self._specs, strict=True)
-        ]
-        return call(self._trace(specs), tf.nest.flatten(inputs))
-
-    def __call__(self, tensors: Sequence[Any]) -> Result:
-        with tf.device(None), calling_workers():
-            returned = self._call(tensors)
-        if not self._waits_for_train_op:
-            return returned
-
-        def commit() -> tf.Tensor:
-            self.program.commit(returned)
-            return tf.constant(True)
-
-        with tf.device(None):
-            committed = call(tf.function(commit, autograph=False).get_concrete_function(), [])
-        result = dataclasses.replace(returned.result, train_op=committed.op)
-        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
-        return result
+def _outline(program: Program) -> object:
+    exchanges = [node.exchange for node in program.nodes if node.exchange]
+    return program.layout, list(map(id, program.layout.variables)), exchanges

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import secrets
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -12,22 +13,24 @@ from absl import logging
 from towers.cluster.joining import spread
 from towers.compat.optimizers import Optimizer
 from towers.compat.tensorflow.variables import hidden_variable
+from towers.compat.versions import TENSORFLOW
 from towers.core.pinning import Pin, device_list
+from towers.core.splitting import length_of
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device
 from towers.errors import TowersError
-from towers.step.call import Compiled, Request, Traced
-from towers.step.graph.step import Program
-from towers.step.graph.workers import agreed_tuning
+from towers.step.call import Call, Request
+from towers.step.graph.running import Runner
+from towers.step.graph.step import Step
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes.replicated import refresh, variable_home
+from towers.step.modes.interface import mode_of, variable_home
 from towers.step.options import StepOptions, parse_options
 from towers.step.passes.randomness import keyed_on_call_and_shard
 from towers.step.result import Result
 from towers.step.tracing.signature import Signature, Signatures
-from towers.step.tracing.trace import Model
+from towers.step.tracing.trace import UserFunction
 from towers.step.tuning.choice import Tuning
-from towers.step.tuning.trial import fastest
+from towers.step.tuning.trial import candidates, settle
 from towers.step.verify import Verification, verify
 
 _SUSPICIOUS_TRACES = 20
@@ -49,6 +52,7 @@ def tower_fn(
         seed: Makes the random ops in `fn` repeat between runs.
         **options: `variable_mode`, `variable_device`, `xla`, `batch_norm`, `micro_batches`, `global_clip_norm`.
     """
+    TENSORFLOW.require()
     checked = parse_options(options)
     if seed is not None and not hasattr(seed, "__index__"):
         raise TowersError(f"seed must be an integer or None, not {seed!r}.")
@@ -65,11 +69,11 @@ class _World:
 
     is_graph: bool
     devices: list[str]
-    model: Model
+    function: UserFunction
     calls: tf.Variable | None = None
     variables: dict[int, Any] = dataclasses.field(default_factory=dict)
-    mirrored: dict[int, Any] = dataclasses.field(default_factory=dict)
-    compiled: dict[Hashable, list[tuple[Traced, list[bool], Compiled]]] = dataclasses.field(default_factory=dict)
+    updated: dict[int, Any] = dataclasses.field(default_factory=dict)
+    runners: dict[Hashable, list[tuple[Call, list[bool], Runner]]] = dataclasses.field(default_factory=dict)
 
 
 class TowerFunction:
@@ -82,6 +86,7 @@ class TowerFunction:
         self._signatures = Signatures()
         self._worlds: dict[tf.Graph | None, _World] = {}
         self._tuning: Tuning | None = None
+        self._one_call = threading.RLock()  # A step reads its variables early and writes them late.
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -122,17 +127,20 @@ class TowerFunction:
     ) -> None:
         """Makes variables and slots and settles `tuning`, as the first `step` would, but trains nothing."""
         request = Request(True, _listed(variables), optimizer, global_step)
-        self._compiled(request, *self._signatures.read(batch, kwargs))
+        with self._one_call:
+            self._runner(request, *self._signatures.read(batch, kwargs))
 
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
         """Compares the loss and gradients with one device's, randomness off and batch norm synced. Changes nothing."""
         world, (signature, tensors) = self._world(), self._signatures.read(batch, kwargs)
         tuning = (self._tuning or Tuning()).within(self._options, signature.is_relaxed)
-        return verify(world.model, signature, tensors, world.devices, self._options, tuning)
+        return verify(world.function, signature, tensors, world.devices, self._options, tuning)
 
     def sync(self) -> tf.Operation | None:
         """Makes replicated towers see an `assign` or a restore. In a `tf.Graph`, returns the op that does."""
-        return refresh(list(self._world().mirrored.values()))
+        world = self._world()
+        with self._one_call:
+            return mode_of(self._options, world.devices).sync(list(world.updated.values()))
 
     @property
     def variables(self) -> list[Any]:
@@ -157,16 +165,17 @@ class TowerFunction:
     def tuning(self, choice: dict[str, bool] | None) -> None:
         self._tuning = None if choice is None else Tuning.parse(choice).within(self._options)
         for world in self._worlds.values():
-            world.compiled.clear()
+            world.runners.clear()
 
     def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
-        signature, tensors = self._signatures.read(batch, kwargs)
-        compiled = self._compiled(request, signature, tensors)
-        with self._explaining_memory(signature, tensors):
-            return compiled(tensors)
+        with self._one_call:
+            signature, tensors = self._signatures.read(batch, kwargs)
+            runner = self._runner(request, signature, tensors)
+            with self._explaining_memory(signature, tensors):
+                return runner(tensors)
 
     def _explaining_memory(self, signature: Signature, tensors: Sequence[tf.Tensor]) -> Any:
-        rows = tensors[signature.is_split.index(True)].shape[0] or 0
+        rows = length_of(tensors[signature.is_split.index(True)]) or 0
         return explaining_out_of_memory(rows, self._world().devices, self._options.micro_batches)
 
     def _world(self) -> _World:
@@ -179,49 +188,51 @@ class TowerFunction:
             devices = spread([str(device) for device in device_list(asked, "devices")])
             pin = Pin(device_list(variable_home(self._options, devices), "variable_device"))
             self._worlds[graph] = _World(
-                graph is not None, devices, Model(self._fn, pin, self._options.batch_norm == "sync")
+                graph is not None, devices, UserFunction(self._fn, pin, self._options.batch_norm == "sync")
             )
         return self._worlds[graph]
 
-    def _compiled(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Compiled:
+    def _runner(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Runner:
         world = self._world()
-        variants = world.compiled.setdefault((request.key, signature, world.is_graph and tf.inside_function()), [])
-        for traced, trainable, compiled in variants:
-            if trainable == traced.trainable:
-                return compiled
+        variants = world.runners.setdefault((request.key, signature, world.is_graph and tf.inside_function()), [])
+        for call, trainable, runner in variants:
+            if trainable == call.trainable:
+                return runner
 
-        if len(world.compiled) == _SUSPICIOUS_TRACES:
+        if len(world.runners) == _SUSPICIOUS_TRACES:
             logging.warning(_RETRACING, getattr(self, "__name__", "A function"), _SUSPICIOUS_TRACES)
         if request.optimizer is not None:
             Optimizer.of(request.optimizer)
-        traced = Traced.make(world.model, request, signature, world.devices, self._options)
-        world.variables |= {id(variable): variable for variable in traced.first.variables}
-        random = functools.partial(keyed_on_call_and_shard, seed=self._seed, entropy=self._entropy)
-
-        def build(tuning: Tuning) -> Program:
-            return traced.program(tuning, random, lambda: self.calls)
-
-        if self._tuning is None and request.gradients and tf.executing_eagerly():
-            with self._explaining_memory(signature, tensors):
-                self._tuning, program = agreed_tuning(lambda: fastest(traced, build, tensors), build)
-        else:
-            program = build((self._tuning or Tuning()).within(self._options, signature.is_relaxed))
-        compiled = Compiled(program, signature)
-        if updates := program.updates:
-            world.mirrored |= {id(variable): variable for variable in updates.mirrored}
+        call = Call.trace(world.function, request, signature, world.devices, self._options)
+        world.variables |= {id(variable): variable for variable in call.first.variables}
+        runner = Runner(self._tuned_step(call, tensors), signature.specs)
+        if update := runner.step.mode.update:
+            world.updated |= update.variables
             with tf.init_scope():
                 self.sync()  # Another function may have made the copies, and long ago.
-        if not traced.captures_callers_tensors:
-            variants.append((traced, traced.trainable, compiled))
-        return compiled
+        if not call.captures_callers_tensors:
+            variants.append((call, call.trainable, runner))
+        return runner
+
+    def _tuned_step(self, call: Call, tensors: Sequence[tf.Tensor]) -> Step:
+        """The first eager call with gradients runs the trial."""
+        randomness = functools.partial(keyed_on_call_and_shard, seed=self._seed, entropy=self._entropy)
+        build = functools.partial(call.step, randomness=randomness, calls=lambda: self.calls)
+        is_relaxed = call.signature.is_relaxed
+        if self._tuning is not None or not call.request.gradients or not tf.executing_eagerly():
+            return build((self._tuning or Tuning()).within(self._options, is_relaxed))
+        tunings = list(candidates(call.first, self._options, call.devices, is_relaxed))
+        with self._explaining_memory(call.signature, tensors):
+            self._tuning, step = settle(tunings, build, tensors)
+        return step
 
 
-def program_of(
+def step_of(
     function: TowerFunction, optimizer: Any, batch: tuple[Any, ...], variables: list[Any]
-) -> tuple[Program, list[tf.Tensor]]:
-    """The program behind `function.step`, and the tensors that it takes."""
+) -> tuple[Step, list[tf.Tensor]]:
+    """The step behind `function.step`, and the tensors that it takes."""
     signature, tensors = function._signatures.read(batch, {})
-    return function._compiled(Request(True, variables, optimizer), signature, tensors).program, tensors
+    return function._runner(Request(True, variables, optimizer), signature, tensors).step, tensors
 
 
 def _listed(variables: Iterable[Any] | None) -> list[Any] | None:

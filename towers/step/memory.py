@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from towers.core.splitting import Span
 from towers.errors import RunFailedError
 
 
@@ -16,8 +17,8 @@ def explaining_out_of_memory(batch_size: int, devices: Sequence[str], micro_batc
         yield
     except tf.errors.ResourceExhaustedError as error:
         named = re.search(r"/device:\w+:\d+", error.message)
-        shard = -(-batch_size // len(devices))
-        at_once = -(-shard // micro_batches)
+        largest = Span(0, batch_size).part(0, len(devices))
+        shard, at_once = largest.size, largest.part(0, micro_batches).size
         remedy = (
             f"Set micro_batches to {min(2 * micro_batches, shard)} or more: the update stays the same, and less is "
             "held at once."

@@ -1,5 +1,6 @@
 """The options of a step: `tower_fn`'s keywords, and the config's `step` section. Needs no TensorFlow."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import pydantic
@@ -8,11 +9,12 @@ from towers.devices.names import parse_device
 from towers.errors import TowersError, did_you_mean
 
 MAX_MICRO_BATCHES = 65_536
+_HOST = "/cpu:0"
 
 
 class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
     variable_mode: Literal["central", "replicated", "auto"] = "central"
-    variable_device: str | list[str] = "/cpu:0"
+    variable_device: str | list[str] = _HOST
     xla: bool | Literal["auto"] = "auto"
     batch_norm: Literal["local", "sync"] = "local"
     micro_batches: int = pydantic.Field(default=1, ge=1, le=MAX_MICRO_BATCHES)
@@ -40,6 +42,18 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
                 "Use batch_norm: local, or micro_batches: 1."
             )
         return self
+
+    def mode_on(self, devices: Sequence[str]) -> str:
+        """`auto` replicates over GPUs, whose links are the bottleneck, unless the variables are to live elsewhere."""
+        if self.variable_mode != "auto":
+            return self.variable_mode
+        on_gpus = all(parse_device(device).kind == "GPU" for device in devices)
+        return "replicated" if on_gpus and self.variable_device == _HOST else "central"
+
+
+def auto_by_default(given: dict[str, Any]) -> dict[str, Any]:
+    """The options of a caller whose default mode is `auto`. Whoever names a variable device means it, even the CPU."""
+    return {"variable_mode": "central" if "variable_device" in given else "auto", **given}
 
 
 def parse_options(options: dict[str, Any]) -> StepOptions:

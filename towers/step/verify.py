@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from towers.cluster.joining import alone
 from towers.compat.tensorflow.graphs import call
-from towers.step.call import Request, Traced
+from towers.step.call import Call, Request
 from towers.step.options import StepOptions
 from towers.step.passes.randomness import without_randomness
 from towers.step.result import Result
 from towers.step.tracing.signature import Signature
-from towers.step.tracing.trace import Model
+from towers.step.tracing.trace import UserFunction
 from towers.step.tuning.choice import Tuning
 
 TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
@@ -38,7 +38,7 @@ class Verification:
 
 @alone()
 def verify(
-    model: Model,
+    function: UserFunction,
     signature: Signature,
     tensors: Sequence[tf.Tensor],
     devices: Sequence[str],
@@ -46,19 +46,16 @@ def verify(
     tuning: Tuning,
 ) -> Verification:
     request = Request(gradients=True)
-    plain = dataclasses.replace(model, sync_batch_norm=False)
-    one = Traced.make(plain, request, signature, devices[:1], options.model_copy(update={"micro_batches": 1}))
-    synced = dataclasses.replace(model, sync_batch_norm=True)
-    many = Traced.make(synced, request, signature, devices, options)
+    plain = dataclasses.replace(function, sync_batch_norm=False)
+    one = Call.trace(plain, request, signature, devices[:1], options.model_copy(update={"micro_batches": 1}))
+    synced = dataclasses.replace(function, sync_batch_norm=True)
+    many = Call.trace(synced, request, signature, devices, options)
     if many.has_exchanges and options.micro_batches > 1:  # Batch norm cannot be synced over micro-batches.
-        many = Traced.make(synced, request, signature, devices, one.options)
-    programs = [
-        traced.program(chosen, without_randomness, None)
-        for traced, chosen in ((one, Tuning(packed=False)), (many, tuning))
-    ]
+        many = Call.trace(synced, request, signature, devices, one.options)
+    steps = [one.step(Tuning(packed=False), without_randomness, None), many.step(tuning, without_randomness, None)]
 
     def compare(*tensors: tf.Tensor) -> tf.Tensor:
-        return _max_error(*(program.compute(*tensors).result for program in programs))
+        return _max_error(*(step.compute(*tensors).result for step in steps))
 
     with tf.device(None), tf.device(many.host):
         error = call(tf.function(compare, autograph=False).get_concrete_function(*signature.specs), tensors)

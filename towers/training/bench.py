@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from towers.data.splits import Position
-from towers.step.function import program_of
-from towers.step.graph.timing import towers_only, until_update
+from towers.step.function import step_of
+from towers.step.graph.running import dry_run
 from towers.training.config.schema import Config
 from towers.training.job import Job, open_job
 from towers.training.learner import Learner
@@ -68,11 +68,11 @@ def _measure(job: Job, seconds: float, trace: Path | None) -> Run:
     first_step_s = time.perf_counter() - started
 
     batches = _full_batches(job, sample.size)
-    program, tensors = program_of(learner.function, learner.optimizer, sample.rows, job.trainable)
+    step, tensors = step_of(learner.function, learner.optimizer, sample.rows, job.trainable)
     times = _milliseconds(
         {
-            "compute": towers_only(program, tensors),
-            "reduction": until_update(program, tensors),
+            "compute": dry_run(step.towers_only, tensors),
+            "reduction": dry_run(step.compute, tensors),
             "update": lambda: learner.step(*sample.rows),
             "input": lambda: learner.step(*next(batches)),
         },

@@ -13,9 +13,10 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from towers.compat.tensorflow.variables import backend_variable
+from towers.compat.keras.variables import backend_variable
+from towers.core.splitting import Span
 from towers.devices.names import canonical, parse_device
-from towers.step.modes.replicated import is_replicated
+from towers.step.modes.interface import mode_of
 from towers.training.learner import Learner
 
 _SECONDS_BETWEEN_LINES = 5
@@ -35,15 +36,15 @@ def show_layout(learner: Learner) -> None:
     for variable in map(backend_variable, job.model.variables.values()):
         variables[short(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
     towers = [short(device) for device in job.team.all_devices(job.devices)]
-    share, extra = divmod(job.config.train.batch_size, len(towers))
-    elsewhere = "copies" if is_replicated(job.config.step, job.devices) else ""
+    shards = Span(0, job.config.train.batch_size).parts(len(towers))
+    elsewhere = "copies" if mode_of(job.config.step, job.devices).has_copies else ""
     table = Table("device", "tower", "examples a step", "variables", box=None, pad_edge=False)
     for device in dict.fromkeys([*towers, *variables]):
         here, sizes = [index for index, name in enumerate(towers) if name == device], variables.get(device)
         table.add_row(
             device,
             ", ".join(f"tower_{index}" for index in here),
-            "" if job.data.train.batched else ", ".join(str(share + (index < extra)) for index in here),
+            "" if job.data.train.batched else ", ".join(str(shards[index].size) for index in here),
             f"{len(sizes)} ({sum(sizes) / 1e6:.2f} MB)" if sizes else elsewhere,
         )
     _console().print(table)

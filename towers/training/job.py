@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from towers.cluster.joining import spread
 from towers.compat.keras.state import fresh_keras_state
+from towers.compat.versions import KERAS
 from towers.core.pinning import pin_variables
 from towers.data.shares import Share
 from towers.data.sources import Data, Split, open_data
@@ -17,7 +18,7 @@ from towers.data.splits import Block, TableSplit
 from towers.data.stream import counted_labels
 from towers.errors import TowersError
 from towers.models.model import Model, build_model, expected_pixels
-from towers.step.modes.replicated import variable_home
+from towers.step.modes.interface import variable_home
 from towers.training.config.schema import Config
 from towers.training.prefixes import matching
 from towers.training.recipe.averages import Averages
@@ -83,6 +84,7 @@ def load_data(config: Config) -> Data:
 
 def build_job(config: Config, devices: Sequence[str], data: Data) -> Job:
     """Works eagerly and, once the data's spec and classes have been read, in a `tf.Graph`."""
+    KERAS.require()
     batch, precision = data.train.spec, config.train.precision
     keras.utils.set_random_seed(config.train.seed)
     with fresh_keras_state(precision), pin_variables(variable_home(config.step, list(devices))):
@@ -92,8 +94,7 @@ def build_job(config: Config, devices: Sequence[str], data: Data) -> Job:
             f"train.precision is {precision}, which sets the policy of Keras layers, but this model computes nothing "
             "in half precision. Use float32, or cast inside the model."
         )
-    trainable = {name: variable for name, variable in model.variables.items() if variable.trainable}
-    if not trainable:
+    if not (trainable := model.trainable):
         raise TowersError("The model has no trainable variables. Unfreeze a layer, or check model.factory.")
     chosen = matching("train.trainable", config.train.trainable, trainable) or trainable
     return Job(

@@ -14,7 +14,7 @@ from towers.models.model import by_name
 from towers.step.function import tower_fn
 from towers.step.graph.workers import calling_workers
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes.replicated import variable_home
+from towers.step.modes.interface import variable_home
 from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.recipe.optimizers import make_optimizer

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.variables import backend_variable
+from towers.compat.keras.variables import backend_variable
 from towers.data.splits import Block, Position
 from towers.errors import RunFailedError, TowersError
 from towers.training.display import Progress

@@ -54,8 +54,10 @@ class Team:
                     "Start it with towers launch --ps, or remove the setting."
                 )
             return config
-        if step.variable_mode == "replicated":
-            raise TowersError("step.variable_mode is replicated, which would leave the ps tasks idle. Use central.")
+        if step.variable_mode not in ("central", "auto"):
+            raise TowersError(
+                f"step.variable_mode is {step.variable_mode}, which would leave the ps tasks idle. Use central."
+            )
         self.driver.require(remote := remote_variable_devices(step))
         return with_variables_on(config, step.variable_device if remote else self.driver.variable_devices)
 

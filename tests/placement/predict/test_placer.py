@@ -15,7 +15,7 @@ from towers.compat.tensorflow.registry import GraphDef
 from towers.placement.read.model_file import read_model
 
 v1 = tf.compat.v1
-PUBLIC = Path(__file__).parents[3] / "shared" / "saved_graphs"
+PUBLIC = Path(__file__).parents[4] / "shared" / "saved_graphs"
 PUBLIC_FILES = sorted(file for name in ("saved_model.pb", "frozen.pb", "*.meta") for file in PUBLIC.glob(f"*/{name}"))
 
 

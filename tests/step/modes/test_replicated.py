@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import towers
 from tests.support.reference import assert_close, cpus
-from towers.step.modes.replicated import variable_home
+from towers.step.modes.interface import variable_home
 from towers.step.options import StepOptions
 
 X = np.ones(4, "f")

@@ -4,30 +4,69 @@ Keras spells an update out in up to twenty ops, which for a model of many small 
 its backward pass. TensorFlow's own kernels compute the same formulas on the same slots.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from towers.compat.hooks import Probe, hooked
+from towers.compat.tensorflow.graphs import eager_mode
+from towers.compat.versions import KERAS
 
-def fused_update_step(optimizer: Any) -> Callable[..., None]:
-    """A wrapper for the optimizer's `update_step`, good for one trace. What has no kernel is left to Keras."""
-    method = type(optimizer).update_step if "update_step" not in vars(optimizer) else None
-    is_adam = method is keras.optimizers.Adam.update_step and not optimizer.amsgrad
-    make = _adam if is_adam else _sgd if method is keras.optimizers.SGD.update_step else None
-    kernels: dict[tuple[tf.DType, str], Callable[..., None]] = {}
+Adam, SGD = keras.optimizers.Adam, keras.optimizers.SGD
 
-    def update_step(unfused: Callable[..., None], gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
-        if not make or isinstance(gradient, tf.IndexedSlices) or variable.dtype not in (tf.float32, tf.float64):
-            return unfused(gradient, variable, learning_rate)
+
+def fused_updates(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """A block for one call of the optimizer's `apply`. What has no kernel, or is a subclass's own, is left to Keras."""
+    method = None if "update_step" in vars(optimizer) else type(optimizer).update_step
+    kind = next((kind for kind in PROBES if method is kind.update_step), None)
+    if kind is None or getattr(optimizer, "amsgrad", False) or not PROBES[kind].allows():
+        return contextlib.nullcontext()
+    return _fusing(kind)
+
+
+def _fusing(kind: type) -> contextlib.AbstractContextManager[None]:
+    kernels: dict[tuple[Any, ...], Callable[..., None]] = {}
+    make = _adam if kind is Adam else _sgd
+
+    def update_step(unfused: Any, optimizer: Any, gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
+        if isinstance(gradient, tf.IndexedSlices) or variable.dtype not in (tf.float32, tf.float64):
+            return unfused(optimizer, gradient, variable, learning_rate)
         key = variable.dtype, variable.device
         if key not in kernels:
             kernels[key] = make(optimizer, functools.partial(_scalar, variable.dtype), learning_rate)
         return kernels[key](gradient, variable.handle, optimizer._get_variable_index(variable))
 
-    return update_step
+    return hooked(kind, "update_step", update_step)
+
+
+def _equals_keras(kind: type, *settings: dict[str, Any]) -> bool:
+    """Two steps on two variables, compared with their slots, so that an update that is lost or misplaced shows."""
+
+    def trained(setting: dict[str, Any], block: Callable[[], Any]) -> np.ndarray:
+        optimizer, weights = kind(0.1, **setting), [keras.Variable(value, dtype="float32") for value in (1.0, 2.0)]
+        for gradients in ([1.0, -2.0], [3.0, 1.0]):
+            with block():
+                optimizer.apply(tf.unstack(gradients), weights)
+        return np.array([float(variable.numpy()) for variable in (*weights, *optimizer.variables)])
+
+    with eager_mode(), tf.device("/cpu:0"):
+        pairs = ((trained(each, lambda: _fusing(kind)), trained(each, contextlib.nullcontext)) for each in settings)
+        return all(np.allclose(fused, own, rtol=1e-4) for fused, own in pairs)
+
+
+PROBES = {
+    Adam: Probe("The fused Adam update", KERAS, lambda: _equals_keras(Adam, {"epsilon": 0.1})),
+    SGD: Probe(
+        "The fused SGD update",
+        KERAS,
+        lambda: _equals_keras(SGD, {}, {"momentum": 0.5}, {"momentum": 0.5, "nesterov": True}),
+    ),
+}
 
 
 def _scalar(dtype: tf.DType, value: Any) -> tf.Tensor:

@@ -7,38 +7,61 @@ import contextlib
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
-from keras.src.ops import nn
 
-from towers.compat.hooks import wrapped
+from towers.compat.hooks import Probe, hooked
 from towers.compat.tensorflow.custom_gradients import custom_gradient
+from towers.compat.tensorflow.graphs import eager_mode
+from towers.compat.versions import KERAS
 
 
 def short_layer_norm() -> contextlib.AbstractContextManager[None]:
     """Holds for the current graph alone. A function that is traced inside it may outlive it, and be saved."""
     graph = tf.compat.v1.get_default_graph()
 
-    def normalize(
-        spelled_out: Any, x: Any, gamma: Any, beta: Any, axis: Any, epsilon: float | None, rms_scaling: bool
-    ) -> Any:
-        if rms_scaling or tf.compat.v1.get_default_graph() is not graph or not _is_usual(x, gamma, beta, axis):
-            return spelled_out(x, gamma, beta, axis, epsilon, rms_scaling)
-        wide = "float64" if x.dtype == tf.float64 else "float32"
-        tensors = (keras.ops.convert_to_tensor(item, wide) for item in (x, gamma, beta))
-        return tf.cast(_layer_norm(keras.config.epsilon() if epsilon is None else epsilon)(*tensors), x.dtype)
+    def call(spelled_out: Any, layer: Any, inputs: Any) -> Any:
+        is_short = tf.compat.v1.get_default_graph() is graph and _is_usual(layer, inputs) and PROBE.allows()
+        return _short_call(layer, inputs) if is_short else spelled_out(layer, inputs)
 
-    return wrapped(nn, "_layer_normalization", normalize)
+    return hooked(keras.layers.LayerNormalization, "call", call)
 
 
-def _is_usual(x: Any, gamma: Any, beta: Any, axis: Any) -> bool:
+def _short_call(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
+    wide = "float64" if inputs.dtype == tf.float64 else "float32"
+    tensors = (keras.ops.convert_to_tensor(item, wide) for item in (inputs, layer.gamma, layer.beta))
+    return tf.cast(_layer_norm(layer.epsilon)(*tensors), layer.compute_dtype)
+
+
+def _is_usual(layer: Any, x: Any) -> bool:
     """Whether the last axis of a dense batch is normalized, scaled and shifted."""
     return (
         isinstance(x, tf.Tensor)
         and x.dtype.is_floating
         and (x.shape.rank or 0) > 1
-        and tf.nest.flatten(axis) in ([-1], [x.shape.rank - 1])
-        and all(tuple(getattr(weights, "shape", ())) == (x.shape[-1] or 0,) for weights in (gamma, beta))
+        and not getattr(layer, "rms_scaling", False)
+        and tf.nest.flatten(layer.axis) in ([-1], [x.shape.rank - 1])
+        and all(weights is not None and weights.shape == x.shape[-1:] for weights in (layer.gamma, layer.beta))
     )
+
+
+def _equals_keras() -> bool:
+    with eager_mode(), tf.device("/cpu:0"):
+        layer = keras.layers.LayerNormalization(
+            epsilon=0.1, gamma_initializer=keras.initializers.Constant(2), dtype="float32"
+        )
+        layer.build((2, 3))
+
+        @tf.function(autograph=False)
+        def both(x: tf.Tensor) -> list[Any]:
+            sources = [x, layer.gamma.value, layer.beta.value]
+            return [[y, *tf.gradients(tf.sin(y), sources)] for y in (_short_call(layer, x), layer.call(x))]
+
+        short, own = both.get_concrete_function(x := tf.constant([[1.0, 2, 4], [0, -3, 1]]))(x)
+        return all(np.allclose(one, other, atol=1e-4) for one, other in zip(short, own, strict=True))
+
+
+PROBE = Probe("The short form of layer norm", KERAS, _equals_keras)
 
 
 def _layer_norm(epsilon: float) -> Any:

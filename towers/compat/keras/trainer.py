@@ -1,14 +1,37 @@
 """The parts of Keras's trainer that `parallelize` needs, and that Keras keeps private."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.losses import loss as loss_module
+from keras.src.losses.loss import apply_mask
 
-from towers.compat.hooks import wrapped
+from towers.compat.hooks import Hook, Probe, hooked
+from towers.compat.versions import KERAS
+
+
+def _compute_a_loss() -> Any:
+    """Returns the model, which has a loss of each kind."""
+    with tf.Graph().as_default():
+        model, x = keras.Sequential([keras.layers.ActivityRegularization(1.0)]), tf.zeros([1, 1])
+        model.compile("sgd", "mse", jit_compile=False)
+        total_loss(model, x, x, call_model(model, x, True), None, True)
+        return model
+
+
+def _has_its_private_parts() -> bool:
+    model = _compute_a_loss()
+    is_plain = not (has_strategy(model) or has_compiled_metrics(model) or output_loss_trackers(model))
+    has_parts = loss_tracker(model) is not None and len(_compiled_losses(model)) == 1
+    return is_plain and has_parts and callable(iterator_function(model, model.test_step))
+
+
+_ADDED = Hook("parallelize", KERAS, "keras:Model._aggregate_additional_loss", _compute_a_loss)
+_REDUCE = Hook("parallelize", KERAS, "keras.src.losses.loss:reduce_weighted_values", _compute_a_loss)
+PROBE = Probe("parallelize", KERAS, _has_its_private_parts)
 
 
 class Reduced(NamedTuple):
@@ -43,12 +66,12 @@ def has_strategy(model: Any) -> bool:
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
-    return get_keras_mask(tensor)
+    return getattr(tensor, "_keras_mask", None)
 
 
 def with_mask(tensor: Any, mask: tf.Tensor | None) -> Any:
     if mask is not None:
-        set_keras_mask(tensor, mask)
+        tensor._keras_mask = mask
     return tensor
 
 
@@ -65,18 +88,30 @@ def iterator_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any],
 def replaced_terms(model: Any, compiled: Callable[..., Any], added: Callable[[tf.Tensor], Any]) -> Iterator[None]:
     """Inside the block, each term of the model's loss goes through one of two functions.
 
-    `compiled(loss, labels, predictions, weights)` computes a loss that was given to `compile`.
-    `added(term)` gets each of `model.losses` in turn, as a scalar.
+    `compiled(loss, call, labels, predictions, weights)` stands in for a loss that was given to `compile`, once Keras
+    has built it; `call` takes the last three. `added(term)` gets each of `model.losses` in turn, as a scalar.
     """
+    losses, is_inside = _compiled_losses(model), False
+
+    def call_loss(call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        nonlocal is_inside
+        if is_inside or not any(loss is own for own in losses):
+            return call(loss, y_true, y_pred, sample_weight)
+        is_inside = True  # A subclass's `__call__` may go on to its base's.
+        try:
+            return compiled(loss, functools.partial(call, loss), y_true, y_pred, sample_weight)
+        finally:
+            is_inside = False
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(wrapped(model, "_aggregate_additional_loss", lambda total, term: added(total(term))))
-        if model._compile_loss is not None:
-
-            def call_loss(call: Any, loss: Any, labels: Any, predictions: Any, weights: Any, name: str) -> Any:
-                return call(lambda *args: compiled(loss, *args), labels, predictions, weights, name)
-
-            stack.enter_context(wrapped(model._compile_loss, "_call_loss", call_loss))
+        stack.enter_context(_ADDED.using(lambda total, *args: added(total(*args))))
+        for kind in set(map(type, losses)):
+            stack.enter_context(hooked(kind, "__call__", call_loss))
         yield
+
+
+def _compiled_losses(model: Any) -> list[Any]:
+    return [entry.loss for entry in getattr(model._compile_loss, "_flat_losses", None) or ()]
 
 
 def watch_reduction(loss: Any, *args: Any) -> tuple[tf.Tensor, Reduced | None]:
@@ -86,12 +121,12 @@ def watch_reduction(loss: Any, *args: Any) -> tuple[tf.Tensor, Reduced | None]:
     def watch(reduce: Any, values: Any, sample_weight: Any, mask: Any, reduction: Any, dtype: Any) -> tf.Tensor:
         counted = mask if reduction in ("mean", "sum_over_batch_size") else None
         if reduction == "mean_with_sample_weight":
-            counted = loss_module.apply_mask(sample_weight, mask, dtype, reduction)
+            counted = apply_mask(sample_weight, mask, dtype, reduction)
         divisor = None if counted is None else tf.reduce_sum(tf.cast(counted, tf.float64))
         value = reduce(values, sample_weight, mask, reduction, dtype)
         seen.append((value, Reduced(tf.convert_to_tensor(values), divisor)))
         return value
 
-    with wrapped(loss_module, "reduce_weighted_values", watch):
+    with _REDUCE.using(watch):
         value = loss(*args)
     return value, next((reduced for result, reduced in reversed(seen) if result is value), None)

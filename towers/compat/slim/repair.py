@@ -13,7 +13,9 @@ from tensorflow.python.framework import ops
 from tensorflow.python.layers import normalization
 from tensorflow.python.ops import array_ops, control_flow_ops, variable_scope
 
+from towers.compat.hooks import Probe
 from towers.compat.tensorflow.variables import keeping_device
+from towers.compat.versions import TENSORFLOW, TF_KERAS
 
 # Names that slim still takes from TensorFlow's private modules, with what they have become.
 MOVED_NAMES = (
@@ -32,6 +34,13 @@ MOVED_NAMES = (
 @functools.cache
 def load_slim() -> types.ModuleType:
     """Returns `tf_slim`, repaired for the installed TensorFlow."""
+    TENSORFLOW.require()
+    slim = _repaired()
+    _PROBE.require()
+    return slim
+
+
+def _repaired() -> types.ModuleType:
     for module, name, value in MOVED_NAMES:
         vars(module).setdefault(name, value)
     # TensorFlow looks for slim's batch norm under tf_keras.legacy_tf_layers, which has moved into tf_keras.src.
@@ -44,6 +53,15 @@ def load_slim() -> types.ModuleType:
     # slim's own use of TensorFlow's old layers is nothing that its users can change.
     warnings.filterwarnings("ignore", r"`(layer\.(apply|updates)|tf\.layers\.\w+)` (is deprecated|will be removed)")
     return slim
+
+
+def _builds_a_layer() -> bool:
+    with tf.Graph().as_default():
+        sys.modules["tf_slim"].batch_norm(tf.zeros([2, 1]), variables_collections=["probe"])
+        return len(tf.compat.v1.get_collection("probe")) == 3
+
+
+_PROBE = Probe("tf-slim", TF_KERAS, _builds_a_layer)
 
 
 def _add_variable_to_collections(variable: Any, collections: Any, kind: str) -> None:

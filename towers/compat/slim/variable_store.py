@@ -2,19 +2,49 @@
 
 import contextlib
 import contextvars
+import functools
+import importlib
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.keras.legacy_tf_layers import base as legacy_layers
-from tensorflow.python.layers import normalization
 from tensorflow.python.ops import variable_scope
 
-from towers.compat.hooks import wrapped
+from towers.compat.hooks import Hook
 from towers.compat.slim.repair import repair_if_imported, slim_is_imported
+from towers.compat.versions import TENSORFLOW, TF_KERAS
 
 _PENALTIES = tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES
 _recording_penalties = contextvars.ContextVar("recording_penalties", default=False)
+# Outside a tf.Graph, TensorFlow keeps the current store and the collections for the whole process.
+_one_thread = threading.RLock()
+
+
+def _hook(library: Any, target: str, make_variable: Callable[[], object]) -> Hook:
+    def use() -> None:
+        with tf.Graph().as_default():
+            make_variable()
+
+    return Hook("Sharing a model's variables between towers", library, target, use)
+
+
+def _get_variable() -> None:
+    tf.compat.v1.get_variable("probe", initializer=0.0)
+
+
+def _layer_hook(library: Any, module: str) -> Hook:
+    def add_weight() -> None:
+        importlib.import_module(module).Layer().add_weight("probe", [], initializer=tf.compat.v1.zeros_initializer())
+
+    return _hook(library, f"{module}:Layer.add_weight", add_weight)
+
+
+_STORE = _hook(TENSORFLOW, "tensorflow.python.ops.variable_scope:_VariableStore.get_variable", _get_variable)
+_SCOPE = _hook(TENSORFLOW, "tensorflow.python.ops.variable_scope:VariableScope.get_variable", _get_variable)
+_SLIM_LAYER = _layer_hook(TENSORFLOW, "tensorflow.python.keras.legacy_tf_layers.base")
+_TF_LAYER = _layer_hook(TF_KERAS, "tf_keras.src.legacy_tf_layers.base")
 
 
 class VariableStore:
@@ -48,7 +78,7 @@ class VariableStore:
     def scope(self, reuse: bool = True) -> Iterator[None]:
         """One call of the model. With `reuse=False`, the caller's own reuse flag applies."""
         repair_if_imported()
-        with contextlib.ExitStack() as stack:
+        with _one_thread, contextlib.ExitStack() as stack:
             if tf.compat.v1.executing_eagerly_outside_functions():
                 stack.enter_context(self._eager.as_default())
             elif tf.inside_function():
@@ -59,7 +89,7 @@ class VariableStore:
             stack.callback(setattr, current, "_caching_device", current.caching_device)
             if reuse:
                 stack.enter_context(_reusing())
-            stack.enter_context(wrapped(variable_scope._VariableStore, "get_variable", self._remember))
+            stack.enter_context(_STORE.using(self._remember))
             if not _recording_penalties.get():
                 stack.enter_context(_each_penalty_once())
             yield
@@ -132,13 +162,20 @@ def _each_penalty_once() -> Iterator[None]:
                 _replace_term(earlier.get(variable.name), variable, regularizer)
         return found
 
+    def record_in_layer(add_weight: Any, layer: Any, *args: Any, regularizer: Any = None, **kwargs: Any) -> Any:
+        found = record(add_weight, layer, *args, regularizer=regularizer, **kwargs)
+        for variable in _parts(found) if regularizer else ():  # A layer that is kept still has its own `losses`.
+            layer._callable_losses.append(functools.partial(regularizer, variable))
+        return found
+
     token = _recording_penalties.set(True)
     try:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(wrapped(variable_scope.VariableScope, "get_variable", record))
-            stack.enter_context(wrapped(legacy_layers.Layer, "add_weight", record))
+            stack.enter_context(_SCOPE.using(record))
             if slim_is_imported():
-                stack.enter_context(wrapped(normalization.BatchNormalization, "add_weight", record))
+                stack.enter_context(_SLIM_LAYER.using(record_in_layer))
+            if "tf_keras" in sys.modules:
+                stack.enter_context(_TF_LAYER.using(record_in_layer))
             yield
     finally:
         _recording_penalties.reset(token)

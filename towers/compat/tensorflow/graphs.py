@@ -1,5 +1,6 @@
 """Reading and copying the ops of a traced function."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import control_flow_util_v2
 
@@ -19,6 +21,7 @@ autograph_config.CONVERSION_RULES = (
     *autograph_config.CONVERSION_RULES,
 )
 
+Function, ConcreteFunction = polymorphic_function.Function, concrete_function.ConcreteFunction
 _LEFT_BEHIND = ("_class", "_gradient_op_type", "_output_shapes", "_has_manual_control_dependencies")
 
 
@@ -32,6 +35,20 @@ def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, converted if the code that called us is."""
     status = tf.__internal__.autograph.control_status_ctx()
     return tf.__internal__.autograph.tf_convert(fn, status, convert_by_default=False)
+
+
+def trace_again(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Runs the Python of a `tf.function` on these arguments, in a graph that is thrown away."""
+    fresh = tf.function(function.python_function, function.input_signature, autograph=function._autograph)
+    fresh.get_concrete_function(*args, **kwargs)
+
+
+def source_files(graph: tf.Graph) -> set[str]:
+    """The files whose code made the ops of a graph, and of the functions that it calls."""
+    graphs = [graph, *(function.graph for function in graph._functions.values())]
+    return {
+        frame.filename for each in filter(None, graphs) for op in each.get_operations() for frame in op.traceback or ()
+    }
 
 
 def set_text_attribute(op: tf.Operation, name: str, text: str) -> None:
@@ -123,6 +140,11 @@ def call(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Te
     """Calls a concrete function on flat tensors, unseen by any tape, and without binding its signature again."""
     with record.stop_recording():
         return function._call_flat(list(arguments), function.captured_inputs if captures is None else captures)
+
+
+def eager_mode() -> contextlib.AbstractContextManager[Any]:
+    """Runs ops at once, also in a program that has turned eager execution off."""
+    return context.eager_mode()
 
 
 def leave_results_in_place() -> None:

@@ -1,7 +1,7 @@
 """Lets a traced function find its variables by name, so that no call has to pass it their handles.
 
 TensorFlow spends about 4 microseconds on each handle in each eager call. With Adam's slots, that is 2 ms for a
-model of 150 variables.
+model of 150 variables. A wrong name cannot lose an update: it would make an empty variable, whose read raises.
 """
 
 import functools
@@ -12,7 +12,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from towers.compat.hooks import Probe
 from towers.compat.tensorflow.graphs import call
+from towers.compat.versions import TENSORFLOW
 
 # A handle tells its name only in its repr. One with an escaped character does not match, and is passed instead.
 _VARIABLE = re.compile(r'name="([^"\\]+)", device="[^"]+", container="([^"\\]+)", type="tensorflow::Var"')
@@ -26,6 +28,12 @@ def for_eager_calls_only() -> None:
     if not tf.inside_function():  # tf.config.run_functions_eagerly is on.
         return
     graph = tf.compat.v1.get_default_graph()
+    graph.is_for_eager_calls_only = True
+    if PROBE.allows():
+        _capture_by_name(graph)
+
+
+def _capture_by_name(graph: tf.Graph) -> None:
     as_argument = graph.capture
     found: dict[Any, tf.Tensor | None] = {}  # Its keys keep the variables alive, as capturing them would.
 
@@ -37,7 +45,7 @@ def for_eager_calls_only() -> None:
                 return found[tensor.ref()]
         return as_argument(tensor, *args, **kwargs)
 
-    graph.capture, graph.is_for_eager_calls_only = capture, True
+    graph.capture = capture
 
 
 def is_for_eager_calls_only() -> bool:
@@ -76,3 +84,18 @@ def _by_name(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor | None:
     ):
         shape = tf.TensorShape(held[0].shape)
         return tf.raw_ops.VarHandleOp(dtype=held[0].dtype, shape=shape, shared_name=match[1], container=match[2])
+
+
+def _reaches_the_variable() -> bool:
+    def add() -> None:
+        _capture_by_name(tf.compat.v1.get_default_graph())
+        variable.assign_add(1.0)
+
+    with context.eager_mode(), tf.device("/cpu:0"):
+        variable, twin = (tf.Variable(1.0, name="same") for _ in range(2))
+        function = tf.function(add, autograph=False).get_concrete_function()
+        function()
+        return not function.captured_inputs and (variable.numpy(), twin.numpy()) == (2, 1)
+
+
+PROBE = Probe("Finding variables by name", TENSORFLOW, _reaches_the_variable)

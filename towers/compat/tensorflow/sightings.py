@@ -14,7 +14,7 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicF
 
 from towers.compat.tensorflow.registry import GraphDef, NodeDef, find_op
 
-_LIBRARY_FILES = (str(Path(tf.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
+_LIBRARY_FILES = (str(Path(tf.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__)
 _PLUMBING = {
     *("_Arg", "_Retval", "_DeviceArg", "_DeviceRetval", "_Send", "_Recv", "_HostSend", "_HostRecv", "NoOp"),
     *("Switch", "_SwitchN", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "ControlTrigger"),

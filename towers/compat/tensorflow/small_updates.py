@@ -1,28 +1,27 @@
-"""Two of TensorFlow's ways to speed up large ops on a CPU slow down small ones. These turn them off."""
+"""Keeps the update of small variables on a CPU out of the thread pool.
+
+The Adam kernel overrates its own cost, and hands even a 64x64 variable to the pool, which takes several times as long
+as the arithmetic. Only `MapDefun` can keep the ops of one part of a graph to one thread each.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.graphs import temporary_variable
+from towers.compat.hooks import Probe
+from towers.compat.tensorflow.graphs import eager_mode, temporary_variable
+from towers.compat.versions import TENSORFLOW
 
 
-def keep_unfused(product: tf.Tensor) -> None:
-    """oneDNN's fused matmul and bias has a fixed cost that a small product does not earn back."""
-    product.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
-
-
-def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tensor]) -> None:
+def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tensor]) -> tf.Tensor:
     """Maps a concrete function over one row of its first argument, or over none. It must return that argument.
 
-    The Adam kernel overrates its own cost, and hands even a 64x64 variable to the thread pool, which takes several
-    times as long as the arithmetic. Only `MapDefun` can keep the ops of one part of a graph to one thread each.
-
+    Returns `condition`, worked out from the rows that came back, so that it cannot be had without the call.
     The function's variables must be on the current device, which must be a CPU. XLA cannot compile the call.
     """
     first, *others = arguments
-    done = tf.raw_ops.MapDefun(
+    (done,) = tf.raw_ops.MapDefun(
         arguments=[first[None][tf.cast(condition, tf.int32) :]],
         captured_inputs=[*others, *function.captured_inputs],
         output_types=[first.dtype],
@@ -30,4 +29,26 @@ def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tens
         f=function,
         max_intra_op_parallelism=1,
     )
-    temporary_variable(done[0])  # MapDefun passes for pure, and would be pruned but for this use.
+    temporary_variable(done)  # MapDefun passes for pure. This keeps it where nothing reads the result.
+    return tf.equal(tf.size(done), 0)
+
+
+def _writes_once_and_in_order() -> bool:
+    def add(amount: tf.Tensor) -> tf.Tensor:
+        variable.assign_add(amount)
+        return amount
+
+    def twice(condition: tf.Tensor) -> tf.Tensor:
+        call_unless(condition, inner, [tf.constant(1.0)])
+        between = variable.read_value()
+        call_unless(condition, inner, [tf.constant(2.0)])
+        return between
+
+    with eager_mode(), tf.device("/cpu:0"):
+        variable = tf.Variable(0.0)
+        inner = tf.function(add, autograph=False).get_concrete_function(tf.TensorSpec([]))
+        outer = tf.function(twice, autograph=False).get_concrete_function(tf.TensorSpec([], tf.bool))
+        return [(outer(tf.constant(skips)).numpy(), variable.numpy()) for skips in (False, True)] == [(1, 3), (3, 3)]
+
+
+PROBE = Probe("The single-threaded update", TENSORFLOW, _writes_once_and_in_order)

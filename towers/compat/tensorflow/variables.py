@@ -1,20 +1,16 @@
-"""What TensorFlow and Keras do not tell about their variables."""
+"""Where TensorFlow makes its variables, and when it writes them."""
 
 import contextlib
 import contextvars
-import gc
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
-from towers.compat.hooks import wrapped
+from towers.compat.hooks import hooked
 
 _device_is_chosen = contextvars.ContextVar("device_is_chosen", default=False)
-_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def device_is_chosen() -> bool:
@@ -35,10 +31,10 @@ def keeping_device(scope: contextlib.AbstractContextManager[Any]) -> Iterator[No
 
 def slots_keep_their_device() -> contextlib.AbstractContextManager[None]:
     """Marks optimizer slots as placed. Their colocation is invisible to a variable creator."""
-    return wrapped(
-        tf.distribute.get_strategy().extended,
+    return hooked(
+        type(tf.distribute.get_strategy().extended),
         "colocate_vars_with",
-        lambda colocate, variable: keeping_device(colocate(variable)),
+        lambda colocate, *args: keeping_device(colocate(*args)),
     )
 
 
@@ -47,50 +43,26 @@ def is_colocating() -> bool:
     return bool(tf.compat.v1.get_default_graph()._colocation_stack)
 
 
-def backend_variable(variable: Any) -> tf.Variable:
-    """The `tf.Variable` behind a Keras variable, or the variable itself."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
-
-
 def hidden_variable(initial_value: Callable[[], tf.Tensor], name: str, device: str) -> tf.Variable:
     """A variable of our own, which no pin moves and no collection, Saver or initializer sees."""
     with tf.init_scope(), tf.name_scope("towers/"), tf.device(None), keeping_device(tf.device(device)):
         return tf.compat.v1.Variable(initial_value(), name=name, trainable=False, collections=[], use_resource=True)
 
 
-def owners(handles: Iterable[tf.Tensor]) -> dict[int, Any]:
-    """The variable of each handle, by the handle's `id`: the Keras variable where there is one.
-
-    Nothing links a handle to its variable, nor that to the Keras variable which alone knows whether it is
-    trainable and what constrains it. So new handles cost a look through the live objects, about 0.1 s.
-    """
-    wanted = [id(handle) for handle in handles]
-    if not all(key in _owners for key in wanted):
-        objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if _is_variable_class(kind)}
-        for variable in [item for item in objects if type(item) in kinds]:
-            is_keras = isinstance(variable, keras.Variable)
-            handle = getattr(getattr(variable, "_value", None) if is_keras else variable, "_handle", None)
-            if handle is not None and (is_keras or id(handle) not in _owners):
-                _owners[id(handle)] = variable
-    return {key: variable for key in wanted if (variable := _owners.get(key)) is not None}
+def is_result_of_a_write(variable: tf.Variable) -> bool:
+    """`assign` returns a second variable with the same handle."""
+    return isinstance(variable, resource_variable_ops._UnreadVariable)
 
 
-def _is_variable_class(kind: type) -> bool:
-    bases = type.mro(kind)  # issubclass would run every class's own hooks.
-    is_view = kind is resource_variable_ops._UnreadVariable
-    return keras.Variable in bases or (resource_variable_ops.BaseResourceVariable in bases and not is_view)
-
-
-def name_of(variable: Any) -> str:
-    """The name by which a user knows a variable."""
-    return variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0")
-
-
-def is_random_state(variable: Any) -> bool:
-    """Whether this is the state of a Keras `SeedGenerator` or of a `tf.random.Generator`."""
-    last_part = backend_variable(variable).name.rpartition("/")[2]
-    return tf.as_dtype(variable.dtype).is_integer and last_part.startswith(("seed_generator_state", "StateVar"))
+def is_variable_handle(tensor: tf.Tensor) -> bool:
+    """Tells a variable from the other resources, such as tables, queues, iterators and summary writers."""
+    if tensor.dtype != tf.resource:
+        return False
+    if not tf.is_symbolic_tensor(tensor):
+        return tensor._handle_data is not None or "tensorflow::Var" in repr(tensor)
+    if tensor.op.type == "Placeholder":
+        return len(handle_data_util.get_resource_handle_data(tensor).shape_and_type) == 1
+    return tensor.op.type == "VarHandleOp"
 
 
 @contextlib.contextmanager
@@ -110,20 +82,6 @@ def statistics_written_only_if(condition: tf.Tensor) -> Iterator[None]:
         return tf.zeros([], variable.dtype)
 
     with contextlib.ExitStack() as stack:
-        for kind in (resource_variable_ops.BaseResourceVariable, resource_variable_ops.ResourceVariable):
-            for name, unchanged in {"assign": tf.convert_to_tensor, "assign_add": zero, "assign_sub": zero}.items():
-                stack.enter_context(wrapped(kind, name, guard(unchanged)))
+        for name, unchanged in {"assign": tf.convert_to_tensor, "assign_add": zero, "assign_sub": zero}.items():
+            stack.enter_context(hooked(resource_variable_ops.ResourceVariable, name, guard(unchanged)))
         yield
-
-
-def keras_updates(operations: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """The writes to Keras layers' state among graph ops. In a `tf.Graph` nothing else would run them."""
-    writes = [op for op in operations if op.type in ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")]
-    variables = owners(op.inputs[0] for op in writes)
-    return [
-        op
-        for op in writes
-        if isinstance(variable := variables.get(id(op.inputs[0])), keras.Variable)
-        and not variable.trainable
-        and op is not backend_variable(variable).initializer
-    ]

@@ -29,8 +29,7 @@ def build_front(signature: Any, part: str, count: int) -> list[Ports]:
         batch = whole_batch([inputs[name] for name in sorted(batched)])
         ports, answers = [], []
         for span in batch.parts(count):
-            # Many graphs fail on no rows, so a replica with none repeats the last row, and the join drops it.
-            start = tf.maximum(tf.minimum(span.offset, batch.size - 1), 0)
+            start = span.or_last_row_of(batch).offset  # The join drops a row that was borrowed.
             stop = span.offset + span.size
             shards = {name: (x[start:stop] if name in batched else x).name for name, x in inputs.items()}
             ends = {name: _stand_in(info) for name, (_, info) in _by_tensor(signature.outputs).items()}

@@ -2,22 +2,20 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from towers.core.splitting import Shards, Span
+from towers.core.splitting import Count, Shards, Span
 from towers.devices.names import parse_device
 from towers.step.graph.workers import Across
-from towers.step.passes.order import Layout, TowerProgram
-from towers.step.tracing.exchange import GATHER, SUM, contribution, exchange
-from towers.step.tracing.nodes import Node, emit
+from towers.step.passes.program import Program
+from towers.step.tracing.exchange import GATHER, SUM, combine, contribution, exchange
+from towers.step.tracing.nodes import Node, Values, emit
 
-Programs = Mapping[int | None, TowerProgram]
+Programs = Mapping[int | None, Program]
 """The program for each shard size; `None` serves any size."""
-Values = dict[str, Any]
 
 
 def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequence[int | None]:
@@ -30,18 +28,14 @@ def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequ
 
 def _runs(size: int, micro_batches: int) -> list[tuple[range, int]]:
     """The micro-batches of a shard that have rows, grouped by size."""
-    base, extra = divmod(size, micro_batches)
-    runs = [(range(extra), base + 1), (range(extra, micro_batches), base)]
-    return [(numbers, rows) for numbers, rows in runs if numbers and rows]
+    count = min(size, micro_batches)
+    runs = [range(size % count), range(size % count, count)]
+    return [(numbers, Span(0, size).part(numbers[0], count).size) for numbers in runs if numbers]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Tower:
-    """A tower with work to do.
-
-    A shard that may turn out empty borrows a row, since batch norm and many reshapes cannot take none.
-    `is_real` then says whether its results count.
-    """
+    """A tower with work to do. Where its shard may turn out empty, `is_real` says whether its results count."""
 
     index: int
     device: str
@@ -59,6 +53,7 @@ class FanOut:
     """One batch on its way to the towers."""
 
     programs: Programs
+    devices: Sequence[str]
     tensors: Sequence[tf.Tensor]
     is_split: Sequence[bool]
     batch: Span
@@ -66,21 +61,35 @@ class FanOut:
     across: Across | None = None
 
     @property
-    def _layout(self) -> Layout:
-        return next(iter(self.programs.values())).layout
+    def rows(self) -> Count:
+        """Those of the whole batch, other workers' included."""
+        return self.across.batch_size if self.across else self.batch.size
 
-    def run(self, devices: Sequence[str], given: Sequence[Values]) -> dict[int, Values]:
+    def total_weight(self, given: Sequence[Values]) -> tf.Tensor | None:
+        """A first round over the batch, for programs that have a weighing."""
+        weighings = {size: program.weighing for size, program in self.programs.items() if program.weighing}
+        if not weighings:
+            return None
+        with tf.name_scope("weighing"):
+            weights = [tower["weight"] for tower in dataclasses.replace(self, programs=weighings).run(given).values()]
+            total = self.across.exchange(SUM, weights, ())[0] if self.across else combine(SUM, weights)
+            return tf.cast(total, tf.float64)
+
+    def run(self, given: Sequence[Values], total_weight: tf.Tensor | None = None) -> dict[int, Values]:
         """The sums and rows of each tower that has work, by its index. `given` has each tower's parameters."""
-        towers = list(self._towers(devices, given))
+        towers = list(self._towers([values | {"total_weight": total_weight} for values in given]))
         results = self._in_lockstep(towers) if self.micro_batches == 1 else map(self._in_micro_batches, towers)
         return {tower.index: self._counted(tower, values) for tower, values in zip(towers, results, strict=True)}
 
-    def _towers(self, devices: Sequence[str], given: Sequence[Values]) -> Iterator[_Tower]:
-        for index, (device, values) in enumerate(zip(devices, given, strict=True)):
-            span = self.batch.part(index, len(devices))
+    @property
+    def _program(self) -> Program:
+        return next(iter(self.programs.values()))
+
+    def _towers(self, given: Sequence[Values]) -> Iterator[_Tower]:
+        for index, (device, values) in enumerate(zip(self.devices, given, strict=True)):
+            span = self.batch.part(index, len(self.devices))
             if tf.is_tensor(span.size):
-                start = tf.maximum(tf.minimum(span.offset, self.batch.size - 1), 0)
-                yield _Tower(index, device, Span(start, tf.maximum(span.size, 1)), span.size > 0, values)
+                yield _Tower(index, device, span.or_last_row_of(self.batch), span.size > 0, values)
             elif span.size:
                 yield _Tower(index, device, span, None, values)
 
@@ -123,8 +132,7 @@ class FanOut:
 
     def _in_micro_batches(self, tower: _Tower) -> Values:
         """A loop on the tower's own device, so that parameters and gradients still travel once."""
-        size, specs = tower.rows.size, self._layout.sums
-        trace = next(iter(self.programs.values())).trace
+        size, layout, specs = tower.rows.size, self._program.layout, self._program.trace.rows
 
         def body(number: tf.Tensor, sums: Values, rows: Values, static_size: int | None) -> tuple[Any, ...]:
             part = Span(0, size).part(number, self.micro_batches)
@@ -136,11 +144,12 @@ class FanOut:
 
         with tf.name_scope(f"tower_{tower.index}"), tf.device(tower.host):
             with tf.device(tower.device):
-                sums = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
+                sums = {bucket.name: tf.zeros(bucket.spec.shape, bucket.spec.dtype) for bucket in layout.sums}
             count = tf.minimum(size, self.micro_batches)
             rows = {
                 name: tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=[None] * spec.shape.rank)
-                for name, spec in trace.rows.items()
+                for name, spec in specs.items()
+                if name in layout.rows
             }
             runs = (
                 [(0, count, None)]
@@ -155,18 +164,14 @@ class FanOut:
                     parallel_iterations=1,
                 )
             return sums | {
-                name: tf.ensure_shape(array.concat(), [None, *trace.rows[name].shape[1:]])
-                for name, array in rows.items()
+                name: tf.ensure_shape(array.concat(), [None, *specs[name].shape[1:]]) for name, array in rows.items()
             }
 
     def _counted(self, tower: _Tower, values: Values) -> Values:
-        kinds = itertools.chain(
-            ((name, SUM) for name in self._layout.sums), ((name, GATHER) for name in self._layout.rows)
-        )
-        counted = {}
-        for name, kind in kinds:
-            with tf.device(tower.device if kind == SUM else self._layout.rows[name]):
-                counted[name] = contribution(kind, values[name], tower.is_real)
+        layout, counted = self._program.layout, {}
+        for name in layout.results:
+            with tf.device(layout.rows.get(name, tower.device)):
+                counted[name] = contribution(GATHER if name in layout.rows else SUM, values[name], tower.is_real)
         return counted
 
 

@@ -4,22 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from towers.cluster.collectives import HOST
-from towers.cluster.joining import alone, current_workers, waiting
+from towers.cluster.joining import current_workers, waiting
 from towers.cluster.workers import Workers
 from towers.core.splitting import Count
 from towers.errors import TowersError
-from towers.step.passes.order import TowerProgram
 from towers.step.passes.packing import Bucket, Item, make_buckets, unpack_all
+from towers.step.passes.program import Program
 from towers.step.tracing.exchange import GATHER, SUM, combine, contribution
-from towers.step.tuning.choice import Tuning
 
-Built = TypeVar("Built")
 _UNLIKE = (
     "The workers are not making the same call: their models, outputs, step options or numbers of towers differ. "
     "Run the same program on every worker."
@@ -45,9 +43,8 @@ class Across:
             sizes, checksums = tf.unstack(workers.ring.stack("meet", tf.stack([rows, checksum])), 2, 1)
             check = tf.raw_ops.Assert(condition=tf.reduce_all(tf.equal(checksums, checksum)), data=[_UNLIKE])
             with tf.control_dependencies([check]):
-                agreed = tf.raw_ops.AssignVariableOp(
-                    resource=workers.ring.lanes[0].handle, value=0.0
-                )  # Holds the lane.
+                # Collectives on one lane run in order, so this write keeps the later ones behind the check.
+                agreed = tf.raw_ops.AssignVariableOp(resource=workers.ring.lanes[0].handle, value=0.0)
             offset, batch_size = tf.reduce_sum(sizes[: workers.index]), tf.reduce_sum(sizes)
         return cls(workers, workers.index * towers, offset, batch_size, agreed)
 
@@ -96,14 +93,16 @@ def count_workers() -> int:
     return workers.count if workers else 1
 
 
-def outline_of(tower: TowerProgram) -> object:
+def outline_of(program: Program) -> object:
     """What a tower sends to other workers, as far as that is the same for any batch."""
-    layout, rows = tower.layout, tower.trace.rows
-    buckets = layout.gradients + layout.totals
     return (
-        [[(item.name, item.shape.as_list(), item.dtype.name) for item in bucket.items] for bucket in buckets],
-        [(name, spec.shape.rank, spec.dtype.name) for name, spec in rows.items() if not name.startswith("penalty/")],
-        [node.exchange for node in tower.trace.nodes if node.exchange],
+        [
+            [(item.name, item.shape.as_list(), item.dtype.name) for item in bucket.items]
+            for bucket in program.layout.sums
+        ],
+        [(name, spec.shape.rank, spec.dtype.name) for name, spec in program.trace.rows.items()],
+        [node.exchange for node in program.nodes if node.exchange],
+        program.weighing is None,
     )
 
 
@@ -117,24 +116,6 @@ def calling_workers() -> Iterator[None]:
         if _UNLIKE in error.message:
             raise TowersError(_UNLIKE) from None
         raise
-
-
-def agreed_tuning(trial: Callable[[], tuple[Tuning, Built]], build: Callable[[Tuning], Built]) -> tuple[Tuning, Built]:
-    """Workers run the trial without each other, and all take the first one's choice, so that they round alike."""
-    workers = current_workers()
-    if workers is None:
-        return trial()
-    own, failure = None, None
-    try:
-        with alone():
-            own = dataclasses.asdict(trial()[0])
-    except tf.errors.OpError as error:  # Many models cannot run on a share without rows.
-        failure = error
-    choices = list(filter(None, workers.gather(own)))
-    if failure and not choices:
-        raise failure
-    tuning = Tuning.parse(choices[0] | {"packed": True})
-    return tuning, build(tuning)
 
 
 def with_a_row(tensor: tf.Tensor) -> tf.Tensor:

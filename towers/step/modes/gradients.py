@@ -1,4 +1,4 @@
-"""The towers' summed gradients, and the one division that makes them the batch's."""
+"""The whole batch's gradients, in the form in which they are reduced: flat buckets and joined rows, by name."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from towers.compat.keras.variables import backend_variable
 from towers.core.averaging import Gradient, sum_duplicate_rows
-from towers.step.passes.order import Layout, home_of, number_in
 from towers.step.passes.packing import unpack_all
-from towers.step.tracing.exchange import GATHER, combine
+from towers.step.passes.program import Layout, home_of, number_in
+from towers.step.tracing.nodes import Values
 
 
 class Summed(NamedTuple):
-    """Flat buckets and sparse rows, by name, which `factor` turns into the gradients to apply. `None` is 1."""
+    """`factor` turns the tensors into the gradients to apply: it undoes the loss scale, and clips. `None` is 1."""
 
-    tensors: dict[str, tf.Tensor]
+    tensors: Values
     factor: tf.Tensor | None
 
     def unpacked(self, layout: Layout, at_home: bool = True) -> dict[int, Gradient]:
@@ -27,51 +28,57 @@ class Summed(NamedTuple):
         items = unpack_all(layout.gradients, scaled, at_home)
         gradients: dict[int, Gradient] = {number_in(name): gradient for name, gradient in items.items()}
         for number in layout.sparse:
-            name, variable = f"gradient/{number}", layout.variables[number]
-            if f"{name}/values" in self.tensors:
-                with tf.device(home_of(variable)):
-                    shape = tf.constant(list(variable.shape), tf.int64)
-                    gradients[number] = tf.IndexedSlices(
-                        self._scaled(f"{name}/values"), self.tensors[f"{name}/indices"], shape
-                    )
-        return gradients
+            (values, indices), variable = _sparse_names(number), layout.variables[number]
+            with tf.device(home_of(variable)):
+                shape = tf.constant(tf.TensorShape(variable.shape).as_list(), tf.int64)
+                gradients[number] = tf.IndexedSlices(self._scaled(values), self.tensors[indices], shape)
+        return gradients | {number: self.tensors[f"largest/{number}"][0] for number in layout.ranges}
 
     def _scaled(self, name: str) -> tf.Tensor:
         tensor = self.tensors[name]
         return tensor if self.factor is None else tensor * tf.cast(self.factor, tensor.dtype)
 
 
-def fold_in_penalties(layout: Layout, tower: dict[str, tf.Tensor], ratio: tf.Tensor) -> None:
-    """Adds a tower's regularization gradients to its others, times the `ratio` that these are divided by later."""
-    for name in layout.penalties:
-        tower[name] += tower[f"{name}/penalty"] * tf.cast(ratio, tower[name].dtype)
+def gradient_specs(layout: Layout) -> dict[str, tf.TensorSpec]:
+    specs = {bucket.name: bucket.spec for bucket in layout.gradients}
     for number in layout.sparse:
-        if (values := tower.get(f"penalty/{number}/values")) is not None:
-            extra = {"values": values * tf.cast(ratio, values.dtype), "indices": tower[f"penalty/{number}/indices"]}
-            for part, rows in extra.items():
-                tower[f"gradient/{number}/{part}"] = tf.concat([tower[f"gradient/{number}/{part}"], rows], 0)
+        (values, indices), table = _sparse_names(number), layout.variables[number]
+        specs |= {
+            values: tf.TensorSpec([None, *table.shape[1:]], table.dtype),
+            indices: tf.TensorSpec([None], tf.int64),
+        }
+    for number in layout.ranges:
+        variable = layout.variables[number]
+        specs[f"largest/{number}"] = tf.TensorSpec([1, *variable.shape], variable.dtype)
+    return specs
 
 
-def join_sparse(layout: Layout, towers: Sequence[Mapping[str, tf.Tensor]]) -> dict[str, tf.Tensor]:
-    joined: dict[str, tf.Tensor] = {}
-    for number in layout.sparse:
-        names = (f"gradient/{number}/values", f"gradient/{number}/indices")
-        with tf.device(layout.rows[names[0]]):
-            values, indices = (combine(GATHER, [tower[name] for tower in towers]) for name in names)
-            rows = sum_duplicate_rows(values, indices, None)
-        joined.update(zip(names, (rows.values, rows.indices), strict=True))
-    return joined
+def merge_joined(layout: Layout, rows: Mapping[str, tf.Tensor]) -> Values:
+    """Joined rows, with one left for each index of a sparse gradient, and one for each float8 range."""
+    merged = dict(rows)
+    for values, indices in map(_sparse_names, layout.sparse):
+        with tf.device(layout.rows[values]):
+            unique = sum_duplicate_rows(rows[values], rows[indices], None)
+        merged |= {values: unique.values, indices: unique.indices}
+    for name in (f"largest/{number}" for number in layout.ranges):
+        with tf.device(layout.rows[name]):
+            merged[name] = tf.reduce_max(rows[name], 0, keepdims=True)
+    return merged
 
 
 def norm_of(tensors: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """The global norm, in float64. Each tensor is reduced where it is."""
     halves = []
     for name, tensor in tensors.items():
-        if not name.endswith("/indices"):
+        if not name.endswith("/indices") and not name.startswith("largest/"):
             with tf.device(tensor.device):
                 wide = tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32)
                 halves.append(tf.cast(tf.nn.l2_loss(wide), tf.float64))
-    return tf.sqrt(2 * tf.add_n(halves))
+    return tf.sqrt(2 * tf.add_n(halves or [tf.constant(0, tf.float64)]))
+
+
+def _sparse_names(number: int) -> tuple[str, str]:
+    return f"gradient/{number}/values", f"gradient/{number}/indices"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,11 +87,8 @@ class Pairs:
 
     layout: Layout
     variables: Sequence[Any]
-    numbers: Sequence[int | None]
 
     def of(self, summed: Summed) -> list[tuple[Gradient | None, Any]]:
-        gradients = summed.unpacked(self.layout)
-        return [
-            (None if number is None else gradients.get(number), variable)
-            for number, variable in zip(self.numbers, self.variables, strict=True)
-        ]
+        by_number = summed.unpacked(self.layout)
+        found = {id(backend_variable(self.layout.variables[number])): item for number, item in by_number.items()}
+        return [(found.get(id(backend_variable(variable))), variable) for variable in self.variables]

@@ -1,98 +1,133 @@
-"""Where the variables live: on the parameter devices (`central`), or as a copy on every tower (`replicated`)."""
+"""`replicated`: every tower keeps the densely trained variables and their slots, and makes the same update itself.
+
+The model's own variables are one tower's copy. All other variables are treated as in `central`.
+"""
 
 import dataclasses
 import itertools
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.variables import backend_variable, hidden_variable, name_of
-from towers.devices.names import parse_device
+from towers.compat.keras.variables import backend_variable
+from towers.compat.tensorflow.variables import hidden_variable
+from towers.devices.names import parse_device, same_device
+from towers.errors import TowersError
+from towers.step.modes.all_reduce import AllReduce
+from towers.step.modes.central import Central
+from towers.step.modes.copies import catch_up, copy_on, pass_on, refresh
+from towers.step.modes.interface import OtherWorkers, Reduced
+from towers.step.modes.update import Update
 from towers.step.options import StepOptions
-
-_NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
-_nccl_groups = itertools.count()
-_copies: dict[int, dict[str, tf.Variable]] = {}
+from towers.step.passes.program import home_of
+from towers.step.tracing.nodes import Values
 
 
-def is_replicated(options: StepOptions, devices: Sequence[str]) -> bool:
-    """`auto` replicates over GPUs, whose links are the bottleneck, unless a variable device was named."""
-    if options.variable_mode != "auto":
-        return options.variable_mode == "replicated"
-    on_gpus = all(parse_device(device).kind == "GPU" for device in devices)
-    return on_gpus and options.variable_device == StepOptions().variable_device
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Replicas:
+    """The towers' `devices`, less the weights' `home`, and the `update` that each makes on its copies."""
 
+    home: str
+    devices: list[str]
+    update: Update
 
-def variable_home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
-    """Where new variables go. Replicated ones live on the first tower, and are its copy."""
-    return devices[0] if is_replicated(options, devices) else options.variable_device
-
-
-def same_device(one: str, other: str) -> bool:
-    first, second = parse_device(one), parse_device(other)
-    return first.kind is not None and second.kind is not None and first.matches(second)
-
-
-def copy_on(variable: Any, device: str) -> tf.Variable:
-    """The variable's copy on a tower's device. All functions share it, and no checkpoint holds it."""
-    variable = backend_variable(variable)
-    if same_device(variable.device, device):
-        return variable
-    if id(variable) not in _copies:
-        _copies[id(variable)] = {}
-        weakref.finalize(variable, _copies.pop, id(variable))
-    copies = _copies[id(variable)]
-    if device not in copies:
-        copies[device] = hidden_variable(variable.read_value, f"replica/{name_of(variable)}", device)
-    return copies[device]
-
-
-def refresh(variables: Sequence[Any]) -> tf.Operation | None:
-    """Sets every copy of these variables to the variable's own value."""
-    assignments = []
-    for variable in map(backend_variable, variables):
-        for device, copy in _copies.get(id(variable), {}).items():
-            with tf.device(variable.device):
-                value = variable.read_value()
-            with tf.device(device):
-                assignments.append(copy.assign(value, read_value=False))
-    return None if tf.executing_eagerly() else tf.group(assignments)
-
-
-@dataclasses.dataclass(frozen=True)
-class AllReduce:
-    """Sums each bucket over the towers, and leaves the sum on all of them."""
-
-    devices: tuple[str, ...]
+    @classmethod
+    def of(cls, update: Update, towers: Sequence[str]) -> "_Replicas | None":
+        homes = {home_of(update.layout.variables[number]) for number in update.layout.dense}
+        devices = [device for device in dict.fromkeys(towers) if not all(same_device(home, device) for home in homes)]
+        if not devices:
+            return None
+        if len(homes) > 1:
+            raise TowersError(
+                "variable_mode='replicated' needs the trained variables on one device, but they are spread over "
+                f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='central'."
+            )
+        replicas = cls(homes.pop(), devices, update.portable())
+        for variable, device in itertools.product(replicas.variables, devices):
+            copy_on(variable, device)
+        return replicas
 
     @property
-    def uses_nccl(self) -> bool:
-        """NCCL needs each tower on a card of its own, in this process."""
-        names = [parse_device(device) for device in self.devices]
-        cards = tf.config.list_physical_devices("GPU")
-        return (
-            len(set(names)) == len(names) > 1
-            and all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
-            and not any(len(tf.config.get_logical_device_configuration(card) or ()) > 1 for card in cards)
-            and (tf.test.is_built_with_cuda() or not cards)
-        )
+    def variables(self) -> list[Any]:
+        return list(self.update.variables.values())
 
-    def __call__(self, number: int, parts: Mapping[int, tf.Tensor]) -> list[tf.Tensor]:
-        """The sum for each tower, of the `number`th bucket. `parts` lacks the towers that had no work."""
-        first = next(iter(parts.values()))
-        if not (self.uses_nccl and first.dtype in _NCCL_DTYPES):
-            # Buckets take turns over the towers, which is a reduce-scatter; reading the sums is the gather.
-            with tf.device(self.devices[number % len(self.devices)]):
-                return [tf.add_n(list(parts.values()))] * len(self.devices)
-        group, sums = f"towers_{next(_nccl_groups)}", []
-        for index, device in enumerate(self.devices):
+    def fill_on_first_step(self) -> None:
+        """In a `tf.Graph`, no initializer that the user knows of sets the copies."""
+        done = hidden_variable(lambda: tf.constant(True), "copies_are_set", str(parse_device(self.home).host))
+        tf.cond(done.is_initialized(), tf.no_op, lambda: tf.group(refresh(self.variables), done.assign(True)))
+
+
+@dataclasses.dataclass(eq=False)
+class Replicated(Central):
+    has_copies = True
+
+    def __post_init__(self) -> None:
+        self._replicas = _Replicas.of(self.update, self.devices) if self.update else None
+
+    @staticmethod
+    def home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
+        return devices[0]
+
+    @staticmethod
+    def sync(variables: Sequence[Any]) -> tf.Operation | None:
+        return refresh(variables)
+
+    def read(self) -> list[Values]:
+        if not (replicas := self._replicas):
+            return super().read()
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            replicas.fill_on_first_step()
+        for variable in replicas.variables:
+            catch_up(variable, replicas.devices)
+        kept = {number: self.layout.variables[number] for number in self.layout.dense}
+        towers = self._sent([number for number in self.layout.reads if number not in kept])
+        for device, values in zip(self.devices, towers, strict=True):
             with tf.device(device):
-                part = parts[index] if index in parts else tf.zeros(first.shape, first.dtype)
-                sums.append(
-                    tf.raw_ops.NcclAllReduce(
-                        input=part, reduction="sum", num_devices=len(self.devices), shared_name=group
-                    )
-                )
-        return sums
+                for number, variable in kept.items():
+                    own = copy_on(variable, device) if device in replicas.devices else backend_variable(variable)
+                    values[f"value/{number}"] = own.read_value()
+        return towers
+
+    def reduce(self, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
+        """Keeps the summed buckets for each replica."""
+        if not (replicas := self._replicas):
+            return super().reduce(towers, others)
+        if others:  # The sum over the workers arrives on one device.
+            reduced = super().reduce(towers, others)
+            dense = {bucket.name: reduced.gradients[bucket.name] for bucket in self.layout.gradients}
+            return reduced._replace(kept=dict.fromkeys(replicas.devices, dense))
+        totals, joined, _ = self._reduced_at_home(self.layout.totals, towers, None)
+        all_reduce, sums = AllReduce(tuple(self.devices)), {device: dict[str, Any]() for device in self.devices}
+        for number, bucket in enumerate(self.layout.gradients):
+            parts = {index: tower[bucket.name] for index, tower in towers.items()}
+            for device, total in zip(self.devices, all_reduce(number, parts), strict=True):
+                sums[device][bucket.name] = total
+        nearest = next((device for device in self.devices if device not in replicas.devices), self.devices[0])
+        return Reduced(totals, joined | sums[nearest], {device: sums[device] for device in replicas.devices})
+
+    def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
+        super().write(variable, value, add=add)
+        pass_on(variable)
+
+    def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
+        update, replicas = self.update, self._replicas
+        assert update is not None
+        if not replicas:
+            skipped = super().apply(skipped, factor, gradients, kept)
+            for variable in update.written:
+                pass_on(variable)
+            return skipped
+
+        def everywhere() -> None:
+            refresh(replicas.update.read_only)  # So that a new learning rate needs no sync.
+            update.run(factor, gradients)
+            for device in replicas.devices:
+                replicas.update.run(factor, kept[device], device, lambda item, device=device: copy_on(item, device))
+            left_out = (self.layout.variables[number] for number in self.layout.sparse + self.layout.ranges)
+            mirrored = set(map(id, replicas.update.written)) - set(map(id, left_out))
+            for variable in update.written:
+                pass_on(variable, apart_from=replicas.devices if id(variable) in mirrored else ())
+
+        tf.cond(skipped, lambda: None, everywhere)
+        return skipped

@@ -1,14 +1,13 @@
 """The pass that gives a tower its own copy of each variable, so that it reads each once and writes none."""
 
 import collections
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.keras.variables import backend_variable, is_random_state, name_of
 from towers.compat.tensorflow.graphs import temporary_variable, written_inputs
-from towers.compat.tensorflow.variables import backend_variable, is_random_state, name_of
 from towers.core.averaging import zero_unless
 from towers.errors import TowersError
 from towers.step.tracing.nodes import TOWER, Node, alias, compute, constant
@@ -18,31 +17,26 @@ _WRITES = {
     "AssignAddVariableOp": tf.add,
     "AssignSubVariableOp": tf.subtract,
 }
+_SIGNS = {"AssignAddVariableOp": 1, "AssignSubVariableOp": -1}
 _PLAIN_USES = frozenset({"ReadVariableOp", "ResourceGather", "VariableShape", *_WRITES})
 _SHAPE_OPS = frozenset({"Shape", "VariableShape"})
 _STREAM_STRIDE = 0x9E3779B97F4A7C15 >> 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Localized:
-    """Nodes that take `value/N` for the variables in `copied`, and give `state/N` for those in `written`.
+def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> tuple[list[Node], list[int], list[str]]:
+    """Returns nodes that take `value/N`, those numbers N, and the names of the states that the nodes give.
 
-    A variable that is only gathered from is in neither: its rows are taken from `variable/N`, where it lives.
-    A state is what the towers add up: a float times the shard's size, or else the first shard's value.
+    `state/N` is a variable's new value. `added/N` is its change, where it is only added to: that is made in one op,
+    so that steps in several threads lose no count. Either is given in the form that the towers add up: a float times
+    the shard's size, or else the first shard's value.
+    A variable that is only gathered from has no value: its rows are taken from `variable/N`, where it lives.
     """
-
-    nodes: list[Node]
-    copied: list[int]
-    written: list[int]
-
-
-def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> Localized:
     users: dict[str, list[Node]] = collections.defaultdict(list)
     for node in nodes:
         for name in dict.fromkeys(node.inputs):
             users[name].append(node)
     constants = {node.outputs[0]: node for node in nodes if node.is_constant}
-    streams, temporaries, finals, states, copied, written = [], [], [], [], [], []
+    streams, temporaries, finals, states, reads = [], [], [], [], []
     replaced: dict[Node, Node | None] = {}
     for number, variable in enumerate(variables):
         handle = f"variable/{number}"
@@ -51,7 +45,7 @@ def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> Localized:
         if lookups := _lookups(handle, backend_variable(variable), users, constants):
             replaced |= lookups
             continue
-        copied.append(number)
+        reads.append(number)
         value = f"value/{number}"
         if is_random_state(variable):
             streams.append(compute(f"{value}/own", _own_stream, value, "offset"))
@@ -63,11 +57,14 @@ def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> Localized:
             temporaries.append(compute(handle, temporary_variable, value, place=TOWER))
             final = f"{handle}/final"
             finals.append(compute(final, _reader(variable), handle, place=TOWER))
-        if any(_writes(node, handle) for node in users[handle]):
-            written.append(number)
+        writes = [node for node in users[handle] if _writes(node, handle)]
+        if writes and all(node.type in _SIGNS for node in writes) and not is_random_state(variable):
+            finals.append(compute(f"{handle}/change", _change(variable, writes), *(node.inputs[1] for node in writes)))
+            states.append(compute(f"added/{number}", _share_of_state(variable), f"{handle}/change", "size", "offset"))
+        elif writes:
             states.append(compute(f"state/{number}", _share_of_state(variable), final, "size", "offset"))
     body = [new for node in nodes if (new := replaced.get(node, node))]
-    return Localized([*streams, *temporaries, *body, *finals, *states], copied, written)
+    return [*streams, *temporaries, *body, *finals, *states], reads, [node.outputs[0] for node in states]
 
 
 def state_dtype(variable: Any) -> tf.DType:
@@ -125,7 +122,7 @@ def _lookups(
             return {}
         if node.type in _SHAPE_OPS:
             dtype = node.op.source.outputs[0].dtype
-            replaced[node] = constant(node.outputs[0], list(table.shape), dtype)
+            replaced[node] = constant(node.outputs[0], table.shape.as_list(), dtype)
         elif node.inputs[0] == source and _gathers_rows(node, constants):
             replaced[node] = compute(node.outputs[0], gather, handle, node.inputs[1], place=table.device or TOWER)
         else:
@@ -152,6 +149,11 @@ def _own_stream(state: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
 def _reader(variable: Any) -> Any:
     dtype, shape = tf.as_dtype(variable.dtype), variable.shape
     return lambda handle: tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), shape)
+
+
+def _change(variable: Any, writes: Sequence[Node]) -> Any:
+    dtype, signs = state_dtype(variable), [_SIGNS[node.type] for node in writes]
+    return lambda *terms: tf.add_n([sign * tf.cast(term, dtype) for sign, term in zip(signs, terms, strict=True)])
 
 
 def _share_of_state(variable: Any) -> Any:

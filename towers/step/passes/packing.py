@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from towers.step.tracing.nodes import Node, alias
+from towers.step.tracing.nodes import TOWER, Node, alias
 
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
@@ -107,6 +107,11 @@ def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bu
             filling[item.home, item.dtype] = group, size + item.bytes
     aligned_first = (sorted(group, key=lambda item: not item.is_aligned) for group in groups)
     return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(aligned_first))
+
+
+def packing_nodes(buckets: Iterable[Bucket], xla: bool) -> list[Node]:
+    """Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside."""
+    return [dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None) for bucket in buckets]
 
 
 def unpack_all(buckets: Iterable[Bucket], flat: Mapping[str, tf.Tensor], at_home: bool = True) -> dict[str, tf.Tensor]:

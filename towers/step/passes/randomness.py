@@ -1,9 +1,13 @@
-"""The passes over random ops: one gives each shard and call its own stream, the other turns them off."""
+"""The passes over random ops: they make each draw a function of a key, or turn it off.
+
+TensorFlow's stateful random ops keep their position inside the kernel. No checkpoint reaches it, and all copies of
+a seeded op would draw the same.
+"""
 
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +15,7 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.step.tracing.nodes import TOWER, Node, compute, emit, prune, read_graph
 
-_KEY = "random_key"
+KEY = "random_key"
 _STATELESS_TYPES = (
     "StatelessMultinomial",
     "StatelessParameterizedTruncatedNormal",
@@ -19,58 +23,52 @@ _STATELESS_TYPES = (
     "StatelessShuffle",
     "StatelessTruncatedNormal",
 )
+_BOX = "SampleDistortedBoundingBoxV2"
+_BOX_SETTINGS = ("aspect_ratio_range", "area_range", "max_attempts", "use_image_if_no_bounding_boxes")
 
-# Each stateful op as a function of its output's dtype, a seed, and its own inputs.
+# Each stateful op as a function of itself, a seed, and its own inputs.
 _STATELESS: dict[str, Callable[..., Any]] = {
-    "RandomUniform": lambda dtype, seed, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype),
-    "RandomUniformInt": lambda dtype, seed, shape, low, high: tf.random.stateless_uniform(
-        shape, seed, low, high, dtype
+    "RandomUniform": lambda op, seed, shape: tf.random.stateless_uniform(shape, seed, dtype=_dtype(op)),
+    "RandomUniformInt": lambda op, seed, shape, *bounds: tf.random.stateless_uniform(shape, seed, *bounds, _dtype(op)),
+    "RandomStandardNormal": lambda op, seed, shape: tf.random.stateless_normal(shape, seed, dtype=_dtype(op)),
+    "TruncatedNormal": lambda op, seed, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=_dtype(op)),
+    "ParameterizedTruncatedNormal": lambda op, seed, shape, *bounds: tf.random.stateless_parameterized_truncated_normal(
+        shape, seed, *bounds
     ),
-    "RandomStandardNormal": lambda dtype, seed, shape: tf.random.stateless_normal(shape, seed, dtype=dtype),
-    "TruncatedNormal": lambda dtype, seed, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=dtype),
-    "ParameterizedTruncatedNormal": lambda dtype, seed, shape, *bounds: (
-        tf.random.stateless_parameterized_truncated_normal(shape, seed, *bounds)
-    ),
-    "Multinomial": lambda dtype, seed, logits, count: tf.random.stateless_categorical(logits, count, seed, dtype),
-    "RandomShuffle": lambda dtype, seed, value: tf.random.experimental.stateless_shuffle(value, seed),
-    "RandomGamma": lambda dtype, seed, shape, alpha: tf.raw_ops.StatelessRandomGammaV2(
+    "Multinomial": lambda op, seed, logits, count: tf.random.stateless_categorical(logits, count, seed, _dtype(op)),
+    "RandomShuffle": lambda op, seed, value: tf.random.experimental.stateless_shuffle(value, seed),
+    "RandomGamma": lambda op, seed, shape, alpha: tf.raw_ops.StatelessRandomGammaV2(
         shape=_samples_of(shape, alpha), seed=seed, alpha=alpha
     ),
-    "RandomPoissonV2": lambda dtype, seed, shape, rate: tf.random.stateless_poisson(
-        _samples_of(shape, rate), seed, rate, dtype
+    "RandomPoissonV2": lambda op, seed, shape, rate: tf.random.stateless_poisson(
+        _samples_of(shape, rate), seed, rate, _dtype(op)
+    ),
+    _BOX: lambda op, seed, *inputs: tf.image.stateless_sample_distorted_bounding_box(
+        *inputs[:2], seed, inputs[2], **{name: op.source.get_attr(name) for name in _BOX_SETTINGS}
     ),
 }
 
 
-def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
-    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rule:
-    """Which ops a pass rewrites, and the function of `(key, *inputs)` that stands in for one."""
-
-    applies: Callable[[str], bool]
-    replacement: Callable[[OpRecord, int], Callable[..., tf.Tensor]]
-
-
 def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: int) -> list[Node]:
-    """Makes stateful random ops stateless, keyed on the seeds, the op, `calls` and the shard's `offset`.
+    """Keys the draws on the seeds, the op, `calls` and the shard's `offset`.
 
     `entropy` stands in where neither `seed`, the op nor TensorFlow's global seed gives one.
     """
 
-    def replacement(op: OpRecord, number: int) -> Callable[..., tf.Tensor]:
-        seeds = (op.attrs["seed"].i, op.attrs["seed2"].i)
-        own = _hash(number, seeds, entropy if seed is None and not any(seeds) else seed)
-        draw, dtype = _STATELESS[op.type], op.source.outputs[0].dtype
-        return lambda key, *inputs: draw(dtype, key + tf.constant([own, 0], tf.int64), *inputs)
+    def stream(op: OpRecord, number: int) -> tuple[int, int]:
+        return _hash(number, _seeds(op), entropy if seed is None and not any(_seeds(op)) else seed), 0
 
     # XLA draws other numbers from the same seed. Kept out of it, a run repeats whatever `xla: auto` picks.
     nodes = [
         dataclasses.replace(n, place=n.place or TOWER) if n.type.startswith(_STATELESS_TYPES) else n for n in nodes
     ]
-    return _with_key(nodes, _Rule(_STATELESS.__contains__, replacement))
+    return [_key_of_call_and_shard(), *_keyed(stream).rewrite(nodes)]
+
+
+def keyed_on_example(nodes: Sequence[Node]) -> list[Node]:
+    """Keys the draws on the op, and on the int64 scalar `example`."""
+    key = compute(KEY, lambda example: tf.stack([example, 0]), "example")
+    return [key, *_keyed(lambda op, number: (0, number)).rewrite(nodes)]
 
 
 def without_randomness(nodes: Sequence[Node]) -> list[Node]:
@@ -80,8 +78,10 @@ def without_randomness(nodes: Sequence[Node]) -> list[Node]:
         is_draw = op_type.startswith(_STATELESS_TYPES) and not op_type.startswith("StatelessRandomGet")
         return is_draw or op_type in _STATELESS
 
-    def replacement(op: OpRecord, number: int) -> Callable[..., tf.Tensor]:
-        def constant(key: tf.Tensor, *inputs: tf.Tensor) -> tf.Tensor:
+    def replacement(op: OpRecord, number: int) -> Callable[..., Any]:
+        def constant(key: tf.Tensor, *inputs: tf.Tensor) -> Any:
+            if op.type == _BOX:
+                return _STATELESS[_BOX](op, [0, 0], *inputs)
             if "Shuffle" in op.type:
                 return inputs[0]
             zeros = tf.zeros_like(op.copy(*inputs)[0])
@@ -91,59 +91,106 @@ def without_randomness(nodes: Sequence[Node]) -> list[Node]:
 
         return constant
 
-    return _with_key(nodes, _Rule(applies, replacement))
+    return [_key_of_call_and_shard(), *_Rewriter(applies, replacement).rewrite(nodes)]
 
 
-def _with_key(nodes: Sequence[Node], rule: _Rule) -> list[Node]:
+def _keyed(stream: Callable[[OpRecord, int], tuple[int, int]]) -> "_Rewriter":
+    """`stream` gives what an op adds to the key."""
+
+    def replacement(op: OpRecord, number: int) -> Callable[..., Any]:
+        own = stream(op, number)
+        return lambda key, *inputs: _STATELESS[op.type](op, key + tf.constant(own, tf.int64), *inputs)
+
+    return _Rewriter(_STATELESS.__contains__, replacement)
+
+
+def _key_of_call_and_shard() -> Node:
     def key(calls: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         return tf.stack([tf.zeros_like(calls), calls * (1 << 32) + tf.cast(offset, tf.int64)])
 
-    return [compute(_KEY, key, "calls", "offset"), *_rewrite(nodes, rule, itertools.count())]
+    return compute(KEY, key, "calls", "offset")
 
 
-def _rewrite(nodes: Sequence[Node], rule: _Rule, numbers: Iterator[int]) -> list[Node]:
-    def rewritten(node: Node) -> Node:
-        op = node.op
-        if op is not None and rule.applies(op.type):
-            draw, shape = rule.replacement(op, next(numbers)), op.source.outputs[0].shape
-            place = op.device or TOWER
-            return compute(
-                node.outputs[0], lambda *a: tf.ensure_shape(draw(*a), shape), _KEY, *node.inputs, place=place
-            )
-        if op is not None and any(map(rule.applies, op.inner_types())):
-            return dataclasses.replace(node, build=_passing_key(op, rule, next(numbers)), inputs=(_KEY, *node.inputs))
+@dataclasses.dataclass(frozen=True)
+class _Rewriter:
+    """Replaces the ops that it `applies` to, at any depth, by `replacement(op, number)(key, *inputs)`.
+
+    In a `tf.function`, ops with one seed draw alike for as long as they run equally often, which is how an image and
+    its mask get the same flip. So those on one `path` of loops and branches share the number of the first.
+    """
+
+    applies: Callable[[str], bool]
+    replacement: Callable[[OpRecord, int], Callable[..., Any]]
+    numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    path: tuple[Hashable, ...] = ()
+    firsts: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+
+    def rewrite(self, nodes: Sequence[Node]) -> list[Node]:
+        return [self._rewritten(node, node.op) if node.op else node for node in nodes]
+
+    def _rewritten(self, node: Node, op: OpRecord) -> Node:
+        if self.applies(op.type):
+            number = next(self.numbers)
+            draw = self.replacement(op, self._first(_seeds(op), number) if any(_seeds(op)) else number)
+
+            def build(*inputs: tf.Tensor) -> list[tf.Tensor]:
+                pairs = zip(tf.nest.flatten(draw(*inputs)), op.source.outputs, strict=True)
+                return [tf.ensure_shape(drawn, original.shape) for drawn, original in pairs]
+
+            return Node(build, (KEY, *node.inputs), node.outputs, place=op.device or TOWER)
+        if any(map(self.applies, op.inner_types())):
+            return dataclasses.replace(node, build=self._passing_key(node, op), inputs=(KEY, *node.inputs))
         return node
 
-    return [rewritten(node) for node in nodes]
+    def _first(self, kind: Hashable, number: int) -> int:
+        return self.firsts.setdefault((self.path, kind), number)
 
+    def _passing_key(self, node: Node, op: OpRecord) -> Callable[..., list[tf.Tensor]]:
+        """Builds a call, branch or loop again, with the key as one more argument. A loop changes it every round."""
+        number, rebuilt = next(self.numbers), dict[str, Any]()
+        stride = _hash(self._first("loop", number)) if "body" in op.attrs else 0
 
-def _passing_key(op: OpRecord, rule: _Rule, number: int) -> Callable[..., list[tf.Tensor]]:
-    """Builds a branch or a loop again, with the key as one more argument. A loop changes it every round."""
-    rebuilt: dict[str, Any] = {}
+        def rebuild(attribute: str, graph: tf.Graph) -> Any:
+            turn = () if attribute == "f" else (attribute,) if stride else (node.inputs[0], attribute)
+            numbers = (_hash(number, attribute, inner) for inner in itertools.count())
+            inside = dataclasses.replace(self, numbers=numbers, path=self.path + turn)
+            return inside._with_key(graph, stride if attribute == "body" else None)
 
-    def rebuild(attribute: str, graph: tf.Graph) -> Any:
+        def once(attribute: str, graph: tf.Graph) -> Any:
+            if graph.name not in rebuilt:
+                rebuilt[graph.name] = rebuild(attribute, graph)
+            return rebuilt[graph.name]
+
+        return lambda key, *inputs: op.copy_with_extra_input(inputs, key, once)
+
+    def _with_key(self, graph: tf.Graph, stride: int | None) -> Any:
+        """The graph as a function that takes the key last. With a `stride`, it also returns the next key."""
         names = [tensor.name for tensor in graph.inputs]
         nodes, name_of = read_graph(graph, dict(zip(names, names, strict=True)))
         results = [name_of(tensor) for tensor in graph.outputs]
-        numbers = (_hash(number, attribute, inner) for inner in itertools.count())
-        nodes = prune(_rewrite(nodes, rule, numbers), results)
+        nodes = prune(self.rewrite(nodes), results)
 
         def keyed(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            values = dict(zip([*names, _KEY], arguments, strict=True))
+            values = dict(zip([*names, KEY], arguments, strict=True))
             emit(nodes, values)
-            next_key = [values[_KEY] + tf.constant([_hash(number), 0], tf.int64)] if attribute == "body" else []
+            next_key = [] if stride is None else [values[KEY] + tf.constant([stride, 0], tf.int64)]
             return [values[name] for name in results] + next_key
 
         specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), tf.TensorSpec([2], tf.int64)]
         with tf.device(None):
             return tf.function(keyed, autograph=False).get_concrete_function(*specs)
 
-    def once(attribute: str, graph: tf.Graph) -> Any:
-        if graph.name not in rebuilt:
-            rebuilt[graph.name] = rebuild(attribute, graph)
-        return rebuilt[graph.name]
 
-    return lambda key, *inputs: op.copy_with_extra_input(inputs, key, once)
+def _seeds(op: OpRecord) -> tuple[int, ...]:
+    return tuple(op.attrs[name].i for name in ("seed", "seed2") if name in op.attrs)
+
+
+def _dtype(op: OpRecord) -> tf.DType:
+    return op.source.outputs[0].dtype
+
+
+def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
+    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
 
 
 def _hash(*parts: object) -> int:

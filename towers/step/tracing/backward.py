@@ -1,35 +1,46 @@
-"""Adds the backward pass to a tower's trace."""
+"""Adds the backward pass to a tower's trace.
 
+It starts from the gradient that the whole batch's loss sends to this shard. So every tensor in it has the value that
+it has on one device, which float16 and any `custom_gradient` that is not linear depend on, and the towers' results
+need only be added up.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.variables import backend_variable, name_of
+from towers.compat.keras.variables import backend_variable, is_float8_range, is_overwritten, name_of
 from towers.core.averaging import no_gradient_error
 from towers.errors import TowersError
 from towers.step.tracing.returns import Returned
 
 
 def backward_pass(
-    returned: Returned, scale: tf.Tensor, handles: dict[Any, Any], trained: list[Any]
+    returned: Returned, given: Mapping[str, tf.Tensor], handles: dict[Any, Any], trained: list[Any]
 ) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-    """The dense and the sparse gradients by name, in the order in which they become ready.
+    """The gradients by name, in the order in which they become ready: those to add up, and those to join.
 
-    `handles` maps the references of the trace's handles to their variables.
+    `given` has `loss_scale`, `total_weight` and `batch_size`. `handles` maps references of handles to their variables.
     """
-    dense, sparse = {}, {}
-    gradients = _gradients(returned, scale, _differentiable(handles, trained), trained)
-    for number, (data, penalty) in reversed(gradients.items()):
-        if data is None:
-            data = tf.zeros_like(tf.convert_to_tensor(penalty))
-        parts = {f"gradient/{number}": data} | ({} if penalty is None else {f"penalty/{number}": penalty})
-        is_sparse = all(isinstance(part, tf.IndexedSlices) for part in parts.values())
-        for name, part in parts.items():
-            if is_sparse:
-                sparse.update({f"{name}/values": part.values, f"{name}/indices": tf.cast(part.indices, tf.int64)})
-            else:
-                dense[name] = tf.convert_to_tensor(part)
-    return dense, sparse
+    sums, rows, variables = {}, {}, list(handles.values())
+    gradients = _gradients(returned, given, _differentiable(handles, trained))
+    if not gradients:
+        raise no_gradient_error(trained)
+    for number, gradient in reversed(gradients.items()):
+        if is_float8_range(variables[number]):
+            rows[f"largest/{number}"] = gradient[None]
+        elif isinstance(gradient, tf.IndexedSlices):
+            rows[f"gradient/{number}/values"] = gradient.values
+            rows[f"gradient/{number}/indices"] = tf.cast(gradient.indices, tf.int64)
+        elif is_overwritten(variables[number]) and not _follows_from(gradient, given["loss_scale"]):
+            raise TowersError(
+                f"'{name_of(variables[number])}' is overwritten with a value that is not a gradient, and towers cannot "
+                "tell how to merge the shards' values of it. Return the value as an output, and assign it outside."
+            )
+        else:
+            sums[f"gradient/{number}"] = gradient
+    return sums, rows
 
 
 def _differentiable(handles: dict[Any, Any], trained: list[Any]) -> dict[int, tf.Tensor]:
@@ -45,26 +56,26 @@ def _differentiable(handles: dict[Any, Any], trained: list[Any]) -> dict[int, tf
     }
 
 
-def _gradients(
-    returned: Returned, scale: tf.Tensor, handles: dict[int, tf.Tensor], trained: list[Any]
-) -> dict[int, Any]:
-    """For each variable that has any, the gradients of the loss's sum and of a separate regularization."""
+def _gradients(returned: Returned, given: Mapping[str, tf.Tensor], handles: dict[int, tf.Tensor]) -> dict[int, Any]:
+    """The gradient of `loss / total_weight + regularization / batch_size`, for each variable that has one."""
     if "loss" not in returned.sums:
         raise TowersError("There is nothing to differentiate: the function's dict has no 'loss'.")
-    objectives = [returned.sums["loss"]]
-    if returned.regularization is not None and returned.weight_follows_size:
-        objectives[0] += returned.sums["weight"] * returned.regularization
-    elif returned.regularization is not None:
-        objectives.append(returned.sums["regularization"])
-    scale = tf.cast(scale, objectives[0].dtype)
-    data, *penalty = (tf.gradients(objective, list(handles.values()), scale) for objective in objectives)
-    if not returned.weight_follows_size:
-        data = [_finite_if(tf.equal(returned.sums["weight"], 0), gradient) for gradient in data]
-    pairs = zip(handles, data, penalty[0] if penalty else [None] * len(data), strict=True)
-    found = {number: (one, other) for number, one, other in pairs if one is not None or other is not None}
-    if not found:
-        raise no_gradient_error(trained)
-    return found
+    sums, divisors = returned.sums, {"loss": given["total_weight"], "regularization": given["batch_size"]}
+    seeds = {
+        name: tf.cast(tf.math.divide_no_nan(given["loss_scale"], tf.cast(divisor, tf.float64)), sums[name].dtype)
+        for name, divisor in divisors.items()
+        if name in sums
+    }
+
+    def of(*names: str) -> list[Any]:
+        return tf.gradients([sums[name] for name in names], list(handles.values()), [seeds[name] for name in names])
+
+    if not returned.may_be_a_mean_of_nothing:
+        found = of(*seeds)
+    else:
+        found = [_finite_if(tf.equal(sums["weight"], 0), gradient) for gradient in of("loss")]
+        found = list(map(_added, found, of("regularization"))) if "regularization" in seeds else found
+    return {number: gradient for number, gradient in zip(handles, found, strict=True) if gradient is not None}
 
 
 def _finite_if(weightless: tf.Tensor, gradient: Any) -> Any:
@@ -74,3 +85,20 @@ def _finite_if(weightless: tf.Tensor, gradient: Any) -> Any:
     if gradient is None:
         return None
     return tf.where(tf.logical_and(weightless, tf.math.is_nan(gradient)), tf.zeros([], gradient.dtype), gradient)
+
+
+def _added(one: Any, other: Any) -> Any:
+    if one is None or other is None:
+        return other if one is None else one
+    if isinstance(one, tf.IndexedSlices) and isinstance(other, tf.IndexedSlices):
+        indices = [tf.cast(rows.indices, tf.int64) for rows in (one, other)]
+        return tf.IndexedSlices(tf.concat([one.values, other.values], 0), tf.concat(indices, 0), one.dense_shape)
+    return tf.convert_to_tensor(one) + tf.convert_to_tensor(other)
+
+
+def _follows_from(result: tf.Tensor, source: tf.Tensor) -> bool:
+    reached = {source.op}
+    for op in result.graph.get_operations():
+        if any(tensor.op in reached for tensor in op.inputs):
+            reached.add(op)
+    return result.op in reached

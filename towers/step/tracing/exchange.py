@@ -10,6 +10,7 @@ from towers.compat.tensorflow.custom_gradients import custom_gradient
 from towers.compat.tensorflow.graphs import set_text_attribute
 from towers.core.averaging import zero_unless
 from towers.core.context import TowerContext
+from towers.core.splitting import length_of
 from towers.errors import TowersError
 from towers.step.tracing.nodes import MARKER_ATTRIBUTE
 
@@ -17,7 +18,7 @@ SUM, GATHER, SUM_BEFORE = "sum", "gather", "sum_before"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TracedTower(TowerContext):
+class ExchangingContext(TowerContext):
     """The current tower under `tower_fn`. `equal_shards` is their number, where all have one static size."""
 
     equal_shards: int | None = None
@@ -38,7 +39,7 @@ class TracedTower(TowerContext):
                 return tf.ensure_shape(self.all_sum(gradient)[start : start + length], value.shape)
 
             joined = self._mark(GATHER, value, [None, *value.shape[1:]])
-            rows = self.equal_shards and value.shape[0] and self.equal_shards * value.shape[0]
+            rows = (self.equal_shards or 0) * (length_of(value) or 0)
             return tf.ensure_shape(joined, [rows or None, *value.shape[1:]]), own_rows
 
         x = tf.convert_to_tensor(x)

@@ -12,6 +12,8 @@ from towers.devices.names import parse_device
 
 MARKER_ATTRIBUTE = "_towers_exchange"
 TOWER, HOST = "tower", "host"
+Values = dict[str, Any]
+"""Tensors, or plain numbers, under the names that nodes read and write."""
 
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -137,9 +139,14 @@ def _only_reports(op: OpRecord) -> bool:
 
 def prune(nodes: Sequence[Node], results: Iterable[str]) -> list[Node]:
     """The nodes that have an effect, or lead to one or to a result."""
+    return ancestors(nodes, results, with_effects=True)
+
+
+def ancestors(nodes: Sequence[Node], results: Iterable[str], with_effects: bool = False) -> list[Node]:
+    """The nodes that lead to a result."""
     needed, kept = set(results), []
     for node in reversed(nodes):
-        if node.has_effect or not needed.isdisjoint(node.outputs):
+        if (with_effects and node.has_effect) or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]

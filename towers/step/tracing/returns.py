@@ -26,16 +26,16 @@ class Returned:
     """One tower's share.
 
     `sums` has `loss` (weighted), `weight` and `regularization` (times the shard's size) where there are any.
-    `weight_follows_size` says that the towers' weights are in the proportion of their sizes, and
-    `weight_is_size` that they are their sizes.
+    `weight_per_row` is set where the shapes alone say what a row weighs. `is_shards_mean` says that the loss is a
+    scalar without a weight. `may_be_a_mean_of_nothing` says that a shard of weight 0 may have a gradient of NaN.
     """
 
     sums: dict[str, tf.Tensor]
     rows: dict[str, tf.Tensor]
     outputs: dict[str, Any]
-    regularization: tf.Tensor | None = None
-    weight_follows_size: bool = True
-    weight_is_size: bool = False
+    weight_per_row: int | None = None
+    is_shards_mean: bool = False
+    may_be_a_mean_of_nothing: bool = False
 
 
 def read_returned(returned: Any, size: tf.Tensor) -> Returned:
@@ -49,7 +49,7 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
     loss = _widen(_tensor(loss, "loss"))
     if not loss.dtype.is_floating:
         raise TowersError(f"The loss is {loss.dtype.name}, which has no gradient. Return floats.")
-    rows, static_rows = tf.cast(size, loss.dtype), tf.get_static_value(size)
+    rows = tf.cast(size, loss.dtype)
     if weight is not None:
         weight = _weight_like(loss, weight)
         share.sums.update(
@@ -67,11 +67,14 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
                 "sum(model.losses)."
             )
         share.sums["regularization"] = regularization * rows
-    follows = weight is None and (loss.shape.rank == 0 or static_rows is None or loss.shape[0] is not None)
-    is_size = weight is None and (loss.shape.rank == 0 or (static_rows is not None and loss.shape == [static_rows]))
-    return dataclasses.replace(
-        share, regularization=regularization, weight_follows_size=follows, weight_is_size=is_size
-    )
+    if weight is not None:
+        # To drop the NaN, the regularization needs a backward pass of its own, which only a scalar loss is worth.
+        return dataclasses.replace(share, may_be_a_mean_of_nothing=loss.shape.rank == 0 or regularization is None)
+    if loss.shape.rank == 0:
+        return dataclasses.replace(share, weight_per_row=1, is_shards_mean=True)
+    elements, static_rows = loss.shape.num_elements(), tf.get_static_value(size)
+    is_even = elements is not None and static_rows and elements % static_rows == 0
+    return dataclasses.replace(share, weight_per_row=int(elements // static_rows) if is_even else None)
 
 
 def _read_outputs(entries: dict[str, Any], size: tf.Tensor) -> Returned:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.core.splitting import Shards, as_leaf, has_rows, static_batch_size
+from towers.core.splitting import Shards, as_leaf, has_rows, length_of, static_batch_size
 
 SIZES_BEFORE_RELAXING = 3
 """An axis stays static for this many sizes: enough for full batches, and the last of training and of evaluation."""
@@ -55,7 +55,7 @@ class Signature:
 
     @property
     def batch_size(self) -> int | None:
-        lengths = {spec.shape[0] for spec, is_split in zip(self.specs, self.is_split, strict=True) if is_split}
+        lengths = {length_of(spec) for spec, is_split in zip(self.specs, self.is_split, strict=True) if is_split}
         return None if None in lengths else lengths.pop()
 
     def shard_specs(self, size: int | None) -> list[tf.TensorSpec]:
@@ -88,7 +88,7 @@ class Signatures:
             for position, value in enumerate(values)
         )
         tensors = [value for value in values if isinstance(value, tf.Tensor | Shards)]
-        shapes = tuple(None if tensor.shape.rank is None else tuple(tensor.shape) for tensor in tensors)
+        shapes = tuple(None if tensor.shape.rank is None else tuple(tensor.shape.as_list()) for tensor in tensors)
         skeleton = _skeleton((args, kwargs))
         if (skeleton, leaves, shapes) in self._known:
             return self._known[skeleton, leaves, shapes], tensors

@@ -9,23 +9,25 @@ import tensorflow as tf
 
 from towers.compat.batch_norm import synced_batch_norm
 from towers.compat.keras.layer_norm import short_layer_norm
+from towers.compat.keras.variables import backend_variable
+from towers.compat.ledger import Ledger
 from towers.compat.slim.variable_store import VariableStore
 from towers.compat.tensorflow.graphs import with_autograph
-from towers.compat.tensorflow.variables import owners
 from towers.core.context import inside
 from towers.core.pinning import Pin
 from towers.errors import TowersError
 from towers.step.tracing.backward import backward_pass
-from towers.step.tracing.exchange import TracedTower
+from towers.step.tracing.exchange import ExchangingContext
 from towers.step.tracing.nodes import Node, alias, prune, read_graph
 from towers.step.tracing.returns import Returned, read_returned
 from towers.step.tracing.signature import Signature
 
 _NUMBERS = ("index", "size", "offset", "batch_size")
+_GIVEN = dict.fromkeys(_NUMBERS, tf.int32) | dict.fromkeys(("loss_scale", "total_weight"), tf.float64)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Model:
+class UserFunction:
     """The user's function, with what all of its traces share."""
 
     fn: Callable[..., Any]
@@ -48,10 +50,10 @@ class Shard:
 class Trace:
     """One tower, as nodes.
 
-    They read `input/N`, `variable/N` (a handle), the `captures`, the tower's numbers, and `scale`, which
-    multiplies the gradients. They write the names in `sums` and `rows`. Gradients are `gradient/N`, or
-    `gradient/N/values` and `/indices`. Those of the regularization are among them, unless it must be divided
-    by another total than the loss: then they are `penalty/N`.
+    They read `input/N`, `variable/N` (a handle), the `captures`, the tower's numbers, `loss_scale` and the batch's
+    `total_weight`. They write the names in `sums`, which the towers add up, and in `rows`, which they join.
+    Variable N's gradient is `gradient/N`, or `gradient/N/values` and `/indices`, or for a float8 range `largest/N`.
+    `switches` are the variables and layers whose `trainable` decided what is `trained`.
     """
 
     nodes: list[Node]
@@ -61,50 +63,71 @@ class Trace:
     rows: dict[str, tf.TensorSpec]
     returned: Returned
     trained: list[Any]
+    switches: list[Any]
 
 
-Chooser = Callable[[list[Any]], Sequence[Any]]
-"""Picks the variables to differentiate, given those that the function uses."""
+def trace_tower(
+    function: UserFunction, signature: Signature, shard: Shard, gradients: bool, asked: Sequence[Any] | None
+) -> Trace:
+    """With `gradients`, the backward pass is for the variables `asked`, or else for all that the function uses."""
+    ledger, traces = Ledger(), list[tuple[ExchangingContext, Returned]]()
+    ledger.note(asked or ())
 
-
-def trace_tower(model: Model, signature: Signature, shard: Shard, choose: Chooser | None) -> Trace:
-    traces: list[tuple[TracedTower, Returned]] = []
-
-    def forward(inputs: list[tf.Tensor], numbers: list[tf.Tensor], scale: tf.Tensor) -> None:
-        known = (None, shard.size, None, shard.batch_size)
+    def forward(inputs: list[tf.Tensor], given: list[tf.Tensor]) -> None:
+        static = (None, shard.size, None, shard.batch_size)
         numbers = [
-            number if value is None else tf.constant(value) for number, value in zip(numbers, known, strict=True)
+            number if value is None else tf.constant(value) for number, value in zip(given, static, strict=False)
         ]
-        tower = TracedTower(shard.towers, **dict(zip(_NUMBERS, numbers, strict=True)), equal_shards=shard.equal_shards)
+        tower = ExchangingContext(
+            shard.towers, **dict(zip(_NUMBERS, numbers, strict=True)), equal_shards=shard.equal_shards
+        )
         args, kwargs = signature.arguments(inputs)
-        with _as_tower(model, tower), tf.variable_creator_scope(_refuse) if traces else contextlib.nullcontext():
-            returned = with_autograph(model.fn)(*args, **kwargs)
-        traces.append((tower, read_returned(returned, tower.size)))
+        refusing = tf.variable_creator_scope(_refuse) if traces else contextlib.nullcontext()
+        with _as_tower(function, tower, ledger), refusing:
+            returned = read_returned(with_autograph(function.fn)(*args, **kwargs), tower.size)
+        traces.append((tower, returned))
 
     specs = signature.shard_specs(shard.size)
-    numbers = [tf.TensorSpec([], tf.int32)] * len(_NUMBERS)
-    function = tf.function(forward, autograph=False)
-    graph = function.get_concrete_function(specs, numbers, tf.TensorSpec([], tf.float64)).graph
+    scalars = [tf.TensorSpec([], dtype) for dtype in _GIVEN.values()]
+    graph = tf.function(forward, autograph=False).get_concrete_function(specs, scalars).graph
     tower, returned = traces[-1]  # A function that makes variables is traced twice.
+    given = dict(zip([*(f"input/{number}" for number in range(len(specs))), *_GIVEN], graph.inputs, strict=False))
 
-    names = [*(f"input/{number}" for number in range(len(specs))), *_NUMBERS, "scale"]
-    inputs = {tensor.name: name for tensor, name in zip(graph.inputs, names, strict=False)}
-    for outer, _ in graph.captures:
-        _refuse_reference_variable(outer)
-    used = owners(outer for outer, _ in graph.captures if outer.dtype == tf.resource)
-    handles = {inner.ref(): used[id(outer)] for outer, inner in graph.captures if id(outer) in used}
-    variables = list(handles.values())
-    sums, rows, trained = dict(returned.sums), dict(returned.rows), list(choose(variables)) if choose else []
-    if choose:
-        with graph.as_default(), _as_tower(model, tower):
-            dense, sparse = backward_pass(returned, graph.inputs[len(names) - 1], handles, trained)
-        sums, rows = sums | dense, rows | sparse
+    handles, sums, rows, trained = _handles(graph, ledger), dict(returned.sums), dict(returned.rows), []
+    if gradients:
+        trained = _trained(list(handles.values()), asked, ledger)
+        with graph.as_default(), _as_tower(function, tower, ledger):
+            to_add, to_join = backward_pass(returned, given, handles, trained)
+        handles, sums, rows = _handles(graph, ledger), sums | to_add, rows | to_join
 
+    inputs = {tensor.name: name for name, tensor in given.items()}
     inputs |= {handle.deref().name: f"variable/{number}" for number, handle in enumerate(handles)}
     captures = {inner.name: outer for outer, inner in graph.captures if inner.name not in inputs}
     nodes, name_in_nodes = read_graph(graph, inputs | {name: name for name in captures})
     nodes += [alias(name, name_in_nodes(tensor)) for name, tensor in (sums | rows).items()]
-    return Trace(prune(nodes, sums | rows), variables, captures, _specs(sums), _specs(rows), returned, trained)
+    variables = list(handles.values())
+    switches = [*variables, *ledger.layers]
+    return Trace(
+        prune(nodes, sums | rows), variables, captures, _specs(sums), _specs(rows), returned, trained, switches
+    )
+
+
+def _handles(graph: tf.Graph, ledger: Ledger) -> dict[Any, Any]:
+    """The graph's variables, in the order of their first use, by a reference to their handle inside it."""
+    for outer, _ in graph.captures:
+        _refuse_reference_variable(outer)
+    owners = ledger.owners(outer for outer, _ in graph.captures)
+    return {inner.ref(): owners[id(outer)] for outer, inner in graph.captures if id(outer) in owners}
+
+
+def _trained(used: list[Any], asked: Sequence[Any] | None, ledger: Ledger) -> list[Any]:
+    """The variables to train, each once, and as the model knows them."""
+    known = {id(backend_variable(variable)): variable for variable in used}
+    own = (known.get(id(backend_variable(item)), item) for item in (used if asked is None else asked))
+    trained = ledger.trainable({id(item): item for item in own if not tf.as_dtype(item.dtype).is_integer}.values())
+    if asked is None:
+        ledger.require_settings_of(trained)
+    return trained
 
 
 def _refuse(create: Any, name: str | None = None, **kwargs: Any) -> None:
@@ -119,14 +142,15 @@ def _specs(tensors: dict[str, tf.Tensor]) -> dict[str, tf.TensorSpec]:
 
 
 @contextlib.contextmanager
-def _as_tower(model: Model, tower: TracedTower) -> Iterator[None]:
+def _as_tower(function: UserFunction, tower: ExchangingContext, ledger: Ledger) -> Iterator[None]:
     is_recording = tf.summary.should_record_summaries()
     with (
         inside(tower),
-        model.pin.scope(),
-        model.store.scope(),
+        function.pin.scope(),
+        function.store.scope(),
+        ledger.recording(),
         short_layer_norm(),
-        synced_batch_norm(tower.all_sum) if model.sync_batch_norm else contextlib.nullcontext(),
+        synced_batch_norm(tower.all_sum) if function.sync_batch_norm else contextlib.nullcontext(),
         tf.summary.record_if(tf.logical_and(is_recording, tf.equal(tower.index + tower.offset, 0))),
     ):
         yield

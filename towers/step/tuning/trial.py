@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.step.call import Traced
-from towers.step.graph.step import Program
-from towers.step.graph.timing import until_update
+from towers.cluster.joining import alone, current_workers
+from towers.devices.names import parse_device
+from towers.step.graph.running import dry_run
+from towers.step.graph.step import Step
+from towers.step.options import StepOptions
 from towers.step.passes.packing import LARGE_BYTES
+from towers.step.tracing.trace import Trace
 from towers.step.tuning.choice import Tuning
 
 _ROUNDS, _SECONDS = 15, 3.0
@@ -19,17 +22,39 @@ _MARGIN = 0.95
 _SEEN_FROM_OUTSIDE = frozenset({"EagerPyFunc", "Print", "PrintV2", "PyFunc"})
 
 
-def fastest(traced: Traced, build: Callable[[Tuning], Program], tensors: Sequence[tf.Tensor]) -> tuple[Tuning, Program]:
+def settle(
+    tunings: Sequence[Tuning], build: Callable[[Tuning], Step], tensors: Sequence[tf.Tensor]
+) -> tuple[Tuning, Step]:
+    """Workers run the trial without each other, and all take the first one's choice, so that they round alike."""
+    workers = current_workers()
+    if workers is None:
+        return _fastest(tunings, build, tensors)
+    own, failure = None, None
+    try:
+        with alone():
+            own = dataclasses.asdict(_fastest(tunings, build, tensors)[0])
+    except tf.errors.OpError as error:  # Many models cannot run on a share without rows.
+        failure = error
+    choices = list(filter(None, workers.gather(own)))
+    if failure and not choices:
+        raise failure
+    tuning = Tuning.parse(choices[0] | {"packed": True})
+    return tuning, build(tuning)
+
+
+def _fastest(
+    tunings: Sequence[Tuning], build: Callable[[Tuning], Step], tensors: Sequence[tf.Tensor]
+) -> tuple[Tuning, Step]:
     """Candidates take turns, and each is judged by its best time, which other work on the machine cannot lower."""
-    programs = {tuning: build(tuning) for tuning in candidates(traced)}
-    best = next(iter(programs))
-    if len(programs) == 1:
-        return best, programs[best]
+    steps = {tuning: build(tuning) for tuning in tunings}
+    best = next(iter(steps))
+    if len(steps) == 1:
+        return best, steps[best]
     runs = {}
-    for tuning, program in programs.items():
+    for tuning, step in steps.items():
         # What XLA cannot compile is no candidate. A fault of the model's own is raised by the first.
         with contextlib.suppress(*() if tuning == best else (tf.errors.OpError,)):
-            run = _timer(program, tensors)
+            run = _timer(step, tensors)
             run()
             runs[tuning] = run
     seconds = {tuning: run() for tuning, run in runs.items()}
@@ -40,31 +65,31 @@ def fastest(traced: Traced, build: Callable[[Tuning], Program], tensors: Sequenc
     for tuning in runs:
         if seconds[tuning] < _MARGIN * seconds[best]:
             best = tuning
-    return best, programs[best]
+    return best, steps[best]
 
 
-def candidates(traced: Traced) -> Iterator[Tuning]:
+def candidates(trace: Trace, options: StepOptions, devices: Sequence[str], is_relaxed: bool) -> Iterator[Tuning]:
     """The rule's choice, and then those that could beat it."""
-    rule = Tuning().within(traced.options)
+    rule = Tuning().within(options)
     yield rule
-    trace = traced.first
+    is_on_cpus = all(parse_device(device).kind == "CPU" for device in devices)
     types = {kind for node in trace.nodes if node.op for kind in (node.type, *node.op.inner_types())}
     has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in trace.captures.values())
-    if traced.options.xla != "auto" or has_effects:
+    if options.xla != "auto" or has_effects:
         return
     # Between CPUs a tensor is handed over, not copied, so packing a large one may cost more than it saves.
-    if traced.is_on_cpus and any(
+    if is_on_cpus and any(
         (spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in trace.sums.values()
     ):
         rule = dataclasses.replace(rule, packed=False)
         yield rule
     # XLA's CPU convolutions are several times slower than oneDNN's, and take long to compile.
-    if not traced.signature.is_relaxed and not (traced.is_on_cpus and any("Conv" in kind for kind in types)):
+    if not is_relaxed and not (is_on_cpus and any("Conv" in kind for kind in types)):
         yield dataclasses.replace(rule, xla=True)
 
 
-def _timer(program: Program, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
-    compute = until_update(program, tensors)
+def _timer(step: Step, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
+    compute = dry_run(step.compute, tensors)
 
     def run() -> float:
         started = time.perf_counter()

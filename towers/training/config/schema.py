@@ -8,7 +8,7 @@ from pydantic import Field
 from towers.data.options import DataOptions
 from towers.models.options import ModelOptions
 from towers.settings import AnyCase, Count, Name, Names, Section
-from towers.step.options import StepOptions
+from towers.step.options import StepOptions, auto_by_default
 
 Args = Annotated[dict[str, Any], Field(default_factory=dict)]
 
@@ -93,7 +93,7 @@ class Config(Section):
     metrics: Names | None = None
     init: InitOptions = InitOptions()
     devices: DeviceOptions = DeviceOptions()
-    step: StepOptions = StepOptions.model_validate({"variable_mode": "auto"})
+    step: StepOptions = StepOptions(**auto_by_default({}))
     optimizer: OptimizerOptions = OptimizerOptions(args={})
     train: TrainOptions = TrainOptions()
     cluster: Annotated[Literal["auto", "none"], AnyCase] = "auto"
@@ -106,5 +106,4 @@ class Config(Section):
         if not isinstance(given, dict):
             return given
         given = {key: value for key, value in given.items() if value is not None or key not in StepOptions.model_fields}
-        # Whoever names a variable device means the variables to live there.
-        return {"variable_mode": "central" if "variable_device" in given else "auto", **given}
+        return auto_by_default(given)

@@ -49,13 +49,13 @@ def plan(
 
 def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -> Plan:
     # Imported here, because a saved model's plan has no use for Keras and the trainer.
-    from towers.step.modes.replicated import is_replicated
+    from towers.step.modes.interface import mode_of
     from towers.training.planning.step_graph import step_graph
 
     graph_def, learner = step_graph(load_config(config), gpus)
     found = plan_graph(graph_def, gpus, soft, _in_every_step)
-    replicated = is_replicated(learner.job.config.step, learner.job.devices)
-    memory = [_memory(found, learner, f"/device:GPU:{index}", replicated) for index in range(gpus)]
+    has_copies = mode_of(learner.job.config.step, learner.job.devices).has_copies
+    memory = [_memory(found, learner, f"/device:GPU:{index}", has_copies) for index in range(gpus)]
     too_large = [_too_large(use, limit) for use in memory if limit is not None and use.total > limit]
     return dataclasses.replace(
         found,
@@ -74,9 +74,9 @@ def _in_every_step(graph: Graph) -> set[Node]:
     return {node for node in needed if not _FILLS_REPLICAS.search(node.name)}
 
 
-def _memory(found: Plan, learner: Any, device: str, replicated: bool) -> Memory:
+def _memory(found: Plan, learner: Any, device: str, has_copies: bool) -> Memory:
     held = found.variable_bytes.get(device, 0)
-    slots = [s for s in learner.optimizer.variables if replicated or found.placement.get(s.handle.op.name) == device]
+    slots = [s for s in learner.optimizer.variables if has_copies or found.placement.get(s.handle.op.name) == device]
     state, gradients = min(_bytes_of(slots), held), _bytes_of(learner.job.trainable)
     variables = held - state
     received = sum(transfer.bytes for transfer in found.transfers if transfer.destination == device)

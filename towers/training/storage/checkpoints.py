@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.compat.tensorflow.variables import backend_variable
+from towers.compat.keras.variables import backend_variable
 from towers.data.splits import Position, reason
 from towers.errors import RunFailedError, TowersError
 from towers.training.prefixes import listed

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.variables import backend_variable, is_random_state
+from towers.compat.keras.variables import backend_variable, is_random_state
 from towers.errors import TowersError
 from towers.models.model import by_name
 from towers.settings import describe

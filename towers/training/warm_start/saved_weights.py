@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow.object_graph import saved_objects
-from towers.compat.tensorflow.variables import backend_variable, name_of
 from towers.errors import TowersError
 from towers.settings import describe
 

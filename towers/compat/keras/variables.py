@@ -1,0 +1,32 @@
+"""One face for Keras's variables and TensorFlow's."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def backend_variable(variable: Any) -> tf.Variable:
+    """The `tf.Variable` behind a Keras variable, or the variable itself. Keras's public `value` may be a cast."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def name_of(variable: Any) -> str:
+    """The name by which a user knows a variable."""
+    return variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0")
+
+
+def is_random_state(variable: Any) -> bool:
+    """Whether this is the state of a Keras `SeedGenerator` or of a `tf.random.Generator`."""
+    last_part = backend_variable(variable).name.rpartition("/")[2]
+    return tf.as_dtype(variable.dtype).is_integer and last_part.startswith(("seed_generator_state", "StateVar"))
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Whether Keras's optimizers take the variable's gradient for its new value."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def is_float8_range(variable: Any) -> bool:
+    """Whether this is a float8 layer's scale or history of largest magnitudes. The batch's is the shards' maximum."""
+    return is_overwritten(variable) and name_of(variable).endswith(("_scale", "_amax_history"))

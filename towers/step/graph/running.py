@@ -1,0 +1,85 @@
+"""Runs a step: eagerly, inside a caller's `tf.function`, or in a `Session`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.tensorflow.graphs import call, leave_results_in_place
+from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
+from towers.core.splitting import Shards
+from towers.step.graph.step import Computed, Step
+from towers.step.graph.workers import calling_workers
+from towers.step.result import Result
+
+
+class Runner:
+    """A step as TensorFlow functions, each of which is traced when it is first needed."""
+
+    def __init__(self, step: Step, specs: Sequence[tf.TensorSpec]) -> None:
+        self.step, self._specs = step, specs
+        # In a Session, fetching the loss must not train: there, only train_op does.
+        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
+        self._waits_for_train_op = step.mode.update is not None and is_in_graph
+
+    def __call__(self, tensors: Sequence[Any]) -> Result:
+        with tf.device(None), calling_workers():
+            returned = self._call(tensors)
+        if not self._waits_for_train_op:
+            return returned
+
+        def commit() -> tf.Tensor:
+            self.step.commit(returned)
+            return tf.constant(True)
+
+        with tf.device(None):
+            committed = call(tf.function(commit, autograph=False).get_concrete_function(), [])
+        result = dataclasses.replace(returned.result, train_op=committed.op)
+        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
+        return result
+
+    def _call(self, tensors: Sequence[Any]) -> Any:
+        if not any(isinstance(item, Shards) for item in tensors):
+            if tf.executing_eagerly():
+                return self._for_eager_calls(tensors)
+            if not is_for_eager_calls_only():
+                return call(self._for_graphs, tensors)
+        # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
+        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
+        specs = [
+            tuple(tf.TensorSpec(part.shape, part.dtype) for part in item) if isinstance(item, tuple) else spec
+            for item, spec in zip(inputs, self._specs, strict=True)
+        ]
+        return call(self._trace(specs), tf.nest.flatten(inputs))
+
+    @functools.cached_property
+    def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
+        return eager_function(self._run, self._specs)
+
+    @functools.cached_property
+    def _for_graphs(self) -> Any:
+        return self._trace(self._specs)
+
+    def _trace(self, specs: Sequence[Any]) -> Any:
+        return tf.function(self._run, autograph=False).get_concrete_function(*specs)
+
+    def _run(self, *inputs: Any) -> Computed | Result:
+        """A tuple among the inputs stands for the parts of `Shards`."""
+        computed = self.step.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
+        returned = computed if self._waits_for_train_op else self.step.commit(computed)
+        leave_results_in_place()
+        return returned
+
+
+def dry_run(part: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:
+    """A function that runs a step's `towers_only` or `compute` on this batch, and so changes nothing."""
+
+    def run(*tensors: tf.Tensor) -> Any:
+        results = part(*tensors)
+        leave_results_in_place()
+        return results
+
+    function = eager_function(run, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
+    return lambda: function(tensors)

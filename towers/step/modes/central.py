@@ -1,0 +1,80 @@
+"""`central`: a variable stays at home. In every step its value goes to the towers, and its gradient comes back."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.keras.variables import backend_variable
+from towers.devices.names import same_device
+from towers.step.modes.gradients import merge_joined
+from towers.step.modes.interface import OtherWorkers, Reduced, VariableMode
+from towers.step.options import StepOptions
+from towers.step.passes.packing import Bucket, make_buckets, unpack_all
+from towers.step.passes.program import home_of, item_of, number_in
+from towers.step.tracing.exchange import GATHER, SUM, combine
+from towers.step.tracing.nodes import Values
+
+
+class Central(VariableMode):
+    @staticmethod
+    def home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
+        return options.variable_device
+
+    @staticmethod
+    def sync(variables: Sequence[Any]) -> tf.Operation | None:
+        return None if tf.executing_eagerly() else tf.no_op()
+
+    def read(self) -> list[Values]:
+        return self._sent(self.layout.reads)
+
+    def reduce(self, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
+        return self._reduced_at_home(self.layout.sums, towers, others)
+
+    def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
+        own = backend_variable(variable)
+        with tf.device(home_of(own)):
+            (own.assign_add if add else own.assign)(tf.cast(value, own.dtype), read_value=False)
+
+    def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
+        assert self.update is not None
+        return self.update.run_unless(skipped, factor, gradients)
+
+    def _sent(self, numbers: Collection[int]) -> list[Values]:
+        """Reads each of these variables once. A tower on another device gets them in buckets."""
+        variables = [backend_variable(variable) for variable in self.layout.variables]
+        items = [item_of(f"value/{number}", self.layout.variables) for number in numbers]
+        buckets = make_buckets("parameters", items, self.layout.packed)
+        at_home: Values = {f"variable/{number}": variable.handle for number, variable in enumerate(variables)}
+        flat: Values = {}
+        for bucket in buckets:
+            with tf.device(bucket.home):
+                values = [variables[number_in(name)].read_value() for name in bucket.names]
+                at_home.update(zip(bucket.names, values, strict=True))
+                flat[bucket.name] = bucket.pack(*values)
+        return [at_home | self._received(device, buckets, flat) for device in self.devices]
+
+    def _received(self, device: str, buckets: Sequence[Bucket], flat: Values) -> Values:
+        sent = [bucket for bucket in buckets if not same_device(bucket.home, device)]
+        with tf.device(device):
+            if self.options.micro_batches > 1:  # Or their loop would fetch a bucket of one again in every round.
+                flat = {bucket.name: tf.identity(flat[bucket.name]) for bucket in sent}
+            return unpack_all(sent, flat, at_home=False)
+
+    def _reduced_at_home(
+        self, buckets: Sequence[Bucket], towers: Mapping[int, Values], others: OtherWorkers | None
+    ) -> Reduced:
+        """Sums these buckets, and joins all rows."""
+
+        def merged(kind: str, name: str, device: str) -> tf.Tensor:
+            with tf.device(device):
+                return combine(kind, [tower[name] for tower in towers.values()])
+
+        layout = self.layout
+        sums = {bucket.name: merged(SUM, bucket.name, bucket.home) for bucket in buckets}
+        rows = merge_joined(layout, {name: merged(GATHER, name, device) for name, device in layout.rows.items()})
+        if others:
+            sums, rows = others.sum(buckets, sums), merge_joined(layout, others.join(rows))
+        outputs = {name: rows.pop(name) for name in layout.rows if name.startswith("output/")}
+        dense = {bucket.name: sums[bucket.name] for bucket in layout.gradients if bucket.name in sums}
+        return Reduced(unpack_all(layout.totals, sums) | outputs, rows | dense, {})

@@ -1,0 +1,80 @@
+"""What a variable mode does. No code outside this folder reads or writes a variable of the model's in a step.
+
+To add a mode, put its class in a file of its name here, and the name among the choices in `options.py`.
+"""
+
+import abc
+import dataclasses
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from towers.step.modes.update import Update
+from towers.step.options import StepOptions
+from towers.step.passes.packing import Bucket
+from towers.step.passes.program import Layout
+from towers.step.tracing.nodes import Values
+
+
+class OtherWorkers(Protocol):
+    def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> Values: ...
+
+    def join(self, own: Mapping[str, tf.Tensor]) -> Values: ...
+
+
+class Reduced(NamedTuple):
+    """The whole batch's `totals` and joined outputs, and its `gradients`. `kept` is the mode's own, for its update."""
+
+    totals: Values
+    gradients: Values
+    kept: Any
+
+
+@dataclasses.dataclass(eq=False)
+class VariableMode(abc.ABC):
+    """The variables of one step. Its methods add ops to the current graph, and are called in the order below."""
+
+    devices: Sequence[str]
+    options: StepOptions
+    layout: Layout
+    update: Update | None
+
+    has_copies: ClassVar[bool] = False
+    """Whether towers keep weights and slots between steps, and so see an `assign` only after `sync`."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
+        """Where new variables go."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def sync(variables: Sequence[Any]) -> tf.Operation | None:
+        """Makes the towers see what was assigned to these variables. In a graph, returns the op that does."""
+
+    @abc.abstractmethod
+    def read(self) -> list[Values]:
+        """For each tower, `variable/N` for every variable, and `value/N` for those in the layout's `reads`."""
+
+    @abc.abstractmethod
+    def reduce(self, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
+        """Merges the results of the towers that had work, which are given by their index."""
+
+    @abc.abstractmethod
+    def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
+        """Assigns, or adds, what the towers' forward passes wrote."""
+
+    @abc.abstractmethod
+    def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
+        """Makes the update from the gradients times `factor`, unless it is `skipped`. Returns whether it was."""
+
+
+def mode_of(options: StepOptions, devices: Sequence[str]) -> type[VariableMode]:
+    name = options.mode_on(devices)
+    return getattr(importlib.import_module(f"{__package__}.{name}"), name.title())
+
+
+def variable_home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
+    return mode_of(options, devices).home(options, devices)

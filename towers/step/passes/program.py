@@ -1,0 +1,90 @@
+"""What the passes make of a trace: the program that every tower runs, and the layout of what it takes and gives."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.keras.variables import backend_variable
+from towers.devices.names import canonical
+from towers.step.passes.localize import state_dtype
+from towers.step.passes.packing import Bucket, Item, make_buckets
+from towers.step.tracing.nodes import Node
+from towers.step.tracing.trace import Trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What crosses between a tower and the variables' devices.
+
+    The values of the variables numbered in `reads` go in. Out come the buckets `gradients` and `totals` (losses,
+    outputs and state), which are summed over the towers, and `rows`, which are joined, each on the device given.
+    """
+
+    variables: tuple[Any, ...] = dataclasses.field(compare=False)
+    reads: tuple[int, ...]
+    gradients: tuple[Bucket, ...]
+    totals: tuple[Bucket, ...]
+    rows: dict[str, str]
+    packed: bool
+
+    @classmethod
+    def of(cls, trace: Trace, reads: list[int], states: list[str], host: str, packed: bool) -> "Layout":
+        variables = tuple(trace.variables)
+        gradients = [item_of(name, variables) for name in trace.sums if name.startswith("gradient/")]
+        totals = [Item(name, trace.sums[name].shape, trace.sums[name].dtype, host) for name in trace.returned.sums]
+        totals += [item_of(name, variables, state_dtype(variables[number_in(name)])) for name in states]
+        rows = {name: host if name in trace.returned.rows else item_of(name, variables).home for name in trace.rows}
+        buckets = make_buckets("gradients", gradients, packed), make_buckets("totals", totals, packed)
+        return cls(variables, tuple(reads), *buckets, rows, packed)
+
+    @property
+    def sums(self) -> tuple[Bucket, ...]:
+        return self.totals + self.gradients
+
+    @property
+    def results(self) -> list[str]:
+        return [*(bucket.name for bucket in self.sums), *self.rows]
+
+    @property
+    def dense(self) -> list[int]:
+        """The numbers of the variables that have a dense gradient."""
+        return sorted(number_in(name) for bucket in self.gradients for name in bucket.names)
+
+    @property
+    def sparse(self) -> list[int]:
+        return sorted({number_in(name) for name in self.rows if name.startswith("gradient/")})
+
+    @property
+    def trained(self) -> list[int]:
+        return sorted(self.dense + self.sparse + self.ranges)
+
+    @property
+    def ranges(self) -> list[int]:
+        """The numbers of the float8 ranges, whose new values take the place of gradients."""
+        return sorted(number_in(name) for name in self.rows if name.startswith("largest/"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """`weighing`, if there is one, gives the shard's `weight`. All towers run it first, and get the `total_weight`."""
+
+    nodes: list[Node]
+    layout: Layout
+    trace: Trace
+    weighing: "Program | None" = None
+
+
+def number_in(name: str) -> int:
+    """The variable that a name such as `gradient/3` speaks of."""
+    return int(name.split("/")[1])
+
+
+def home_of(variable: Any) -> str:
+    return canonical(backend_variable(variable).device)
+
+
+def item_of(name: str, variables: tuple[Any, ...], dtype: tf.DType | None = None) -> Item:
+    """A tensor with the shape and the home of the variable in its name."""
+    variable = variables[number_in(name)]
+    return Item(name, tf.TensorShape(variable.shape), dtype or tf.as_dtype(variable.dtype), home_of(variable))
