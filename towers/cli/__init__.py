@@ -9,6 +9,7 @@ and flag errors come at once.
 import importlib
 import logging
 import os
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from types import ModuleType
 
 from absl import flags
 
+from towers.cli.printing import print_error
+from towers.compat.versions import blaming_versions
 from towers.errors import RunFailedError, TowersError, did_you_mean
 
 _COMMANDS = {
@@ -38,17 +41,23 @@ _HELP_FLAGS = {"-h", "--help"}
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in _HELP_FLAGS:
-        print(_overview())
-        return 0
     try:
-        return _run(name, words)
+        with blaming_versions():
+            status = _run(name, words)
+        sys.stdout.flush()
     except TowersError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(str(error))
         return 1 if isinstance(error, RunFailedError) else 2
+    except BrokenPipeError:  # The reader, such as head, has had enough. Python would try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
 
 
 def _run(name: str, words: list[str]) -> int:
+    if name in _HELP_FLAGS:
+        print(_overview())
+        return 0
     if name not in _COMMANDS:
         raise TowersError(f"There is no command '{name}'.{did_you_mean(name, _COMMANDS)} See towers --help.")
     command = importlib.import_module(f"towers.cli.{name}")

@@ -1,17 +1,14 @@
 """What the commands that take a config share."""
 
 import contextlib
-import importlib
 import json
 import os
 import sys
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+from towers.cli.quiet import import_tensorflow
 from towers.errors import TowersError
 from towers.training.config.reading import load_config
 from towers.training.config.schema import Config
@@ -30,24 +27,8 @@ def read_config(values: flags.FlagValues) -> Config:
         raise TowersError("--config is missing. Give a YAML file, or try --config digits.")
     config = load_config(values.config, values.set)
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    with contextlib.nullcontext() if values.verbose else _native_stderr_hidden():
-        importlib.import_module("tensorflow")
-    if not values.verbose:
-        warnings.filterwarnings("ignore", module=r"tensorflow\.|tf_keras\.|tf_slim\.")
+    import_tensorflow(values)
     return config
-
-
-@contextlib.contextmanager
-def _native_stderr_hidden() -> Iterator[None]:
-    """TensorFlow's libraries announce oneDNN as they load, before they have read the log level."""
-    original = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
 
 
 def perform(name: str, values: flags.FlagValues) -> tuple[Config, dict[str, Any]]:

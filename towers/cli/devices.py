@@ -15,6 +15,7 @@ from absl import flags
 from rich.console import Console
 from rich.table import Table
 
+from towers.cli.quiet import import_tensorflow
 from towers.errors import TowersError
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues) -> int:
     _check_flags(values)
 
+    import_tensorflow(values)
     from towers.devices.configure import configure_devices
     from towers.devices.listing import list_devices
     from towers.devices.proto import read_visible_device_list

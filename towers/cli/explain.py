@@ -7,12 +7,14 @@ from absl import flags
 
 from towers.cli.plan import define_machine_flags
 from towers.cli.printing import print_json, print_lines
+from towers.cli.quiet import import_tensorflow
 
 ARGUMENTS = ("MODEL", "NODE")
 define_flags = define_machine_flags
 
 
 def main(values: flags.FlagValues, model: str, node: str) -> int:
+    import_tensorflow(values)
     from towers.placement.predict.explanation import explain
 
     found = explain(model, node, values.gpus, soft=values.soft)

@@ -7,6 +7,7 @@ It is only parsed, and never run.
 from absl import flags
 
 from towers.cli.printing import print_json, print_lines, print_table
+from towers.cli.quiet import import_tensorflow
 
 ARGUMENTS = ("MODEL",)
 
@@ -17,6 +18,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, model: str) -> int:
+    import_tensorflow(values)
     from towers.placement.report.inspection import inspect
     from towers.placement.report.tables import headline, notes, tables
 

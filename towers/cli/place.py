@@ -3,11 +3,10 @@
 The copy keeps the variables, assets, signatures and format. MODEL is only parsed, and never changed.
 """
 
-import dataclasses
-import json
-
 from absl import flags
 
+from towers.cli.printing import print_json, print_lines
+from towers.cli.quiet import import_tensorflow
 from towers.errors import TowersError
 
 ARGUMENTS = ("MODEL", "OUT")
@@ -27,6 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, model: str, out: str) -> int:
     pairs = [_pair(text) for listed in values.map for text in listed.split(",")]
 
+    import_tensorflow(values)
     from towers.placement.rewrite.placing import place
 
     done = place(
@@ -39,17 +39,17 @@ def main(values: flags.FlagValues, model: str, out: str) -> int:
         overwrite=values.overwrite,
     )
     if values.json:
-        print(json.dumps(dataclasses.asdict(done), indent=2))
+        print_json(done)
         return 0
-    print(f"Wrote {out}. Devices changed: {done.changed:,}.")
+    print_lines(f"Wrote {out}. Devices changed: {done.changed:,}.")
     if done.kept_on_cpu:
-        print(
+        print_lines(
             f"Kept on the CPU: {len(done.kept_on_cpu):,}" + (" (--json lists all)" * (len(done.kept_on_cpu) > _SHOWN))
         )
         for node, reason in list(done.kept_on_cpu.items())[:_SHOWN]:
-            print(f"  {node}: {reason}")
+            print_lines(f"  {node}: {reason}")
     if done.unknown_ops:
-        print(f"Unknown ops, kept but not checked for kernels: {', '.join(done.unknown_ops)}")
+        print_lines(f"Unknown ops, kept but not checked for kernels: {', '.join(done.unknown_ops)}")
     return 0
 
 

@@ -14,6 +14,7 @@ from absl import flags
 
 from towers.cli import config_flags
 from towers.cli.printing import print_json, print_lines, print_table
+from towers.cli.quiet import import_tensorflow
 from towers.errors import TowersError
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def main(values: flags.FlagValues, model: str | None = None) -> int:
     if (model is None) == (values.config is None) or (model and values["set"].value):
         raise TowersError("towers plan needs either a MODEL, or --config with any --set. See towers plan --help.")
     config = config_flags.read_config(values) if model is None else None
+    import_tensorflow(values)
     with contextlib.redirect_stdout(sys.stderr if values.json else sys.stdout):  # A factory may print.
         from towers.training.planning.step_plan import plan
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +19,11 @@ def print_json(report: Any) -> None:
 def print_lines(*lines: str) -> None:
     for line in lines:
         print(_visible(line))
+
+
+def print_error(message: str) -> None:
+    """Later lines are indented, so that a name with a line break in it cannot pass for another message."""
+    print("error:", "\n  ".join(map(_visible, message.split("\n"))), file=sys.stderr)
 
 
 def print_table(table: "Table") -> None:

@@ -4,11 +4,10 @@ Each device gets its own copy of the variables. A signature is refused if it wri
 or, when it is run on the CPU on made-up input, lets one row affect another.
 """
 
-import dataclasses
-import json
-
 from absl import flags
 
+from towers.cli.printing import print_json, print_lines
+from towers.cli.quiet import import_tensorflow
 from towers.errors import TowersError
 
 ARGUMENTS = ("MODEL", "OUT")
@@ -24,13 +23,16 @@ def main(values: flags.FlagValues, model: str, out: str) -> int:
     if not values.devices:
         raise TowersError("towers replicate needs --devices, such as --devices /gpu:0,/gpu:1.")
 
+    import_tensorflow(values)
     from towers.placement.rewrite.replication import replicate
 
     done = replicate(model, out, values.devices, signatures=values.signatures, overwrite=values.overwrite)
     if values.json:
-        print(json.dumps(dataclasses.asdict(done), indent=2))
+        print_json(done)
     else:
-        print(f"Wrote {out}, which splits requests to {', '.join(done.signatures)} over {', '.join(done.devices)}.")
+        print_lines(
+            f"Wrote {out}, which splits requests to {', '.join(done.signatures)} over {', '.join(done.devices)}."
+        )
         for key, reason in done.unchecked.items():
-            print(f"Make sure that '{key}' treats each row on its own. That was not checked: {reason}.")
+            print_lines(f"Make sure that '{key}' treats each row on its own. That was not checked: {reason}.")
     return 0

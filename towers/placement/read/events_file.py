@@ -1,6 +1,8 @@
 """Finds the graph in TensorBoard's events files."""
 
 import contextlib
+import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,27 +12,44 @@ from google.protobuf import message
 from towers.compat.tensorflow.registry import GraphDef, MetaGraphDef
 from towers.errors import TowersError
 
+EVENTS, KERAS_SUMMARY = "events file", "Keras summary"
+_PATTERNS = ("*tfevents*", "*/*tfevents*", "*/*/*tfevents*", "*/*/*/*tfevents*")
+
 
 def events_files(path: Path) -> list[Path]:
-    """This events file, or those in this folder, newest first."""
-    files = path.glob("*tfevents*") if path.is_dir() else [path]
-    return sorted((file for file in files if "tfevents" in file.name and file.is_file()), reverse=True)
+    """This events file, or those in this folder and up to three levels below it: nearest first, then newest first.
+
+    Keras writes its own into `train/` and `validation/`, often under a folder for each run.
+    """
+    levels = (path.glob(pattern) for pattern in _PATTERNS) if path.is_dir() else [[path]]
+    files = (file for level in levels for file in sorted(level, key=lambda file: file.name, reverse=True))
+    return [file for file in files if "tfevents" in file.name and file.is_file()]
 
 
-def read_events(files: list[Path]) -> tuple[Path, GraphDef]:
-    """The last graph in the first of these files that has one."""
-    for file in files:
+def read_events(files: list[Path]) -> tuple[Path, str, GraphDef]:
+    """The last graph in the first of these files that has one. Keras 3 writes none, but only a list of layers."""
+    for (kind, graphs), file in itertools.product({EVENTS: _graphs, KERAS_SUMMARY: _keras_layers}.items(), files):
         graph = None
         # A run that is still going, or was killed, leaves half a record at the end.
         with contextlib.suppress(tf.errors.OpError, message.DecodeError):
-            for graph in _graphs(file):  # noqa: B007
+            for graph in graphs(file):  # noqa: B007
                 pass
         if graph is not None:
-            return file, graph
+            return file, kind, graph
     raise TowersError(
         f"{files[0]} is an events file, but holds no graph, or is cut short before it. "
         "Write one with tf.summary.graph or FileWriter(logdir, graph), or give the saved model."
     )
+
+
+def _keras_layers(file: Path) -> Iterator[GraphDef]:
+    for event in tf.compat.v1.train.summary_iterator(str(file)):
+        for value in event.summary.value:
+            if value.metadata.plugin_data.plugin_name == "graph_keras_model":
+                with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                    model = json.loads(b"".join(value.tensor.string_val))
+                    layers = model["config"].get("layers", [model])
+                    yield GraphDef(node=[{"name": each["config"]["name"], "op": each["class_name"]} for each in layers])
 
 
 def _graphs(file: Path) -> Iterator[GraphDef]:

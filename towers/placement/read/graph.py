@@ -148,6 +148,13 @@ def short_name(device: str) -> str:
     return device if name is None else str(name.local if name.job == "localhost" else name)
 
 
+def spellings(devices: Iterable[str]) -> Callable[[str], str]:
+    """`short_name`, for a graph with these devices. One that is stored with and without `replica:0` is one device."""
+    names = set(map(short_name, set(devices)))
+    full = {name.replace("/replica:0/", "/"): name for name in names if "/replica:0/" in name}
+    return functools.cache(lambda device: full.get(name := short_name(device), name))
+
+
 @functools.lru_cache(maxsize=4096)
 def _glue_proto(op: str, outputs: tuple[int, ...]) -> NodeDef:
     if op == "IdentityN":

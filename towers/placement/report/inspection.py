@@ -12,8 +12,8 @@ from towers.errors import TowersError
 from towers.placement.predict import sizes
 from towers.placement.predict.op_traits import ties
 from towers.placement.predict.planning import Model, graph_of
-from towers.placement.read.events_file import events_files, read_events
-from towers.placement.read.graph import Graph, Node, collector_paused, short_name
+from towers.placement.read.events_file import KERAS_SUMMARY, events_files, read_events
+from towers.placement.read.graph import Graph, Node, collector_paused, spellings
 from towers.placement.read.inlining import inlined
 from towers.placement.read.model_file import all_nodes, read_model
 from towers.placement.read.placement_log import read_log
@@ -34,7 +34,7 @@ def inspect(model: Model, *, html: str | os.PathLike[str] | None = None, overwri
         overwrite: Whether that page may replace a file.
     """
     source, kind, graph_def = _read(model)
-    report = _log_report(source, graph_def) if kind == _LOG else _graph_report(source, kind, graph_def)
+    report = (_list_report if kind in (_LOG, KERAS_SUMMARY) else _graph_report)(source, kind, graph_def)
     if html is not None:
         write_page(report, graph_def, Path(html).expanduser(), overwrite)
     return report
@@ -50,25 +50,27 @@ def _read(model: Model) -> tuple[str, str, GraphDef]:
         if not os.access(path, os.R_OK):
             raise
         if files := events_files(path):
-            found, graph_def = read_events(files)
-            return str(found), "events file", graph_def
+            found, kind, graph_def = read_events(files)
+            return str(found), kind, graph_def
         if path.is_file() and (graph_def := read_log(path)).node:
             return str(path), _LOG, graph_def
         raise
     return str(file.path), file.kind, file.graphs[0]
 
 
-def _log_report(source: str, log: GraphDef) -> Inspection:
-    nodes = [Node(proto.name, proto.op, proto, proto.device, ()) for proto in log.node]
-    devices = {node: short_name(node.device) for node in nodes}
+def _list_report(source: str, kind: str, graph_def: GraphDef) -> Inspection:
+    """For nodes that have no edges and no shapes."""
+    nodes = [Node(proto.name, proto.op, proto, proto.device, ()) for proto in graph_def.node]
+    spelled = spellings(proto.device for _, proto in all_nodes(graph_def))
+    devices = {node: spelled(node.device) for node in nodes}
     variables = {node: sizes.Variable(node.name, devices[node]) for node in nodes if node.op in sizes.VARIABLE_OPS}
-    return _report(source, _LOG, log, devices, variables)
+    return _report(source, kind, graph_def, devices, variables)
 
 
 @collector_paused()
 def _graph_report(source: str, kind: str, graph_def: GraphDef) -> Inspection:
-    graph = inlined(graph_def)
-    devices = {node: short_name(node.device) for node in graph.nodes}
+    graph, spelled = inlined(graph_def), spellings(proto.device for _, proto in all_nodes(graph_def))
+    devices = {node: spelled(node.device) for node in graph.nodes}
     variables = {n: sizes.variable(n.name, n.proto, devices[n]) for n in graph.nodes if n.op in sizes.VARIABLE_OPS}
     ops = {proto.op for _, proto in all_nodes(graph_def)}
     return dataclasses.replace(
@@ -82,7 +84,8 @@ def _report(
     source: str, kind: str, graph_def: GraphDef, devices: dict[Node, str], variables: dict[Node, sizes.Variable]
 ) -> Inspection:
     stored = collections.Counter(proto.device for _, proto in all_nodes(graph_def))
-    ops = collections.Counter(short_name(p.device) for _, p in all_nodes(graph_def) if p.op not in sizes.VARIABLE_OPS)
+    spelled = spellings(stored)
+    ops = collections.Counter(spelled(p.device) for _, p in all_nodes(graph_def) if p.op not in sizes.VARIABLE_OPS)
     held = collections.Counter(variable.device for variable in variables.values())
     held_bytes = sizes.bytes_by_device(variables.values())
     towers = Towers(devices, variables)

@@ -10,7 +10,7 @@ from pathlib import Path
 from towers.compat.tensorflow.registry import GraphDef
 from towers.errors import TowersError
 from towers.placement.predict.sizes import VARIABLE_OPS
-from towers.placement.read.graph import short_name
+from towers.placement.read.graph import spellings
 from towers.placement.read.model_file import all_nodes
 from towers.placement.report.diagram import diagram
 from towers.placement.report.tables import Inspection, Table, headline, label, notes, size, tables
@@ -59,11 +59,12 @@ def _table(table: Table) -> str:
 def _node_rows(report: Inspection, graph_def: GraphDef) -> list[list[str]]:
     """Name, op, device, tower, function, and a text that only variables have."""
     sizes = {each.name: "unknown" if each.bytes is None else size(each.bytes) for each in report.variables}
+    spelled = spellings(report.devices)
     return [
         [
             node.name,
             node.op,
-            label(short_name(node.device)),
+            label(spelled(node.device)),
             scope[0] if (scope := tower_scope(node.name, sizes)) else "",
             function,
             sizes.get(node.name, "unknown") if node.op in VARIABLE_OPS else "",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from towers.placement.predict.planning import Plan
 from towers.placement.predict.sizes import Transfer, Variable
+from towers.placement.read.events_file import KERAS_SUMMARY
 from towers.placement.report.tower_scopes import Mistake, TowerScope
 
 
@@ -54,7 +55,9 @@ def headline(report: Inspection) -> str:
 def notes(report: Inspection) -> list[str]:
     """Facts that a table would not make plain."""
     found = []
-    if report.devices.get(""):
+    if report.format == KERAS_SUMMARY:
+        found.append("Keras 3 logs its layers, but no ops or devices. Inspect what model.export(folder) writes.")
+    elif report.devices.get(""):
         found.append("A node with no device goes to GPU:0 if it can. The plan command shows where each would run.")
     if report.unknown_ops:
         found.append(f"Custom ops, unknown to this TensorFlow: {', '.join(report.unknown_ops)}.")
