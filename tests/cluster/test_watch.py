@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from towers.cluster.layout import Layout, Task
+from towers.cluster.layout import ClusterLayout, Task
 from towers.cluster.watch import Watch
 
 TIMEOUT_S = 4
@@ -30,7 +30,7 @@ def watched():
             stack.callback(server.shutdown)
         tasks = tuple(Task("worker", n, f"127.0.0.1:{server.server_address[1]}") for n, server in enumerate(servers))
         failures = queue.Queue()
-        watch = Watch(Layout(tasks, tasks[0]), TIMEOUT_S, failures.put)
+        watch = Watch(ClusterLayout(tasks, tasks[0]), TIMEOUT_S, failures.put)
         stack.callback(watch.end)
         yield watch, servers, tasks, failures
 

@@ -9,7 +9,7 @@ import towers
 from tests.support.simulated_gpus import run_with_gpus
 from towers.compat.tensorflow.runtime import has_started
 from towers.devices.configure import default_devices, require_devices
-from towers.devices.request import Request
+from towers.devices.request import DeviceRequest
 
 v1 = tf.compat.v1
 
@@ -128,7 +128,7 @@ def test_towers_divide_evenly_over_cards():
     rng = random.Random(0)
     for _ in range(200):
         count, cards = rng.randint(1, 40), rng.sample(range(16), rng.randint(1, 8))
-        shares = Request(count, virtual=True).towers_per_card(cards)
+        shares = DeviceRequest(count, virtual=True).towers_per_card(cards)
         assert list(shares) == cards[:count]
         assert sum(shares.values()) == count
         assert 1 <= min(shares.values()) >= max(shares.values()) - 1

@@ -98,9 +98,9 @@ def _writing(name: str) -> Iterator[Path]:
 
 def _write_config(values: flags.FlagValues, request: dict[str, Any]) -> int:
     from towers.devices.proto import config_proto, devices_of
-    from towers.devices.request import Request
+    from towers.devices.request import DeviceRequest
 
-    config = config_proto(Request(**request), values.cards)
+    config = config_proto(DeviceRequest(**request), values.cards)
     data, names = config.SerializeToString(deterministic=True), devices_of(config)
     with _writing(getattr(values, "config-proto")) as path:
         path.write_bytes(data)

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from towers.placement.report.tables import Table
+    from towers.placement.report.tables import TextTable
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -26,7 +26,7 @@ def print_error(message: str) -> None:
     print("error:", "\n  ".join(map(_visible, message.split("\n"))), file=sys.stderr)
 
 
-def print_table(table: "Table") -> None:
+def print_table(table: "TextTable") -> None:
     """Never shortens a cell, so that names can be copied and searched for."""
     rows = [[_visible(cell) for cell in row] for row in (table.columns, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

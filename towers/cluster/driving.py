@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import tensorflow as tf
 
-from towers.cluster.layout import Layout, Task
-from towers.cluster.probes import wait_for
+from towers.cluster.layout import ClusterLayout, Task
+from towers.cluster.pings import wait_for
 from towers.cluster.watch import Watch, exit_now
 from towers.compat.tensorflow import servers
 from towers.devices.names import parse_device
@@ -24,12 +24,12 @@ _UNSET, _STATUS, _STOP = -1, "status", "stop"
 class Driver:
     """The chief's end. The other tasks exit with `status` once it has ended."""
 
-    layout: Layout
+    layout: ClusterLayout
     watch: Watch
     status: int | None = None
 
     @classmethod
-    def start(cls, layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Driver":
+    def start(cls, layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Driver":
         wait_for(layout.peers, timeout, wants_to_stop)
         # Nothing can cancel an op on a lost task, and the weights went with it.
         driver = cls(layout, Watch(layout, timeout, lambda failure: exit_now(1, failure)))
@@ -76,7 +76,7 @@ class Driver:
                 exit_now(1)
 
 
-def lend_devices(layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> NoReturn:
+def lend_devices(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> NoReturn:
     """Serves until the chief has ended, and ends the process with the chief's status."""
     own, chief = layout.own, layout.tasks[0]
     server = tf.distribute.Server(servers.server_def(layout.jobs, own.job, own.index))

@@ -12,8 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from towers.cluster.driving import Driver, lend_devices
-from towers.cluster.layout import Layout, read_layout
-from towers.cluster.probes import require_free_port
+from towers.cluster.layout import ClusterLayout, read_layout
+from towers.cluster.pings import require_free_port
 from towers.cluster.workers import Workers
 from towers.compat.tensorflow.runtime import has_started
 from towers.compat.tensorflow.servers import before_start
@@ -56,7 +56,7 @@ class Cluster:
 
 @dataclasses.dataclass
 class _Membership:
-    layout: Layout | None = None
+    layout: ClusterLayout | None = None
     role: Workers | Driver | None = None
 
 
@@ -78,7 +78,7 @@ def join_cluster(*, timeout_s: float = DEFAULT_TIMEOUT_S) -> Cluster:
     return join(_joined.layout or read_layout(), timeout_s)
 
 
-def join(layout: Layout | None, timeout: float, wants_to_stop: Callable[[], bool] = lambda: False) -> Cluster:
+def join(layout: ClusterLayout | None, timeout: float, wants_to_stop: Callable[[], bool] = lambda: False) -> Cluster:
     """A task that only serves passes `wants_to_stop` on to the chief."""
     if layout is None:
         return Cluster()
@@ -98,7 +98,7 @@ def join(layout: Layout | None, timeout: float, wants_to_stop: Callable[[], bool
     return Cluster(layout.tasks.index(layout.own), len(layout.tasks), layout.is_chief)
 
 
-def _start(layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> None:
+def _start(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> None:
     message = (
         "This is %s, one of %d tasks. TensorFlow listens on that port on every interface, without authentication: "
         "whoever reaches it can run code here. Keep it behind a firewall."

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, TextIO
 
-from towers.cluster.layout import Layout, Task
+from towers.cluster.layout import ClusterLayout, Task
 from towers.errors import RESUMABLE, TowersError
 
 BAD_INPUT = 2
@@ -51,11 +51,11 @@ class Launch:
         with contextlib.ExitStack() as stack:
             names = [("worker", n) for n in range(self.workers)] + [("ps", n) for n in range(self.ps)]
             tasks = tuple(Task(job, index, stack.enter_context(_reserved_address())) for job, index in names)
-            processes = {task: stack.enter_context(self._started(Layout(tasks, task))) for task in tasks}
+            processes = {task: stack.enter_context(self._started(ClusterLayout(tasks, task))) for task in tasks}
             return _supervise(processes, signals)
 
     @contextlib.contextmanager
-    def _started(self, layout: Layout) -> Iterator[subprocess.Popen[bytes]]:
+    def _started(self, layout: ClusterLayout) -> Iterator[subprocess.Popen[bytes]]:
         task = layout.own
         config = {"cluster": layout.jobs, "task": {"type": task.job, "index": task.index}}
         environ = {"PYTHONUNBUFFERED": "1", **os.environ, "TF_CONFIG": json.dumps(config)}

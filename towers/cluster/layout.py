@@ -38,7 +38,7 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ClusterLayout:
     """All tasks, the chief first and the parameter servers last."""
 
     tasks: tuple[Task, ...]
@@ -71,7 +71,7 @@ def named(tasks: Iterable[Task]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-def read_layout(environ: Mapping[str, str] = os.environ) -> Layout | None:
+def read_layout(environ: Mapping[str, str] = os.environ) -> ClusterLayout | None:
     """None where there is one process only."""
     layout = _from_tf_config(environ.get("TF_CONFIG", "").strip() or "{}")
     if layout is None and environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
@@ -82,7 +82,7 @@ def read_layout(environ: Mapping[str, str] = os.environ) -> Layout | None:
     return layout if layout and layout.peers else None
 
 
-def _from_tf_config(text: str) -> Layout | None:
+def _from_tf_config(text: str) -> ClusterLayout | None:
     if len(text) > _MAX_TF_CONFIG:
         raise TowersError(f"TF_CONFIG has {len(text):,} characters, and the limit is {_MAX_TF_CONFIG:,}.")
     try:
@@ -106,7 +106,7 @@ def _from_tf_config(text: str) -> Layout | None:
     return _layout("TF_CONFIG", {job: jobs[job] for job in jobs if job != "evaluator"}, task["type"], index)
 
 
-def _layout(source: str, jobs: Mapping[str, Any], job: str, index: Any) -> Layout:
+def _layout(source: str, jobs: Mapping[str, Any], job: str, index: Any) -> ClusterLayout:
     for name in jobs.keys() - set(_JOBS):
         raise TowersError(f"{source} has the job {name!r}.{did_you_mean(name, _JOBS)} Use chief, worker and ps.")
     tasks = [task for name in _JOBS for task in _tasks(source, name, jobs.get(name, []))]
@@ -122,7 +122,7 @@ def _layout(source: str, jobs: Mapping[str, Any], job: str, index: Any) -> Layou
         raise TowersError(f"{source} makes this task a {job!r}, but its cluster has only {', '.join(jobs)}.")
     if type(index) is not int or not 0 <= index < len(mine):
         raise TowersError(f"{source} has the task index {index!r}, but the {job} tasks are 0 to {len(mine) - 1}.")
-    return Layout(tuple(tasks), mine[index])
+    return ClusterLayout(tuple(tasks), mine[index])
 
 
 def _tasks(source: str, job: str, addresses: Sequence[Any]) -> list[Task]:

@@ -13,8 +13,8 @@ from typing import NoReturn
 
 import tensorflow as tf
 
-from towers.cluster.layout import Layout, Task, named
-from towers.cluster.probes import Reply, probe
+from towers.cluster.layout import ClusterLayout, Task, named
+from towers.cluster.pings import Reply, probe
 from towers.errors import RunFailedError
 
 _TICK_S = 0.25
@@ -39,7 +39,7 @@ class Watch:
     Time is counted in ticks, so that a job that is suspended as a whole blames no one when it wakes.
     """
 
-    def __init__(self, layout: Layout, timeout: float, interrupt: Callable[[str], None]) -> None:
+    def __init__(self, layout: ClusterLayout, timeout: float, interrupt: Callable[[str], None]) -> None:
         self.failure: str | None = None
         self._layout, self._timeout, self._interrupt = layout, timeout, interrupt
         self._patience = max(timeout - 3 * _GRACE_S, timeout * 0.6)  # Leaves time to stop within the timeout.

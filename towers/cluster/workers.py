@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from towers.cluster.collectives import HOST, Ring
-from towers.cluster.layout import Layout
-from towers.cluster.probes import wait_for
+from towers.cluster.layout import ClusterLayout
+from towers.cluster.pings import wait_for
 from towers.cluster.watch import Watch
 from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow import servers
@@ -26,13 +26,13 @@ _VARIABLES_AT_ONCE, _WORDS_AT_ONCE = 32, 1 << 24
 class Workers:
     """What the workers do together outside a step. All must call the same methods in the same order."""
 
-    layout: Layout
+    layout: ClusterLayout
     watch: Watch
     ring: Ring
     _shared: weakref.WeakValueDictionary[int, Any] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
 
     @classmethod
-    def start(cls, layout: Layout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Workers":
+    def start(cls, layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Workers":
         own, count = layout.own, len(layout.tasks)
         servers.serve(layout.jobs, own.job, own.index, layout.tasks[0].device)
         wait_for(layout.peers, timeout, wants_to_stop)

@@ -9,7 +9,7 @@ from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering
 from towers.devices.local import explain_no_gpu, logical_devices, require_devices
 from towers.devices.memory import memory_limits
-from towers.devices.request import Request
+from towers.devices.request import DeviceRequest
 from towers.errors import TowersError
 
 __all__ = ["configure_devices", "default_devices", "is_configured", "require_devices", "session_config"]
@@ -38,7 +38,7 @@ def configure_devices(
         memory_limit_mb: The memory of each GPU device. A split card's free memory is shared equally by default.
         memory_growth: Takes GPU memory as it is needed. A device with a limit takes all of it at once.
     """
-    request = Request(count, str(kind).lower(), ids, virtual, memory_limit_mb, memory_growth)
+    request = DeviceRequest(count, str(kind).lower(), ids, virtual, memory_limit_mb, memory_growth)
     on_gpus = request.kind == "gpu" or ids is not None or (request.kind == "auto" and logical_devices("GPU"))
     _configured[:] = _gpus(request) if on_gpus else _cpus(request)
     return list(_configured)
@@ -79,7 +79,7 @@ def _is_settled(kind: str) -> bool:
     return has_started() or bool(_configured) or split
 
 
-def _cpus(request: Request) -> list[str]:
+def _cpus(request: DeviceRequest) -> list[str]:
     if not _is_settled("CPU"):
         tf.config.set_visible_devices([], "GPU")  # Or every op without a device would still run there.
         if request.count:
@@ -91,7 +91,7 @@ def _cpus(request: Request) -> list[str]:
     return names[: request.count]
 
 
-def _gpus(request: Request) -> list[str]:
+def _gpus(request: DeviceRequest) -> list[str]:
     cards = tf.config.list_physical_devices("GPU")
     if not logical_devices("GPU"):
         raise TowersError(f"A GPU was asked for, but TensorFlow has none.{cuda_numbering()} {explain_no_gpu()}")
@@ -103,7 +103,7 @@ def _gpus(request: Request) -> list[str]:
     return _existing_gpus(request, cards)
 
 
-def _create_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> None:
+def _create_gpus(request: DeviceRequest, cards: list[tf.config.PhysicalDevice]) -> None:
     shares = request.towers_per_card([cards.index(card) for card in tf.config.get_visible_devices("GPU")])
     limits = memory_limits(shares, request.memory_limit_mb, take_inventory().cards)
     tf.config.set_visible_devices([cards[index] for index in shares], "GPU")
@@ -115,7 +115,7 @@ def _create_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> Non
             tf.config.experimental.set_memory_growth(cards[index], request.memory_growth)
 
 
-def _existing_gpus(request: Request, cards: list[tf.config.PhysicalDevice]) -> list[str]:
+def _existing_gpus(request: DeviceRequest, cards: list[tf.config.PhysicalDevice]) -> list[str]:
     """The devices that satisfy the request, card by card in the order of `ids`."""
     card_of = {name: cards.index(card) for name, card in logical_devices("GPU").items()}
     names = []

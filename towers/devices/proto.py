@@ -7,7 +7,7 @@ import tensorflow as tf
 from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering
 from towers.devices.memory import memory_limits
-from towers.devices.request import Request
+from towers.devices.request import DeviceRequest
 from towers.errors import TowersError
 
 _VIRTUAL = (
@@ -29,7 +29,7 @@ def read_visible_device_list(text: str, cards: int | None = None) -> list[int]:
     return ids
 
 
-def config_proto(request: Request, cards: int | None = None) -> tf.compat.v1.ConfigProto:
+def config_proto(request: DeviceRequest, cards: int | None = None) -> tf.compat.v1.ConfigProto:
     """The config that gives a session the requested devices. `cards` describes another machine."""
     available = _count_cards(cards)
     if not available and (request.kind == "gpu" or request.memory_limit_mb):

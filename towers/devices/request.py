@@ -12,7 +12,7 @@ _KINDS = ("auto", "gpu", "cpu")
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class DeviceRequest:
     """The arguments of `configure_devices`, checked."""
 
     count: int | None = None

@@ -34,7 +34,7 @@ class TracedOp:
 
 
 @dataclasses.dataclass(frozen=True)
-class Trace:
+class PlacementTrace:
     """What the function returned, and how often each op ran. Print it for a table."""
 
     result: Any = dataclasses.field(repr=False)
@@ -59,7 +59,7 @@ class Trace:
         return "\n".join(lines) or "No op ran."
 
 
-def trace_placement(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Trace:
+def trace_placement(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> PlacementTrace:
     """Calls `fn` once, and reports where each op ran: eagerly, in a `tf.function` or in a `Session`."""
     if tf.inside_function():
         raise TowersError("Nothing runs while a tf.function is traced. Call trace_placement on it from outside.")
@@ -72,7 +72,7 @@ def trace_placement(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Trace:
 
     with watch(record):
         result = fn(*args, **kwargs)
-    return Trace(result, dict(ops))
+    return PlacementTrace(result, dict(ops))
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ _REDUCE = Hook("parallelize", KERAS, "keras.src.losses.loss:reduce_weighted_valu
 PROBE = Probe("parallelize", KERAS, _has_its_private_parts)
 
 
-class Reduced(NamedTuple):
+class LossReduction(NamedTuple):
     """What a Keras loss made one number of. `divisor` is set where the data decides it, not the batch's size."""
 
     values: tf.Tensor
@@ -114,9 +114,9 @@ def _compiled_losses(model: Any) -> list[Any]:
     return [entry.loss for entry in getattr(model._compile_loss, "_flat_losses", None) or ()]
 
 
-def watch_reduction(loss: Any, *args: Any) -> tuple[tf.Tensor, Reduced | None]:
+def watch_reduction(loss: Any, *args: Any) -> tuple[tf.Tensor, LossReduction | None]:
     """`loss(*args)`, and what it reduced, unless it went round Keras's reduction."""
-    seen: list[tuple[tf.Tensor, Reduced]] = []
+    seen: list[tuple[tf.Tensor, LossReduction]] = []
 
     def watch(reduce: Any, values: Any, sample_weight: Any, mask: Any, reduction: Any, dtype: Any) -> tf.Tensor:
         counted = mask if reduction in ("mean", "sum_over_batch_size") else None
@@ -124,7 +124,7 @@ def watch_reduction(loss: Any, *args: Any) -> tuple[tf.Tensor, Reduced | None]:
             counted = apply_mask(sample_weight, mask, dtype, reduction)
         divisor = None if counted is None else tf.reduce_sum(tf.cast(counted, tf.float64))
         value = reduce(values, sample_weight, mask, reduction, dtype)
-        seen.append((value, Reduced(tf.convert_to_tensor(values), divisor)))
+        seen.append((value, LossReduction(tf.convert_to_tensor(values), divisor)))
         return value
 
     with _REDUCE.using(watch):

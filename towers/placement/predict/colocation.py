@@ -6,7 +6,7 @@ import functools
 
 from towers.devices.names import DeviceName
 from towers.placement.predict.op_traits import Kernels, host_only, is_source_of_state, ties
-from towers.placement.read.graph import Graph, Node, stored_device
+from towers.placement.read.graph import Graph, GraphNode, stored_device
 
 ANYWHERE = DeviceName()
 
@@ -19,10 +19,10 @@ class Group:
     priority.
     """
 
-    members: list[Node]
+    members: list[GraphNode]
     requested: DeviceName
     state: DeviceName
-    pin: Node
+    pin: GraphNode
     kernels: dict[str, int]
 
 
@@ -30,8 +30,8 @@ class Group:
 class Link:
     """`node` must be with `other`: because it takes a resource or reference from it, or else through `_class`."""
 
-    node: Node
-    other: Node
+    node: GraphNode
+    other: GraphNode
     is_resource: bool
 
     def __str__(self) -> str:
@@ -46,9 +46,9 @@ class Colocation:
 
     def __init__(self, graph: Graph, kernels: Kernels, soft: bool) -> None:
         self._soft = soft
-        self._links: dict[Node, list[Link]] = collections.defaultdict(list)
-        self._trees: dict[Node, dict[Node, Link | None]] = {}
-        self.broken: list[tuple[Link, Node, Node]] = []
+        self._links: dict[GraphNode, list[Link]] = collections.defaultdict(list)
+        self._trees: dict[GraphNode, dict[GraphNode, Link | None]] = {}
+        self.broken: list[tuple[Link, GraphNode, GraphNode]] = []
         self.host_only = set(host_only(graph))
         self.group_of = {node: _alone(node, kernels(node)) for node in graph.nodes}
         for edge in graph.edges:
@@ -58,10 +58,10 @@ class Colocation:
         for group in map(self.group_of.__getitem__, self.host_only):
             group.kernels = _common(group.kernels, {"CPU": 0}) or group.kernels
 
-    def chain(self, node: Node, origin: Node) -> list[Link]:
+    def chain(self, node: GraphNode, origin: GraphNode) -> list[Link]:
         """The fewest links that lead from a node to another of its group."""
         if origin not in self._trees:
-            tree: dict[Node, Link | None] = {origin: None}
+            tree: dict[GraphNode, Link | None] = {origin: None}
             for reached in (queue := [origin]):
                 for onward in self._links[reached]:
                     if (far := _far_end(onward, reached)) not in tree:
@@ -76,7 +76,7 @@ class Colocation:
 
     def _join_classes(self, graph: Graph) -> None:
         """TensorFlow joins each node to the first that used the same name, which need not be the one so named."""
-        first_with: dict[str, Node] = {}
+        first_with: dict[str, GraphNode] = {}
         joined = []
         for node in graph.nodes:
             for name in (*node.colocated, node.name):
@@ -119,17 +119,17 @@ class Colocation:
         self._links[link.other].append(link)
 
 
-def request_of(node: Node) -> DeviceName:
+def request_of(node: GraphNode) -> DeviceName:
     """The device that the node itself asks for."""
     return stored_device(node.device) or ANYWHERE
 
 
-def _alone(node: Node, kernels: dict[str, int]) -> Group:
+def _alone(node: GraphNode, kernels: dict[str, int]) -> Group:
     request = request_of(node)
     return Group([node], request, request if is_source_of_state(node) else ANYWHERE, node, kernels)
 
 
-def _far_end(link: Link, near: Node) -> Node:
+def _far_end(link: Link, near: GraphNode) -> GraphNode:
     return link.other if link.node is near else link.node
 
 

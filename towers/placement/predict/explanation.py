@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from towers.errors import TowersError
 from towers.placement.predict.colocation import ANYWHERE, Group, request_of
 from towers.placement.predict.placer import Choice, Placement, Rule, check_gpus
-from towers.placement.predict.planning import Model, graph_of
+from towers.placement.predict.planning import ModelSource, graph_of
 from towers.placement.predict.problems import Problem, find_problems, obstacles, why_not
-from towers.placement.read.graph import Graph, Node, collector_paused
+from towers.placement.read.graph import Graph, GraphNode, collector_paused
 from towers.placement.read.inlining import inlined
 
 
@@ -25,7 +25,7 @@ class Explanation:
 
 
 @collector_paused()
-def explain(model: Model, node: str, gpus: int = 1, *, soft: bool = False) -> Explanation:
+def explain(model: ModelSource, node: str, gpus: int = 1, *, soft: bool = False) -> Explanation:
     """Why TensorFlow would put `node` where it does, on a machine with `gpus` GPUs. Needs no GPU, and runs nothing.
 
     Args:
@@ -52,7 +52,7 @@ def explain(model: Model, node: str, gpus: int = 1, *, soft: bool = False) -> Ex
     return Explanation(found.name, found.op, str(choice.device), list(dict.fromkeys(reasons)), _fix(group, choice))
 
 
-def _find(graph: Graph, wanted: str) -> Node:
+def _find(graph: Graph, wanted: str) -> GraphNode:
     name = wanted.strip().removeprefix("^").partition(":")[0]
     by_name = {node.name: node for node in graph.nodes}
     endings = [full for full in by_name if full.endswith(f"/{name}")]
@@ -76,7 +76,7 @@ def _nearest(name: str, names: list[str]) -> list[str]:
     return [tails[tail] for tail in difflib.get_close_matches(name, likely)]
 
 
-def _request(node: Node) -> str:
+def _request(node: GraphNode) -> str:
     subject = f"'{node.name}' ({node.op})"
     if node.is_glue:
         return f"{subject} stands for part of an inlined call or loop, and asks for {node.device or 'no device'}."
@@ -87,7 +87,7 @@ def _request(node: Node) -> str:
     return f"{subject} has no device stored: the `device` field of {where} is empty.{inherited}"
 
 
-def _ties(placement: Placement, node: Node, group: Group) -> Iterator[str]:
+def _ties(placement: Placement, node: GraphNode, group: Group) -> Iterator[str]:
     if group.pin is not node and group.pin.device:
         yield from _lines(placement.colocation.chain(node, group.pin))
         overrides = "" if request_of(node).matches(request_of(group.pin)) else " That overrides its own request."
@@ -99,7 +99,7 @@ def _ties(placement: Placement, node: Node, group: Group) -> Iterator[str]:
             yield f"{link}, but that cannot hold, and soft placement ignores it."
 
 
-def _limits(placement: Placement, node: Node, group: Group) -> Iterator[str]:
+def _limits(placement: Placement, node: GraphNode, group: Group) -> Iterator[str]:
     for kind in placement.device_types:
         blocking = obstacles(placement, group, kind)
         if blocking and group.requested.kind in (None, kind):
@@ -108,7 +108,7 @@ def _limits(placement: Placement, node: Node, group: Group) -> Iterator[str]:
             yield f"'{culprit.name}' cannot run on a {kind}: {why_not(placement, culprit, kind)}."
 
 
-def _decision(placement: Placement, node: Node, group: Group, choice: Choice) -> Iterator[str]:
+def _decision(placement: Placement, node: GraphNode, group: Group, choice: Choice) -> Iterator[str]:
     device, subject = choice.device, "It" if choice.node is node else f"'{choice.node.name}', the first of its group,"
     if choice.softened:
         cause = "cannot run it" if placement.exists(group.requested) else "does not exist"

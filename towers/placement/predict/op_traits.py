@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.registry import find_op
 from towers.devices.kernels import attribute, kernel_priority, kernels_of
-from towers.placement.read.graph import Edge, Graph, Node, dtype_of, reachable
+from towers.placement.read.graph import Edge, Graph, GraphNode, dtype_of, reachable
 from towers.placement.read.stored import REF, argument_types
 
 RESOURCE, VARIANT, STRING = (dtype.as_datatype_enum for dtype in (tf.resource, tf.variant, tf.string))
@@ -30,7 +30,7 @@ class Kernels:
         self._deciding: dict[str, list[str]] = {}
         self._known: dict[tuple, dict[str, int]] = {}
 
-    def __call__(self, node: Node) -> dict[str, int]:
+    def __call__(self, node: GraphNode) -> dict[str, int]:
         if node.op not in self._deciding:
             kernels = [kernel for kind in ("CPU", "GPU", "DEFAULT") for kernel in kernels_of(node.op, kind)]
             self._deciding[node.op] = ["_kernel", *{rule.name for kernel in kernels for rule in kernel.constraint}]
@@ -43,7 +43,7 @@ class Kernels:
         return self._known[key]
 
 
-def is_source_of_state(node: Node) -> bool:
+def is_source_of_state(node: GraphNode) -> bool:
     """Whether it creates a variable, a table, a queue or the like."""
     return not node.inputs and len(node.outputs) == 1 and (node.outputs[0] == RESOURCE or node.outputs[0] > REF)
 
@@ -59,7 +59,7 @@ def ties(edge: Edge) -> bool:
     return dtype == RESOURCE and not _PASSES_RESOURCES_ON.fullmatch(edge.target.op)
 
 
-def host_only(graph: Graph) -> Iterator[Node]:
+def host_only(graph: Graph) -> Iterator[GraphNode]:
     """The nodes that must stay on the CPU because they take a list of strings or resources, or pass on a dataset."""
     for node in _downstream([node for node in graph.nodes if _element_type(node) in (STRING, RESOURCE)]):
         if any(dtype_of(tensor) == VARIANT for tensor in node.tensors):
@@ -69,16 +69,16 @@ def host_only(graph: Graph) -> Iterator[Node]:
             yield node
 
 
-def _downstream(nodes: list[Node]) -> list[Node]:
+def _downstream(nodes: list[GraphNode]) -> list[GraphNode]:
     def carries_it(edge: Edge) -> bool:
         return dtype_of((edge.source, edge.port)) == VARIANT and _element_type(edge.target) in (0, VARIANT)
 
     return reachable(nodes, lambda node: (edge.target for edge in node.consumers if carries_it(edge)))
 
 
-def _element_type(node: Node) -> int:
+def _element_type(node: GraphNode) -> int:
     return attribute(node.proto, "element_dtype").type if "TensorList" in node.op else 0
 
 
-def _is_dataset(node: Node) -> bool:
+def _is_dataset(node: GraphNode) -> bool:
     return node.outputs == (VARIANT,) and bool(_DATASET.fullmatch(node.op))

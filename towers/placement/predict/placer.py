@@ -8,7 +8,7 @@ from towers.devices.names import DeviceName
 from towers.errors import TowersError
 from towers.placement.predict.colocation import Colocation, Group
 from towers.placement.predict.op_traits import Kernels
-from towers.placement.read.graph import Graph, Node
+from towers.placement.read.graph import Graph, GraphNode
 from towers.placement.read.stored import REF
 
 _THIS_TASK = DeviceName(job="localhost", replica=0, task=0)
@@ -27,7 +27,7 @@ class Choice:
     """A group's device, picked when `node` was placed. `softened` says that the group's request was not met."""
 
     device: DeviceName
-    node: Node
+    node: GraphNode
     rule: Rule
     softened: bool
 
@@ -41,7 +41,7 @@ class Placement:
         self.kernels = Kernels(self.device_types)
         self.colocation = Colocation(graph, self.kernels, soft)
         self.choices: dict[Group, Choice] = {}
-        self.devices: dict[Node, DeviceName] = {}
+        self.devices: dict[GraphNode, DeviceName] = {}
         for node in sorted(graph.nodes, key=_is_generator):
             group = self.colocation.group_of[node]
             if choice := self.choices.get(group) or self._choose(node, group):
@@ -51,7 +51,7 @@ class Placement:
         """Whether any device answers to this name."""
         return any(_first_device(name, kind, self.gpus) for kind in ("CPU", "GPU"))
 
-    def _choose(self, node: Node, group: Group) -> Choice | None:
+    def _choose(self, node: GraphNode, group: Group) -> Choice | None:
         kinds = sorted(group.kernels, key=lambda kind: -group.kernels[kind])
         for attempt, name in enumerate(_attempts(group.requested, group.state, self.soft)):
             if first := next(filter(None, (_first_device(name, kind, self.gpus) for kind in kinds)), None):
@@ -61,7 +61,7 @@ class Placement:
                 return Choice(first, node, Rule.FIRST_ALLOWED, attempt > 0)
         return None
 
-    def _neighbour(self, node: Node) -> tuple[DeviceName | None, Rule]:
+    def _neighbour(self, node: GraphNode) -> tuple[DeviceName | None, Rule]:
         """The device that would save this node a copy."""
         if _is_generator(node):
             devices = {self.devices.get(edge.target) for edge in node.consumers}
@@ -78,12 +78,12 @@ def check_gpus(gpus: int) -> None:
         raise TowersError(f"The number of GPUs must be a whole number, 0 or more, not {gpus!r}.")
 
 
-def _is_generator(node: Node) -> bool:
+def _is_generator(node: GraphNode) -> bool:
     """A constant, a placeholder or a handle, which is placed last so that it can join its consumers."""
     return not node.inputs and len(node.outputs) == 1 and node.outputs[0] < REF
 
 
-def _is_lone_identity(node: Node) -> bool:
+def _is_lone_identity(node: GraphNode) -> bool:
     """An Identity with no device, between two nodes that ask for the same one."""
     if node.op not in ("Identity", "RefIdentity") or node.device or node.controls:
         return False

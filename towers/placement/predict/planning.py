@@ -12,11 +12,11 @@ from towers.placement.predict import sizes
 from towers.placement.predict.colocation import request_of
 from towers.placement.predict.placer import Placement
 from towers.placement.predict.problems import Problem, find_problems
-from towers.placement.read.graph import Graph, Node, collector_paused
+from towers.placement.read.graph import Graph, GraphNode, collector_paused
 from towers.placement.read.inlining import inlined
 from towers.placement.read.model_file import read_model
 
-Model: TypeAlias = str | os.PathLike[str] | GraphDef | tf.Graph
+ModelSource: TypeAlias = str | os.PathLike[str] | GraphDef | tf.Graph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,9 @@ class Plan:
 
 
 @collector_paused()
-def plan_graph(graph_def: GraphDef, gpus: int, soft: bool, running: Callable[[Graph], set[Node]] | None = None) -> Plan:
+def plan_graph(
+    graph_def: GraphDef, gpus: int, soft: bool, running: Callable[[Graph], set[GraphNode]] | None = None
+) -> Plan:
     """`running` picks the nodes whose transfers are counted; by default all are."""
     graph = inlined(graph_def)
     strict = lenient = Placement(graph, gpus, soft=False)
@@ -88,7 +90,7 @@ def plan_graph(graph_def: GraphDef, gpus: int, soft: bool, running: Callable[[Gr
     )
 
 
-def graph_of(model: Model) -> GraphDef:
+def graph_of(model: ModelSource) -> GraphDef:
     """The graph in a file or, in Python, the graph itself."""
     if isinstance(model, tf.Graph):
         return model.as_graph_def(add_shapes=True)

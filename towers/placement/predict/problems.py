@@ -11,7 +11,7 @@ from towers.devices.kernels import attribute, can_hold_variable, kernels_of
 from towers.placement.predict.colocation import Group, Link, request_of
 from towers.placement.predict.placer import Placement
 from towers.placement.predict.sizes import VARIABLE_OPS, dtype_name
-from towers.placement.read.graph import Node, stored_device
+from towers.placement.read.graph import GraphNode, stored_device
 
 _OR_SOFT = "or allow soft placement."
 
@@ -41,13 +41,13 @@ def find_problems(graph_def: GraphDef, placement: Placement) -> list[Problem]:
     ]
 
 
-def obstacles(placement: Placement, group: Group, kind: str) -> list[Node]:
+def obstacles(placement: Placement, group: Group, kind: str) -> list[GraphNode]:
     """The members that cannot run on this type of device."""
     stay = placement.colocation.host_only if kind != "CPU" else ()
     return [node for node in group.members if kind not in placement.kernels(node) or node in stay]
 
 
-def why_not(placement: Placement, node: Node, kind: str) -> str:
+def why_not(placement: Placement, node: GraphNode, kind: str) -> str:
     """Completes "... because", for one of `obstacles`."""
     if kind in placement.kernels(node):
         return f"this {node.op} handles a dataset or a list of strings, which only the CPU can hold"
@@ -112,7 +112,7 @@ def _missing_kernels(placement: Placement, group: Group) -> Iterator[Problem]:
             yield _no_kernel(placement, group, nodes, kind)
 
 
-def _no_kernel(placement: Placement, group: Group, nodes: list[Node], kind: str) -> Problem:
+def _no_kernel(placement: Placement, group: Group, nodes: list[GraphNode], kind: str) -> Problem:
     node, other = nodes[0], "/cpu:0" if kind == "GPU" else "/gpu:0"
     message = f"Cannot place '{node.name}' on {group.requested}: {why_not(placement, node, kind)}."
     if node is group.pin:
@@ -145,26 +145,26 @@ def _conflicts(placement: Placement) -> Iterator[Problem]:
         yield _problem("colocation", nodes, f"{cause}, but they must share a device.", fix, chain)
 
 
-def _asker(node: Node) -> Node:
+def _asker(node: GraphNode) -> GraphNode:
     """The stored node whose device a call's or a loop's glue has copied."""
     while node.is_glue and node.inputs and node.inputs[0].source.device == node.device:
         node = node.inputs[0].source
     return node
 
 
-def _can_hold(node: Node, kind: str) -> bool:
+def _can_hold(node: GraphNode, kind: str) -> bool:
     return can_hold_variable(tf.as_dtype(attribute(node.proto, "dtype").type or tf.float32), kind)
 
 
-def _problem(kind: str, nodes: Sequence[Node], message: str, fix: str, chain: Iterable[Link] = ()) -> Problem:
+def _problem(kind: str, nodes: Sequence[GraphNode], message: str, fix: str, chain: Iterable[Link] = ()) -> Problem:
     return Problem(kind, nodes[0].name, message, fix, tuple(node.name for node in nodes), tuple(map(str, chain)))
 
 
-def _pin_first(group: Group) -> list[Node]:
+def _pin_first(group: Group) -> list[GraphNode]:
     return sorted(group.members, key=lambda node: node is not group.pin)
 
 
-def _some(nodes: Sequence[Node]) -> str:
+def _some(nodes: Sequence[GraphNode]) -> str:
     return f"'{nodes[0].name}'{f', like {len(nodes) - 1:,} more,' * (len(nodes) > 1)}"
 
 

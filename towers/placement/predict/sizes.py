@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.registry import NodeDef
 from towers.devices.kernels import attribute
-from towers.placement.read.graph import Graph, Node, Tensor, dtype_of
+from towers.placement.read.graph import Graph, GraphNode, Tensor, dtype_of
 from towers.placement.read.stored import CONTROL, REF
 
 VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable", "AutoReloadVariable"})
@@ -51,7 +51,7 @@ def bytes_by_device(variables: Iterable[Variable]) -> dict[str, int]:
     return totals
 
 
-def transfers(graph: Graph, devices: Mapping[Node, str]) -> list[Transfer]:
+def transfers(graph: Graph, devices: Mapping[GraphNode, str]) -> list[Transfer]:
     """A tensor is sent once to each other device that reads it, however many nodes read it there."""
     sent: dict[tuple[str, str], set[Tensor]] = {}
     for edge in graph.edges:
@@ -86,7 +86,7 @@ def _shape(tensor: Tensor, known: dict[Tensor, tuple[int, ...] | None]) -> tuple
     return known[tensor]
 
 
-def _stored_shape(node: Node, port: int) -> tuple[int, ...] | None:
+def _stored_shape(node: GraphNode, port: int) -> tuple[int, ...] | None:
     if node.op in VARIABLE_OPS or node.op == "Placeholder":
         return _dimensions(attribute(node.proto, "shape").shape)
     if node.op == "Const":

@@ -10,7 +10,7 @@ import tensorflow as tf
 from towers.compat.tensorflow.registry import FunctionDef, NodeDef
 from towers.devices.kernels import attribute
 from towers.errors import TowersError
-from towers.placement.read.graph import Graph, Node, Tensor, dtype_of, stored_device
+from towers.placement.read.graph import Graph, GraphNode, Tensor, dtype_of, stored_device
 
 OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile"})
 _FORWARDS = frozenset({"Identity", "IdentityN", "Enter", "Exit", "Switch", "Merge", "NextIteration"})
@@ -25,7 +25,7 @@ def functions(proto: NodeDef) -> list[str]:
     return [attribute(proto, role).func.name for role in roles]
 
 
-def unfold(graph: Graph, node: Node, called: Sequence[FunctionDef]) -> list[Node]:
+def unfold(graph: Graph, node: GraphNode, called: Sequence[FunctionDef]) -> list[GraphNode]:
     """Replaces `node`, and returns the calls that it leaves to be inlined."""
     if not node.inputs or any(edge.port >= len(node.outputs) for edge in node.consumers):
         raise TowersError(f"Node '{node.name}' has the wrong inputs or outputs for {node.op}. Export the model again.")
@@ -47,32 +47,36 @@ def pass_on_tpus(graph: Graph) -> None:
 class _Builder:
     """Adds nodes under the name of the node that they replace."""
 
-    def __init__(self, graph: Graph, node: Node) -> None:
+    def __init__(self, graph: Graph, node: GraphNode) -> None:
         self.graph, self.node = graph, node
 
     def name(self, role: str) -> str:
         return self.graph.new_name(f"{self.node.name}/{role}")
 
     def add(
-        self, role: str, op: str, inputs: Sequence[Tensor] = (), after: Iterable[Node] = (), ports: int = 1
-    ) -> Node:
+        self, role: str, op: str, inputs: Sequence[Tensor] = (), after: Iterable[GraphNode] = (), ports: int = 1
+    ) -> GraphNode:
         """A node on the replaced node's device."""
         return self.graph.add_glue(self.name(role), op, self.node.device, inputs, after, ports)
 
-    def follow(self, role: str, op: str, inputs: Sequence[Tensor], after: Iterable[Node] = (), ports: int = 1) -> Node:
+    def follow(
+        self, role: str, op: str, inputs: Sequence[Tensor], after: Iterable[GraphNode] = (), ports: int = 1
+    ) -> GraphNode:
         """A node on its first input's device."""
         return self.graph.add_glue(self.name(role), op, inputs[0][0].device, inputs, after, ports)
 
-    def call(self, name: str, function: FunctionDef, inputs: Sequence[Tensor], after: Node) -> Node:
+    def call(self, name: str, function: FunctionDef, inputs: Sequence[Tensor], after: GraphNode) -> GraphNode:
         op, outputs = function.signature.name, tuple(output.type for output in function.signature.output_arg)
-        return self.graph.add(Node(name, op, NodeDef(op=op), self.node.device, outputs, is_glue=True), inputs, [after])
+        return self.graph.add(
+            GraphNode(name, op, NodeDef(op=op), self.node.device, outputs, is_glue=True), inputs, [after]
+        )
 
-    def finish(self, outputs: Sequence[Tensor], done: Node, after: Iterable[Node]) -> None:
+    def finish(self, outputs: Sequence[Tensor], done: GraphNode, after: Iterable[GraphNode]) -> None:
         self.graph.add_glue(self.node.name, "IdentityN" if outputs else "NoOp", self.node.device, outputs, after)
         self.graph.replace(self.node, outputs, done)
 
 
-def _unfold_branches(build: _Builder, branches: Sequence[FunctionDef]) -> list[Node]:
+def _unfold_branches(build: _Builder, branches: Sequence[FunctionDef]) -> list[GraphNode]:
     node, count = build.node, len(branches)
     selector, *inputs = node.tensors
     if is_if := node.op.endswith("If"):
@@ -100,7 +104,7 @@ def _unfold_branches(build: _Builder, branches: Sequence[FunctionDef]) -> list[N
     return calls
 
 
-def _unfold_loop(build: _Builder, called: Sequence[FunctionDef]) -> list[Node]:
+def _unfold_loop(build: _Builder, called: Sequence[FunctionDef]) -> list[GraphNode]:
     graph, node, (condition, body), inputs = build.graph, build.node, called, build.node.tensors
     condition_name, body_name = build.name("cond"), build.name("body")
     enters = [build.follow("enter", "Enter", [tensor]) for tensor in inputs]

@@ -20,7 +20,7 @@ _STORED_DEVICE = re.compile(
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Node:
+class GraphNode:
     """`device` is the one that it asks for. Glue is what TensorFlow adds when it inlines a call or a loop."""
 
     name: str
@@ -41,16 +41,16 @@ class Node:
         return [(edge.source, edge.port) for _, edge in sorted(self.inputs.items())]
 
 
-Tensor = tuple[Node, int]
+Tensor = tuple[GraphNode, int]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Edge:
     """From output `port` of `source` to input `slot` of `target`. Both are CONTROL in a control edge."""
 
-    source: Node
+    source: GraphNode
     port: int
-    target: Node
+    target: GraphNode
     slot: int
     serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
@@ -60,7 +60,7 @@ class Graph:
 
     def __init__(self, library: Library) -> None:
         self.library = library
-        self.nodes: dict[Node, None] = {}
+        self.nodes: dict[GraphNode, None] = {}
         self.edges: dict[Edge, None] = {}
         self._counter = itertools.count()
 
@@ -68,7 +68,7 @@ class Graph:
         """A name as TensorFlow makes one up, so that a plan reads like its placement log."""
         return f"{prefix}/_{next(self._counter)}"
 
-    def add(self, node: Node, inputs: Sequence[Tensor] = (), after: Iterable[Node] = ()) -> Node:
+    def add(self, node: GraphNode, inputs: Sequence[Tensor] = (), after: Iterable[GraphNode] = ()) -> GraphNode:
         self.nodes[node] = None
         for slot, (source, port) in enumerate(inputs):
             self.connect(source, port, node, slot)
@@ -77,14 +77,20 @@ class Graph:
         return node
 
     def add_glue(
-        self, name: str, op: str, device: str, inputs: Sequence[Tensor] = (), after: Iterable[Node] = (), ports: int = 1
-    ) -> Node:
+        self,
+        name: str,
+        op: str,
+        device: str,
+        inputs: Sequence[Tensor] = (),
+        after: Iterable[GraphNode] = (),
+        ports: int = 1,
+    ) -> GraphNode:
         """Adds a NoOp, an IdentityN, or an op that forwards its first input to `ports` outputs."""
         types = tuple(dtype_of(tensor) % REF for tensor in inputs)
         outputs = types if op == "IdentityN" else types[:1] * ports
-        return self.add(Node(name, op, _glue_proto(op, outputs), device, outputs, is_glue=True), inputs, after)
+        return self.add(GraphNode(name, op, _glue_proto(op, outputs), device, outputs, is_glue=True), inputs, after)
 
-    def connect(self, source: Node, port: int, target: Node, slot: int) -> None:
+    def connect(self, source: GraphNode, port: int, target: GraphNode, slot: int) -> None:
         edge = Edge(source, port, target, slot)
         self.edges[edge] = source.consumers[edge] = None
         if port == CONTROL:
@@ -92,7 +98,7 @@ class Graph:
         else:
             target.inputs[slot] = edge
 
-    def replace(self, node: Node, outputs: Sequence[Tensor], done: Node) -> None:
+    def replace(self, node: GraphNode, outputs: Sequence[Tensor], done: GraphNode) -> None:
         """Removes `node`. Its readers read `outputs` instead, and whatever waited for it waits for `done`."""
         for edge in [*node.inputs.values(), *node.controls, *node.consumers]:
             del self.edges[edge], edge.source.consumers[edge]
@@ -115,7 +121,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def reachable(start: Iterable[GraphNode], neighbours: Callable[[GraphNode], Iterable[GraphNode]]) -> list[GraphNode]:
     """These nodes and all that they lead to, nearest first."""
     seen = dict.fromkeys(start)
     for node in (queue := list(seen)):

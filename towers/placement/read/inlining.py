@@ -8,7 +8,7 @@ from towers.compat.tensorflow.registry import FunctionDef, GraphDef, NodeDef
 from towers.devices.kernels import attribute
 from towers.errors import TowersError
 from towers.placement.read import control_flow
-from towers.placement.read.graph import Graph, Node, Tensor, stored_device
+from towers.placement.read.graph import Graph, GraphNode, Tensor, stored_device
 from towers.placement.read.stored import CONTROL, Body, Library
 
 MAX_NODES = 2_000_000
@@ -78,11 +78,11 @@ def _check_size(graph_def: GraphDef, library: Library) -> None:
         )
 
 
-def _add_body(graph: Graph, body: Body, prefix: str = "", arguments: Sequence[Node] = ()) -> dict[str, Node]:
+def _add_body(graph: Graph, body: Body, prefix: str = "", arguments: Sequence[GraphNode] = ()) -> dict[str, GraphNode]:
     nodes = dict(zip(body.arguments, arguments, strict=True))
     for stored in body.nodes:
         proto = stored.proto
-        nodes[stored.name] = graph.add(Node(prefix + stored.name, proto.op, proto, proto.device, stored.outputs))
+        nodes[stored.name] = graph.add(GraphNode(prefix + stored.name, proto.op, proto, proto.device, stored.outputs))
     edges = []
     for stored in body.nodes:
         node = nodes[stored.name]
@@ -93,17 +93,17 @@ def _add_body(graph: Graph, body: Body, prefix: str = "", arguments: Sequence[No
     return nodes
 
 
-def _inline(graph: Graph, call: Node, function: FunctionDef, body: Body) -> list[Node]:
+def _inline(graph: Graph, call: GraphNode, function: FunctionDef, body: Body) -> list[GraphNode]:
     """Replaces `call` by the function's nodes, and returns those."""
     results = [function.ret.get(output.name, "") for output in function.signature.output_arg]
     if len(call.inputs) != len(body.arguments) or any(edge.port >= len(results) for edge in call.consumers):
         raise TowersError(f"Node '{call.name}' does not fit the function that it calls. Export the model again.")
     multi_device = call.op in CALL_OPS or call.is_glue
 
-    def barrier(role: str, after: Iterable[Node]) -> Node:
+    def barrier(role: str, after: Iterable[GraphNode]) -> GraphNode:
         return graph.add_glue(graph.new_name(f"Func/{call.name}/{role}"), "NoOp", call.device, after=after)
 
-    def forward(role: str, tensor: Tensor, device: str, after: Iterable[Node] = ()) -> Node:
+    def forward(role: str, tensor: Tensor, device: str, after: Iterable[GraphNode] = ()) -> GraphNode:
         name = graph.new_name(f"Func/{call.name}/{role}")
         node = graph.add_glue(name, "Identity", device if multi_device else call.device, [tensor], after)
         node.colocated = [tensor[0].name] if multi_device else []

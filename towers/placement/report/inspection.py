@@ -11,9 +11,9 @@ from towers.compat.tensorflow.registry import GraphDef, find_op
 from towers.errors import TowersError
 from towers.placement.predict import sizes
 from towers.placement.predict.op_traits import ties
-from towers.placement.predict.planning import Model, graph_of
+from towers.placement.predict.planning import ModelSource, graph_of
 from towers.placement.read.events_file import KERAS_SUMMARY, events_files, read_events
-from towers.placement.read.graph import Graph, Node, collector_paused, spellings
+from towers.placement.read.graph import Graph, GraphNode, collector_paused, spellings
 from towers.placement.read.inlining import inlined
 from towers.placement.read.model_file import all_nodes, read_model
 from towers.placement.read.placement_log import read_log
@@ -24,7 +24,7 @@ from towers.placement.report.tower_scopes import Towers
 _LOG = "placement log"
 
 
-def inspect(model: Model, *, html: str | os.PathLike[str] | None = None, overwrite: bool = False) -> Inspection:
+def inspect(model: ModelSource, *, html: str | os.PathLike[str] | None = None, overwrite: bool = False) -> Inspection:
     """What is stored on which device, by device and by tower, and the classic mistakes in that. Runs nothing.
 
     Args:
@@ -40,7 +40,7 @@ def inspect(model: Model, *, html: str | os.PathLike[str] | None = None, overwri
     return report
 
 
-def _read(model: Model) -> tuple[str, str, GraphDef]:
+def _read(model: ModelSource) -> tuple[str, str, GraphDef]:
     if isinstance(model, GraphDef | tf.Graph):
         return "", "GraphDef", graph_of(model)
     path = Path(model).expanduser()
@@ -60,7 +60,7 @@ def _read(model: Model) -> tuple[str, str, GraphDef]:
 
 def _list_report(source: str, kind: str, graph_def: GraphDef) -> Inspection:
     """For nodes that have no edges and no shapes."""
-    nodes = [Node(proto.name, proto.op, proto, proto.device, ()) for proto in graph_def.node]
+    nodes = [GraphNode(proto.name, proto.op, proto, proto.device, ()) for proto in graph_def.node]
     spelled = spellings(proto.device for _, proto in all_nodes(graph_def))
     devices = {node: spelled(node.device) for node in nodes}
     variables = {node: sizes.Variable(node.name, devices[node]) for node in nodes if node.op in sizes.VARIABLE_OPS}
@@ -81,7 +81,11 @@ def _graph_report(source: str, kind: str, graph_def: GraphDef) -> Inspection:
 
 
 def _report(
-    source: str, kind: str, graph_def: GraphDef, devices: dict[Node, str], variables: dict[Node, sizes.Variable]
+    source: str,
+    kind: str,
+    graph_def: GraphDef,
+    devices: dict[GraphNode, str],
+    variables: dict[GraphNode, sizes.Variable],
 ) -> Inspection:
     stored = collections.Counter(proto.device for _, proto in all_nodes(graph_def))
     spelled = spellings(stored)
@@ -102,7 +106,7 @@ def _report(
     )
 
 
-def _following_variables(graph: Graph, devices: dict[Node, str]) -> dict[Node, str]:
+def _following_variables(graph: Graph, devices: dict[GraphNode, str]) -> dict[GraphNode, str]:
     """An op that takes a variable or is colocated with one runs with it, whatever device is stored for that op."""
     seen = {node for node in graph.nodes if node.op in sizes.VARIABLE_OPS}
     homes = {node.name: devices[node] for node in seen}

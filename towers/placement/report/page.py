@@ -13,7 +13,7 @@ from towers.placement.predict.sizes import VARIABLE_OPS
 from towers.placement.read.graph import spellings
 from towers.placement.read.model_file import all_nodes
 from towers.placement.report.diagram import diagram
-from towers.placement.report.tables import Inspection, Table, headline, label, notes, size, tables
+from towers.placement.report.tables import Inspection, TextTable, headline, label, notes, size, tables
 from towers.placement.report.tower_scopes import tower_scope
 
 
@@ -47,7 +47,7 @@ def _page(report: Inspection, graph_def: GraphDef) -> str:
     )
 
 
-def _table(table: Table) -> str:
+def _table(table: TextTable) -> str:
     def row(tag: str, cells: list[str]) -> str:
         styles = [""] * table.labels + [' class="figure"'] * (len(cells) - table.labels)
         return "<tr>" + "".join(f"<{tag}{s}>{escape(cell)}</{tag}>" for s, cell in zip(styles, cells, strict=True))

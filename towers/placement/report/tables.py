@@ -38,7 +38,7 @@ class Inspection:
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class TextTable:
     """The first `labels` columns are text, and the rest figures."""
 
     title: str
@@ -64,7 +64,7 @@ def notes(report: Inspection) -> list[str]:
     return found
 
 
-def tables(report: Inspection) -> list[Table]:
+def tables(report: Inspection) -> list[TextTable]:
     """Those that have rows."""
     sized = any(variable.bytes is not None for variable in report.variables)
 
@@ -78,30 +78,30 @@ def tables(report: Inspection) -> list[Table]:
         for here in [tower.ops.get(tower.device, 0)]
     ]
     found = [
-        Table("Devices", ["Device", "Ops", "Variables", "Variable bytes"], devices),
-        Table("Towers", ["Tower", "Device", "Ops there", "Elsewhere", "Variables", "Variable bytes"], towers, 2),
+        TextTable("Devices", ["Device", "Ops", "Variables", "Variable bytes"], devices),
+        TextTable("Towers", ["Tower", "Device", "Ops there", "Elsewhere", "Variables", "Variable bytes"], towers, 2),
         _transfer_table(report.transfers),
     ]
     return [table for table in found if table.rows]
 
 
-def plan_tables(plan: Plan) -> list[Table]:
+def plan_tables(plan: Plan) -> list[TextTable]:
     """Those that have rows."""
     placed = collections.Counter(plan.placement.values())
     devices = [[label(name), f"{placed[name]:,}", size(plan.variable_bytes.get(name, 0))] for name in sorted(placed)]
     memory = [[label(use.device), *map(size, dataclasses.astuple(use)[1:])] for use in plan.memory]
     verdict = {None: "", True: ": fits", False: ": does not fit"}[plan.fits]
     found = [
-        Table("Devices", ["Device", "Nodes", "Variable bytes"], devices),
+        TextTable("Devices", ["Device", "Nodes", "Variable bytes"], devices),
         _transfer_table(plan.transfers),
-        Table(f"Memory{verdict}", ["Device", "Variables", "Optimizer", "Gradients", "Received", "Total"], memory),
+        TextTable(f"Memory{verdict}", ["Device", "Variables", "Optimizer", "Gradients", "Received", "Total"], memory),
     ]
     return [table for table in found if table.rows]
 
 
-def _transfer_table(transfers: Iterable[Transfer]) -> Table:
+def _transfer_table(transfers: Iterable[Transfer]) -> TextTable:
     rows = [[label(t.source), label(t.destination), f"{t.tensors:,}", transfer_size(t)] for t in transfers]
-    return Table("Transfers", ["From", "To", "Tensors", "Bytes"], rows, 2)
+    return TextTable("Transfers", ["From", "To", "Tensors", "Bytes"], rows, 2)
 
 
 def transfer_size(transfer: Transfer) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from towers.devices.names import DeviceName
 from towers.placement.predict.sizes import Variable
-from towers.placement.read.graph import Node, stored_device
+from towers.placement.read.graph import GraphNode, stored_device
 
 _TOWER = re.compile(r"(?<![^/])(?:\w*?(?:tower|clone|replica)|gpu)[_-]?(\d{1,6})(?:_\d+)?(?=/)", re.IGNORECASE)
 _BACKWARD = re.compile(r"(?<![^/])(gradients(_\d+)?|gradient_tape)/")
@@ -35,7 +35,7 @@ class Mistake:
 class Towers:
     """The towers among some nodes, given each node's device and the variables among them."""
 
-    def __init__(self, devices: Mapping[Node, str], variables: Mapping[Node, Variable]) -> None:
+    def __init__(self, devices: Mapping[GraphNode, str], variables: Mapping[GraphNode, Variable]) -> None:
         self._variables = variables
         variable_names = {node.name for node in variables}
         scopes = {node: tower_scope(node.name, variable_names) for node in devices}
@@ -113,7 +113,7 @@ class Towers:
                 "Compute each tower's gradients inside its device scope, or pass colocate_gradients_with_ops=True.",
             )
 
-    def _readers(self, variable: Node) -> set[int]:
+    def _readers(self, variable: GraphNode) -> set[int]:
         """The towers that compute with a variable. In a log, which has no edges, the one that it is named for."""
         readers = set() if variable.consumers else {self._index[variable]}
         seen = {variable}

@@ -22,7 +22,7 @@ from towers.placement.rewrite.placing import rewrite_model
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class LoadedSignature:
     """Called like a signature of `tf.saved_model.load`: inputs by name, and a dict of tensors back."""
 
     device: str
@@ -47,7 +47,7 @@ class Signature:
             return self._function(*inputs, **{name: _tensor(value, specs[name]) for name, value in named.items()})
 
 
-def load_on(path: str | os.PathLike[str], device: Any) -> dict[str, Signature]:
+def load_on(path: str | os.PathLike[str], device: Any) -> dict[str, LoadedSignature]:
     """A SavedModel's signatures by name, with its variables and ops on `device`, or on the CPU if they must be."""
     target = one_device(device)
     require_devices([target])
@@ -71,7 +71,7 @@ def load_on(path: str | os.PathLike[str], device: Any) -> dict[str, Signature]:
             raise TowersError(f"Cannot load {path}. Are its variables and assets whole? {cause}") from error
         raise
     weakref.finalize(loaded, shutil.rmtree, folder)  # The model reads its assets through this folder.
-    return {name: Signature(str(target), function, loaded) for name, function in loaded.signatures.items()}
+    return {name: LoadedSignature(str(target), function, loaded) for name, function in loaded.signatures.items()}
 
 
 def _read_references(meta: MetaGraphDef) -> None:

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from towers.errors import TowersError
 from towers.placement.predict.placer import check_gpus
-from towers.placement.predict.planning import Memory, Model, Plan, graph_of, plan_graph
+from towers.placement.predict.planning import Memory, ModelSource, Plan, graph_of, plan_graph
 from towers.placement.predict.problems import Problem
-from towers.placement.read.graph import Graph, Node, reachable
+from towers.placement.read.graph import Graph, GraphNode, reachable
 from towers.placement.report.tables import size
 from towers.training.config.reading import ConfigSource, load_config
 
@@ -21,7 +21,7 @@ _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT])(?:i?B)?\s*", re.IGNORECA
 
 
 def plan(
-    model: Model | None = None,
+    model: ModelSource | None = None,
     gpus: int = 1,
     *,
     soft: bool = False,
@@ -66,7 +66,7 @@ def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -
     )
 
 
-def _in_every_step(graph: Graph) -> set[Node]:
+def _in_every_step(graph: Graph) -> set[GraphNode]:
     """What the batch leads to, and all that this needs: no initializer, nor the first filling of the replicas."""
     batch = [node for node in graph.nodes if node.op == "Placeholder"]
     fed = reachable(batch, lambda node: (edge.target for edge in node.consumers))
