@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import towers
+from towers.step.modes import copies
 
 CLASSES = 3
 
@@ -22,6 +23,16 @@ def assert_close(actual, expected, tolerance=2e-5):
     for one, other in zip(tf.nest.flatten(actual), tf.nest.flatten(expected), strict=True):
         one, other = (tf.convert_to_tensor(x) if isinstance(x, tf.IndexedSlices) else x for x in (one, other))
         np.testing.assert_allclose(np.asarray(one), np.asarray(other), rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_replicas_equal(variables):
+    """Every copy of these variables has their bits. Returns the devices that hold any."""
+    devices = set()
+    for variable in variables:
+        for copy in copies._copies_of(variable).on.values():
+            np.testing.assert_array_equal(copy.numpy(), variable.numpy())
+            devices.add(copy.device.rpartition("device:")[2])
+    return devices
 
 
 def op_types(function):

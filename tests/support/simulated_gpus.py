@@ -1,4 +1,4 @@
-"""GPUs that hold tensors and are seen by TensorFlow's real placer, but run no kernels.
+"""GPUs that hold tensors and are seen by TensorFlow's real placer. running_gpus.py also gives them kernels.
 
 They must exist before TensorFlow starts, so a test uses them through a subprocess:
 
@@ -32,7 +32,6 @@ from tensorflow.python.framework import load_library
 
 MAX_GPUS = 8
 _ROOT = Path(__file__).parents[2]
-_SOURCE = Path(__file__).with_name("plugin.cc")
 _LOG_LINE = re.compile(r"^(\S+): \(\w+\): \S*(/device:\w+:\d+)$", re.MULTILINE)
 _PROBE = "placer_probe"
 
@@ -59,7 +58,7 @@ def run_with_gpus(count, script, timeout=300):
         path = Path(folder, "script.py")  # AutoGraph reads a function's source from its file.
         path.write_text(prelude + textwrap.dedent(script), encoding="utf-8")
         done = subprocess.run(
-            [sys.executable, path], env=_environment(), capture_output=True, text=True, timeout=timeout
+            [sys.executable, path], env=environment(), capture_output=True, text=True, timeout=timeout
         )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -74,15 +73,22 @@ def require_simulated_gpus():
 
 def simulate_gpus(count):
     """Gives this process `count` GPUs. Call it before TensorFlow starts."""
-    version = hashlib.sha256(_SOURCE.read_bytes() + tf.sysconfig.get_lib().encode()).hexdigest()[:12]
-    library = Path(tempfile.gettempdir(), f"simulated_gpus_{os.getuid()}_{tf.__version__}_{version}.so")
+    os.environ["SIMULATED_GPUS"] = str(count)
+    load_library.load_pluggable_device_library(compiled("plugin"))
+
+
+@functools.cache
+def compiled(name):
+    """The library made from the C++ file of this name, which is built once for each TensorFlow."""
+    source = Path(__file__).with_name(f"{name}.cc")
+    version = hashlib.sha256(source.read_bytes() + tf.sysconfig.get_lib().encode()).hexdigest()[:12]
+    library = Path(tempfile.gettempdir(), f"simulated_{name}_{os.getuid()}_{tf.__version__}_{version}.so")
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
         flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags(), "-l:libtensorflow_cc.so.2"]
-        subprocess.run(["g++", "-w", "-shared", "-fPIC", _SOURCE, "-o", partial, *flags], check=True)
+        subprocess.run(["g++", "-w", "-DNDEBUG", "-shared", "-fPIC", source, "-o", partial, *flags], check=True)
         partial.rename(library)
-    os.environ["SIMULATED_GPUS"] = str(count)
-    load_library.load_pluggable_device_library(str(library))
+    return str(library)
 
 
 def place(graph_def, soft=False, gpus=MAX_GPUS):
@@ -131,7 +137,7 @@ def _native_output_to(file):
             os.close(original)
 
 
-def _environment():
+def environment():
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     return {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, "PYTHONPATH": path}
 
@@ -139,7 +145,7 @@ def _environment():
 @functools.cache
 def _server():
     command = [sys.executable, "-m", "tests.support.simulated_gpus"]
-    server = subprocess.Popen(command, env=_environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    server = subprocess.Popen(command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(server.communicate)
     return server
 

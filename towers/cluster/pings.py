@@ -20,7 +20,7 @@ class Reply(enum.Enum):
     SILENT = enum.auto()
 
 
-def probe(task: Task, seconds: float) -> Reply:
+def ping(task: Task, seconds: float) -> Reply:
     try:
         with socket.create_connection(task.endpoint, seconds) as connection:
             connection.sendall(_GREETING)
@@ -36,7 +36,7 @@ def wait_for(tasks: Sequence[Task], timeout: float, wants_to_stop: Callable[[], 
     deadline, missing = time.monotonic() + timeout, list(tasks)
     with concurrent.futures.ThreadPoolExecutor(64) as pool:
         while missing and (left := deadline - time.monotonic()) > 0:
-            replies = list(pool.map(probe, missing, [min(left, _PATIENCE_S)] * len(missing)))
+            replies = list(pool.map(ping, missing, [min(left, _PATIENCE_S)] * len(missing)))
             missing = [task for task, reply in zip(missing, replies, strict=True) if reply is not Reply.ANSWERED]
             if missing and wants_to_stop():
                 raise SystemExit(RESUMABLE)

@@ -14,14 +14,14 @@ from typing import NoReturn
 import tensorflow as tf
 
 from towers.cluster.layout import ClusterLayout, Task, named
-from towers.cluster.pings import Reply, probe
+from towers.cluster.pings import Reply, ping
 from towers.errors import RunFailedError
 
 _TICK_S = 0.25
 _GRACE_S = 2.0
 """A worker that has finished is gone too. This lets the others end the step that it has ended."""
 _IDLE_LOAD = 0.1
-_PROBES_PER_SECOND = 16
+_PINGS_PER_SECOND = 16
 _NETWORK_ERRORS = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -34,7 +34,7 @@ _NETWORK_ERRORS = (
 
 
 class Watch:
-    """Probes every peer from a thread, and calls `interrupt` once, with the reason, when the job cannot go on.
+    """Pings every peer from a thread, and calls `interrupt` once, with the reason, when the job cannot go on.
 
     Time is counted in ticks, so that a job that is suspended as a whole blames no one when it wakes.
     """
@@ -43,7 +43,7 @@ class Watch:
         self.failure: str | None = None
         self._layout, self._timeout, self._interrupt = layout, timeout, interrupt
         self._patience = max(timeout - 3 * _GRACE_S, timeout * 0.6)  # Leaves time to stop within the timeout.
-        self._pause = max(2 * _TICK_S, len(layout.peers) / _PROBES_PER_SECOND)
+        self._pause = max(2 * _TICK_S, len(layout.peers) / _PINGS_PER_SECOND)
         self._silent_for = dict.fromkeys(layout.peers, 0.0)
         self._gone_for: dict[Task, float] = {}
         self._idle_for: float | None = None
@@ -75,7 +75,7 @@ class Watch:
 
     def _follow(self, task: Task) -> None:
         while not self._ended.is_set():
-            reply = probe(task, self._patience / 3)
+            reply = ping(task, self._patience / 3)
             if reply is Reply.REFUSED:
                 self._gone_for[task] = 0.0
                 return

@@ -75,17 +75,18 @@ class Ledger:
             yield
 
     def note(self, variables: Iterable[Any]) -> None:
-        """Adds variables that the caller has named."""
+        """Adds variables that are known in another way, such as those that a caller has named."""
         for variable in variables:
             if isinstance(variable, keras.Variable):
                 self._from_keras[id(variable)] = variable
-            elif (handle := getattr(variable, "handle", None)) is not None:
-                self._by_handle.setdefault(id(handle), variable)
+            elif hasattr(variable, "handle"):
+                self._note_handle(variable.handle, variable)
 
-    def owners(self, tensors: Iterable[tf.Tensor]) -> dict[int, Any]:
-        """The variable of each handle among the tensors, by the handle's `id`. Keras's own, where there is one."""
+    def owners(self, graph: tf.Graph) -> dict[int, Any]:
+        """The variable of each handle that a function's graph captures, by the handle's `id`. Keras's own, if any."""
+        self.note(graph.variables)  # Those of a loaded SavedModel, whose Python is gone.
         known, found = self._known(), {}
-        for tensor in tensors:
+        for tensor in graph.external_captures:
             if id(tensor) in known:
                 found[id(tensor)] = known[id(tensor)]
             elif is_variable_handle(tensor):
@@ -142,10 +143,12 @@ class Ledger:
         if self._from_keras or any(isinstance(layer, keras.Layer) for layer in self._layers.values()):
             KERAS.require()
 
-    def _on_handle(self, get: Any, variable: tf.Variable) -> tf.Tensor:
-        handle = get(variable)
+    def _note_handle(self, handle: tf.Tensor, variable: tf.Variable) -> None:
         if id(handle) not in self._by_handle and not is_result_of_a_write(variable):
             self._by_handle[id(handle)] = variable
+
+    def _on_handle(self, get: Any, variable: tf.Variable) -> tf.Tensor:
+        self._note_handle(handle := get(variable), variable)
         return handle
 
     def _on_keras_variable(self, use: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:

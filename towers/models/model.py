@@ -78,7 +78,7 @@ def build_model(options: ModelOptions, inputs: Any, count_classes: Callable[[], 
             f"Check model.args and data.image_size. {describe(error)}"
         ) from error
     ledger.note(listed := list(getattr(source, "variables", ())))
-    variables = by_name([*listed, *ledger.owners(traced.captured_inputs).values()])
+    variables = by_name([*listed, *ledger.owners(traced.graph).values()])
     trainable = set(map(id, ledger.trainable(variables.values())))
     return Model(
         source=source,

@@ -18,9 +18,7 @@ def call_keyed(key: tf.Tensor, fn: Callable[..., Any], *args: Any) -> Any:
     with ledger.recording():
         function = tf.function(fn).get_concrete_function(*args)
     graph = function.graph
-    generators = {
-        handle: item for handle, item in ledger.owners(function.captured_inputs).items() if is_random_state(item)
-    }
+    generators = {handle: item for handle, item in ledger.owners(graph).items() if is_random_state(item)}
     names = [tensor.name for tensor in graph.inputs]
     nodes, name_of = read_graph(graph, dict(zip(names, names, strict=True)))
     results = [name_of(tensor) for tensor in graph.outputs]

@@ -4,12 +4,13 @@ import re
 import shutil
 import subprocess
 
+import keras
 import pytest
 import tensorflow as tf
 
 import towers
 from towers.cli import main
-from towers.placement.report.tables import DeviceUse
+from towers.placement.report.tables import DeviceUse, notes
 
 v1 = tf.compat.v1
 LOCAL = "/job:localhost/replica:0/task:0"
@@ -87,6 +88,33 @@ def test_events_files_old_new_and_cut_short(tmp_path):
         assert towers.inspect(path).devices == towers.inspect(graph).devices
     with pytest.raises(towers.TowersError, match="holds no graph"):
         towers.inspect(tmp_path / "scalars")
+
+
+def test_the_folder_of_a_keras_callback(tmp_path):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    data, callback = (tf.ones([2, 1]),) * 2, keras.callbacks.TensorBoard(tmp_path / "fit/one", write_graph=True)
+    model.fit(*data, validation_data=data, callbacks=[callback], verbose=0)
+    layers = towers.inspect(tmp_path / "fit/one")
+    assert (layers.format, layers.nodes) == ("Keras summary", 2)
+    assert "model.export" in notes(layers)[0]
+
+    with tf.summary.create_file_writer(str(tmp_path / "fit/one/train"), filename_suffix=".graph").as_default():
+        tf.summary.graph(graph := two_towers())
+    for folder in (tmp_path, tmp_path / "fit/one"):
+        assert towers.inspect(folder).devices == towers.inspect(graph).devices
+
+
+def test_a_device_with_and_without_replica_0_is_one():
+    with tf.Graph().as_default() as graph:
+        x = 1.0
+        for replica in ("", "/replica:0", "/replica:1"):
+            with tf.device(f"/job:worker{replica}/task:0/gpu:0"):
+                x = tf.square(x)
+    report = towers.inspect(graph)
+    first, second = (f"/job:worker/replica:{replica}/task:0/device:GPU:0" for replica in (0, 1))
+    assert [(use.device, use.ops) for use in report.by_device] == [(first, 3), (second, 1)]
+    assert [(each.source, each.destination) for each in report.transfers] == [(first, second)]
 
 
 def test_a_traced_function_in_an_events_file(tmp_path):

@@ -115,3 +115,42 @@ def test_every_distribution_keeps_its_law():
     for name, (one, other) in function(ONES).outputs.items():
         assert not np.array_equal(one, other), name
         assert np.mean([one, other]) == pytest.approx(draws[name][1], abs=0.06), name
+
+
+def flip(images):
+    return tf.image.random_flip_left_right(images, seed=1)
+
+
+TWINS = {
+    "side by side": flip,
+    "in inner functions": lambda images: tf.function(flip)(images),
+    "in two loops": lambda images: tf.map_fn(flip, images, parallel_iterations=1),
+}
+
+
+@pytest.mark.parametrize("global_seed", [None, 5])
+@pytest.mark.parametrize("name", TWINS)
+def test_ops_with_one_seed_draw_alike_as_in_a_tf_function(name, global_seed):
+    tf.random.set_seed(global_seed)
+    images = np.tile(np.arange(2, dtype="f").reshape(1, 1, 2, 1), (32, 1, 1, 1))
+
+    def both(x):
+        return {"image": TWINS[name](x), "mask": TWINS[name](x), "other": tf.image.random_flip_left_right(x, seed=2)}
+
+    function = towers.tower_fn(both, devices=cpus(2))
+    for drawn in (tf.function(both)(images), function(images).outputs, function(images).outputs):
+        np.testing.assert_array_equal(drawn["image"], drawn["mask"])
+        assert 4 < np.sum(drawn["image"][:, 0, 0]) < 28 and not np.array_equal(drawn["image"], drawn["other"])
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batches": 2}], ids=str)
+def test_a_recomputed_dropout_has_the_forward_passs_mask(options):
+    assert len(np.unique(masks(tf.recompute_grad(NOISES["dropout"]()), **options), axis=0)) == 8
+
+
+def test_each_tower_crops_its_own_box():
+    function = towers.tower_fn(
+        lambda x: {"box": tf.image.sample_distorted_bounding_box([999, 999, 3], [[[0.0, 0, 1, 1]]], seed=1)[2]},
+        devices=cpus(4),
+    )
+    assert len(np.unique(function(ONES).outputs["box"], axis=0)) == 4

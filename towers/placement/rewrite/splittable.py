@@ -12,7 +12,7 @@ from towers.placement.predict.op_traits import RESOURCE
 from towers.placement.read.serving import is_batched, needed, tensor_name
 from towers.placement.read.stored import REF, Library, argument_types
 from towers.placement.rewrite.ties import functions_reached, is_call, library_of
-from towers.placement.rewrite.trying import Probe, probe_rows
+from towers.placement.rewrite.trying import Findings, try_rows
 
 # Any other op that takes a variable, a table or a queue is taken to change it.
 _READERS = (
@@ -41,14 +41,14 @@ def check_signatures(folder: Path, meta: MetaGraphDef, keys: list[str]) -> dict[
     nodes, library = {node.name: node for node in meta.graph_def.node}, library_of(meta.graph_def)
     reasons = {key: _why_unsplittable(meta.signature_def[key], nodes, library) for key in keys}
     candidates = [key for key in keys if not reasons[key]]
-    probe = probe_rows(folder, meta, candidates) if candidates else Probe({}, {})
-    reasons |= probe.mixing
+    findings = try_rows(folder, meta, candidates) if candidates else Findings({}, {})
+    reasons |= findings.mixing
     if any(reasons.values()):
         lines = [f"  '{key}' {reason}." for key, reason in reasons.items() if reason]
         others = ",".join(key for key in keys if not reasons[key])
         advice = f"Keep the others with --signatures {others}" if others else "Put it on one device with towers place"
         raise TowersError("\n".join(["Cannot replicate these signatures:", *lines, f"{advice}, or export it anew."]))
-    return probe.untried
+    return findings.untried
 
 
 def _why_unsplittable(signature: Any, nodes: Mapping[str, NodeDef], library: Library) -> str | None:

@@ -20,7 +20,7 @@ _TOLERANCE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
-class Probe:
+class Findings:
     """`mixing` says how each faulty signature failed, and `untried` why others could not be judged."""
 
     mixing: dict[str, str]
@@ -31,24 +31,24 @@ class _NoVerdictError(Exception):
     pass
 
 
-def probe_rows(folder: Path, meta: MetaGraphDef, keys: Sequence[str]) -> Probe:
+def try_rows(folder: Path, meta: MetaGraphDef, keys: Sequence[str]) -> Findings:
     """Loads the model on the CPU, and runs each signature three times."""
-    probe = Probe({}, {})
+    findings = Findings({}, {})
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         try:
             SavedModelLoader(str(folder)).load(session, meta.meta_info_def.tags, clear_devices=True)
         except (tf.errors.OpError, ValueError, KeyError) as error:
-            return Probe({}, dict.fromkeys(keys, f"the model does not load here ({_first_line(error)})"))
+            return Findings({}, dict.fromkeys(keys, f"the model does not load here ({_first_line(error)})"))
         for key in keys:
             try:
                 if fault := _fault(session, meta.signature_def[key]):
-                    probe.mixing[key] = fault
+                    findings.mixing[key] = fault
             except _NoVerdictError as error:
-                probe.untried[key] = str(error)
+                findings.untried[key] = str(error)
             except (tf.errors.OpError, ValueError) as error:
-                probe.untried[key] = f"it fails on made-up input ({type(error).__name__})"
-    return probe
+                findings.untried[key] = f"it fails on made-up input ({type(error).__name__})"
+    return findings
 
 
 def _fault(session: tf.compat.v1.Session, signature: Any) -> str | None:

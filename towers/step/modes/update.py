@@ -52,7 +52,7 @@ class Update:
         with tf.device(None):
             arguments = tf.TensorSpec([], tf.float64), *specs.values()
             function = tf.function(update, autograph=False).get_concrete_function(*arguments)
-        return cls(function, ledger.owners(function.captured_inputs), optimizer, layout, uses_factor)
+        return cls(function, ledger.owners(function.graph), optimizer, layout, uses_factor)
 
     def portable(self) -> "Update":
         """The update of the dense gradients alone, with no op tied to a device."""

@@ -116,7 +116,7 @@ def _handles(graph: tf.Graph, ledger: Ledger) -> dict[Any, Any]:
     """The graph's variables, in the order of their first use, by a reference to their handle inside it."""
     for outer, _ in graph.captures:
         _refuse_reference_variable(outer)
-    owners = ledger.owners(outer for outer, _ in graph.captures)
+    owners = ledger.owners(graph)
     return {inner.ref(): owners[id(outer)] for outer, inner in graph.captures if id(outer) in owners}
 
 
