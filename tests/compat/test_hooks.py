@@ -139,4 +139,4 @@ def test_a_speed_up_that_has_broken_turns_itself_off(name, afresh, monkeypatch, 
         plain_optimizer.apply(tape.gradient(loss, plain.weights), plain.weights)
 
     assert_close(ours.weights, plain.weights)
-    assert caplog.text.count("is off, which changes no result") == 1
+    assert caplog.text.count(f"{probe._feature} is off") == 1

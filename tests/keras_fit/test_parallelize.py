@@ -268,9 +268,9 @@ def test_mixed_float16_scales_the_loss_and_skips_the_same_steps():
 
     def use(model):
         losses = [model.train_on_batch(X[:6], scale * Y[:6]) for scale in (1, 100, 1, 1)]
-        return losses, model.optimizer.dynamic_scale, model.optimizer.iterations
+        return losses, model.optimizer.dynamic_scale, model.optimizer.inner_optimizer.iterations
 
-    assert 0 < same_as_plain(make, use, count=2, tolerance=5e-3).optimizer.iterations.numpy() < 4
+    assert 0 < same_as_plain(make, use, count=2, tolerance=5e-3).optimizer.inner_optimizer.iterations.numpy() < 4
 
 
 def test_the_trial_for_xla_takes_nothing_from_the_data():

@@ -184,12 +184,13 @@ def test_local_batch_norm_is_merged_once(call, options):
 def test_overflow_skips_the_whole_step():
     layer, w = keras.layers.BatchNormalization(momentum=0.5), tf.Variable(1.0)
     optimizer = keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=8.0, dynamic_growth_steps=2)
+    updates = optimizer.inner_optimizer.iterations
     function = on(2)(lambda x: {"loss": w * x, "normal": layer(x, training=True)})
 
     assert function.step(optimizer, column(1, np.inf)).skipped
-    assert_close((w, layer.moving_mean, optimizer.dynamic_scale, optimizer.iterations), (1, [0], 4, 0))
+    assert_close((w, layer.moving_mean, optimizer.dynamic_scale, updates), (1, [0], 4, 0))
     assert not function.step(optimizer, column(1, 3)).skipped
-    assert_close((w, layer.moving_mean, optimizer.dynamic_scale, optimizer.iterations), (-1, [1], 4, 1))
+    assert_close((w, layer.moving_mean, optimizer.dynamic_scale, updates), (-1, [1], 4, 1))
     function.step(optimizer, column(1, 3))
     assert_close((w, optimizer.dynamic_scale), (-3, 8))
 

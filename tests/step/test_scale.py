@@ -121,14 +121,14 @@ def test_float8_has_plain_fits_weights_and_ranges(options):
 
 
 def test_another_variable_that_is_overwritten_takes_a_gradient_and_nothing_else():
-    w = keras.Variable(1.0, name="own")
+    w, bias = keras.Variable(1.0, name="own"), keras.Variable(0.0)
     w.overwrite_with_gradient = True
 
     @tf.custom_gradient
     def noting_the_mean(x, w):
         return x, lambda upstream: (upstream, tf.reduce_mean(x))
 
-    towers.tower_fn(lambda x: w * x, devices=cpus(2), xla=False).step(keras.optimizers.SGD(), X)
+    towers.tower_fn(lambda x: w * x + bias, devices=cpus(2), xla=False).step(keras.optimizers.SGD(), X)
     assert_close(w, X.mean())
     with pytest.raises(towers.TowersError, match="'own' is overwritten with a value that is not a gradient"):
         towers.tower_fn(lambda x: noting_the_mean(x, w + 0), devices=cpus(2)).gradients(X)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from towers.compat.hooks import Hook
 from towers.compat.slim.repair import load_slim, slim_is_imported
+from towers.compat.tensorflow.moments import variance_holds_the_mean
 from towers.compat.versions import KERAS, TENSORFLOW, TF_KERAS
 
 AllSum = Callable[[tf.Tensor], tf.Tensor]
@@ -78,7 +79,12 @@ def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
 
 
 def _moments(
-    all_sum: AllSum, x: tf.Tensor, axes: Sequence[int], keepdims: bool, weights: tf.Tensor | None = None
+    all_sum: AllSum,
+    x: tf.Tensor,
+    axes: Sequence[int],
+    keepdims: bool,
+    weights: tf.Tensor | None = None,
+    is_fused: bool = False,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Mean, variance and count. Two passes, since E[x²] - E[x]² loses all digits when the mean is large."""
     dtype, axes = x.dtype, list(axes)
@@ -94,7 +100,9 @@ def _moments(
     sums, counts = tf.unstack(all_sum(tf.stack([sums, counts])), 2)
     counts = tf.stop_gradient(counts)
     mean = tf.math.divide_no_nan(sums, counts)
-    variance = tf.math.divide_no_nan(all_sum(total(tf.square(x - tf.stop_gradient(mean)))), counts)
+    holds_mean = weights is None and not is_fused and variance_holds_the_mean()
+    centered = x - (tf.stop_gradient(mean) if holds_mean else mean)
+    variance = tf.math.divide_no_nan(all_sum(total(tf.square(centered))), counts)
     mean, variance, counts = (value if keepdims else tf.squeeze(value, axes) for value in (mean, variance, counts))
     return tf.cast(mean, dtype), tf.cast(variance, dtype), counts
 
@@ -106,7 +114,7 @@ def _fused(all_sum: AllSum, local: Any, x: Any, scale: Any, offset: Any, mean: A
     channels = 1 if attrs["data_format"].startswith("NC") else x.shape.rank - 1
     axes = [axis for axis in range(x.shape.rank) if axis != channels]
     wide = tf.cast(x, scale.dtype)
-    batch_mean, batch_variance, count = _moments(all_sum, wide, axes, keepdims=True)
+    batch_mean, batch_variance, count = _moments(all_sum, wide, axes, keepdims=True, is_fused=True)
     shape = [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
     y = tf.nn.batch_normalization(
         wide, batch_mean, batch_variance, tf.reshape(offset, shape), tf.reshape(scale, shape), attrs["epsilon"]

@@ -32,6 +32,9 @@ class Library:
     def is_supported(self) -> bool:
         return _minor(self.oldest) <= _minor(self.installed) <= _minor(self.newest)
 
+    def is_at_least(self, version: str) -> bool:
+        return _minor(self.installed) >= _minor(version)
+
     @property
     def remedy(self) -> str:
         if self.is_supported:

@@ -98,6 +98,7 @@ class _Hooks:
 
         def train(batches: Iterator[Any]) -> Any:
             nonlocal rows
+            source = batches
             if rows is None:
                 first = list(itertools.islice(batches, model.steps_per_execution))
                 if not first:
@@ -108,7 +109,7 @@ class _Hooks:
                 step.function.sync()
                 self._copies_may_be_stale = False
             with explaining_out_of_memory(rows, setup.devices, setup.options.micro_batches):
-                return run(batches)
+                return run(batches, source)
 
         return train
 

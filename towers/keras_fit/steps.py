@@ -54,7 +54,7 @@ class LossStep:
         if variables := self._model.trainable_weights:
             self.function.prepare(self._model.optimizer, *batch, variables=variables, are_sums=are_sums)
 
-    def __call__(self, data: Any) -> dict[str, Any]:
+    def __call__(self, data: Any, is_weighed: bool) -> dict[str, Any]:
         model = self._model
         x, y, weights = batch = unpack(data)
         are_sums = self._read_model(batch)
@@ -65,7 +65,7 @@ class LossStep:
                 warnings.warn("The model does not have any trainable weights.", stacklevel=1)
             result = self.function(*batch, are_sums=are_sums)
         outputs, rows = result.outputs, first_tensor(x)
-        self._update_metrics(outputs["updates"], rows.shape[0])
+        self._update_metrics(outputs["updates"], rows.shape[0] if is_weighed else None)
         keras_trainer.loss_tracker(model).update_state(outputs.get("unreduced", result.loss), tf.shape(rows)[0])
         predictions = tf.nest.map_structure(keras_trainer.with_mask, outputs["predictions"], outputs["masks"])
         return model.compute_metrics(x, y, predictions, sample_weight=weights)
@@ -104,37 +104,37 @@ class LossStep:
                 stack.enter_context(hooked(kind, "update_state", defer))
             yield updates
 
-    def _update_metrics(self, updates: list[dict[str, Any]], static_rows: int | None) -> None:
+    def _update_metrics(self, updates: list[dict[str, Any]], weight: int | None) -> None:
         trackers = {str(id(metric)) for metric in keras_trainer.output_loss_trackers(self._model)}
         for key, (args, kwargs) in (item for update in updates for item in update.items()):
-            if key in trackers:  # Keras weighs these by the batch's static size, which its loop in the graph lacks.
-                kwargs = {"sample_weight": static_rows if self._model.steps_per_execution == 1 else None}
+            if key in trackers:  # The towers gave it their shards' sizes.
+                kwargs = {"sample_weight": weight}
             self._metrics[key].update_state(*args, **kwargs)
 
 
-def step_function(model: Any, step: LossStep) -> Callable[[Iterator[Any]], Any]:
-    """What `fit` or `evaluate` calls for one execution.
+def step_function(model: Any, step: LossStep) -> Callable[..., Any]:
+    """What `fit` or `evaluate` calls for one execution. `source` is the iterator that a list of batches came from.
 
     Keras's own way to fetch a batch and find its trace takes half as long as a small model's step. It is left to
     loops over several steps, and to calls from a graph.
     """
-    in_graph = keras_trainer.iterator_function(model, step.__call__)
+    in_graph = keras_trainer.iterator_function(model, lambda data: step(data, model.steps_per_execution == 1))
     signatures, traces = Signatures(), {}
 
     @tf.function(reduce_retracing=True, autograph=False)
-    def one_step(*batch: Any) -> dict[str, Any]:
+    def one_step(batch: Any, is_weighed: bool) -> dict[str, Any]:
         for_eager_calls_only()
-        return step(batch)
+        return step(batch, is_weighed)
 
-    def run(batches: Iterator[Any]) -> Any:
+    def run(batches: Iterator[Any], source: Any = None) -> Any:
         if model.steps_per_execution > 1 or not tf.executing_eagerly() or tf.config.functions_run_eagerly():
             return in_graph(batches)
-        batch = unpack(next(batches))
-        signature, tensors = signatures.read(batch, {})
+        batch, is_weighed = unpack(next(batches)), keras_trainer.weighs_output_losses(source or batches)
+        signature, tensors = signatures.read(batch, {"is_weighed": is_weighed})
         if signature.is_relaxed:
-            return one_step(*batch)
+            return one_step(batch, is_weighed)
         if signature not in traces:
-            traces[signature] = one_step.get_concrete_function(*batch)
+            traces[signature] = one_step.get_concrete_function(batch, is_weighed)
         return call(traces[signature], tensors)
 
     return run

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from towers.compat.keras.state import fresh_keras_state
+from towers.compat.optimizers import Optimizer
 from towers.compat.tensorflow.handles import for_eager_calls_only
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
@@ -37,6 +38,7 @@ class Learner:
             job.objective.training, devices=job.devices, seed=config.train.seed, **config.step.model_dump()
         )
         self._rate = tf.function(self.schedule.__call__, [tf.TensorSpec([], tf.int64)], autograph=False)
+        self._updates = Optimizer.of(self.optimizer).inner.iterations  # Keras 3.8's loss scaler does not count them.
         self._loops: dict[int | None, Any] = {}
 
     @property
@@ -56,12 +58,12 @@ class Learner:
 
     def last_rate(self) -> float:
         """The learning rate of the latest update."""
-        return float(self._rate(max(int(self.optimizer.iterations.numpy()) - 1, 0)))
+        return float(self._rate(max(int(self._updates.numpy()) - 1, 0)))
 
     def step(self, *batch: Any) -> Any:
         result = self.function.step(self.optimizer, *batch, variables=self.job.trainable)
         if self.job.averages.pairs:
-            self.job.averages.update(self.optimizer.iterations, result.skipped)
+            self.job.averages.update(self._updates, result.skipped)
         return result
 
     @functools.cached_property

@@ -22,7 +22,7 @@ def outlives_its_function(use):
         layer = keras.layers.LayerNormalization()
         layer.build((None, 3))
         function = towers.tower_fn(lambda x: tf.reduce_mean(use(layer, x)), devices=cpus(2), xla=False)
-        function.step(keras.optimizers.SGD(), tf.ones([4, 3]))
+        function.step(tf.compat.v1.train.GradientDescentOptimizer(0.1), tf.ones([4, 3]))
         return weakref.ref(layer.gamma.value.handle)
 
     handle = train()

@@ -138,3 +138,25 @@ def test_what_cannot_be_exact_is_refused(fn, options, message):
     with pytest.raises(towers.TowersError, match=message):
         towers.tower_fn(fn, devices=cpus(2), **options)(normal(4))
     assert tf.compat.v1.get_variable_scope().caching_device is None
+
+
+@pytest.mark.parametrize("library", ["keras", "fused"])
+def test_a_gradient_penalty_through_sync_batch_norm(library):
+    w, layer = tf.Variable([1.0, 2.0, -1.0]), keras.layers.BatchNormalization(center=False, scale=False)
+    x = tf.constant(np.random.default_rng(0).normal(size=(7, 1, 1, 3)), tf.float32)
+
+    def normalized(x):
+        if library == "keras":
+            return layer(x, training=True)
+        return tf.compat.v1.nn.fused_batch_norm(x, tf.ones(3), tf.zeros(3))[0]
+
+    def penalty(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            score = tf.reduce_sum(tf.sin(normalized(w * x + x**2)))
+        return tf.sin(tape.gradient(score, x))
+
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(penalty(x))
+    result = towers.tower_fn(penalty, devices=cpus(3), batch_norm="sync", xla=False).gradients(x, variables=[w])
+    assert_close((result.loss, result.gradients[0][0]), (loss, tape.gradient(loss, w)), 1e-4)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from towers.compat.hooks import Probe, hooked
 from towers.compat.tensorflow.custom_gradients import custom_gradient
 from towers.compat.tensorflow.graphs import eager_mode
+from towers.compat.tensorflow.moments import variance_holds_the_mean
 from towers.compat.versions import KERAS
 
 
@@ -46,18 +47,21 @@ def _is_usual(layer: Any, x: Any) -> bool:
 
 
 def _equals_keras() -> bool:
+    """In the value, the gradients, and a gradient's own."""
+
+    def derivatives(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        first = tf.gradients(tf.sin(y), [x, layer.gamma.value, layer.beta.value])
+        return [y, *first, *tf.gradients(tf.sin(first[0]), x)]
+
+    def both() -> list[Any]:
+        x = tf.constant([[1.0, 2, 4], [0, -3, 1]])
+        return [derivatives(x, _short_call(layer, x)), derivatives(x, layer.call(x))]
+
     with eager_mode(), tf.device("/cpu:0"):
-        layer = keras.layers.LayerNormalization(
-            epsilon=0.1, gamma_initializer=keras.initializers.Constant(2), dtype="float32"
-        )
+        gamma = keras.initializers.Constant(2)
+        layer = keras.layers.LayerNormalization(epsilon=0.1, gamma_initializer=gamma, dtype="float32")
         layer.build((2, 3))
-
-        @tf.function(autograph=False)
-        def both(x: tf.Tensor) -> list[Any]:
-            sources = [x, layer.gamma.value, layer.beta.value]
-            return [[y, *tf.gradients(tf.sin(y), sources)] for y in (_short_call(layer, x), layer.call(x))]
-
-        short, own = both.get_concrete_function(x := tf.constant([[1.0, 2, 4], [0, -3, 1]]))(x)
+        short, own = tf.function(both, autograph=False).get_concrete_function()()
         return all(np.allclose(one, other, atol=1e-4) for one, other in zip(short, own, strict=True))
 
 
@@ -70,14 +74,16 @@ def _layer_norm(epsilon: float) -> Any:
 
     @custom_gradient
     def layer_norm(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Any:
-        centered = x - mean(x)
+        center = mean(x)
+        centered = x - center
         inverse = tf.math.rsqrt(mean(tf.square(centered)) + epsilon)
         normal = centered * inverse
 
         def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
             upstream, rows = tf.convert_to_tensor(upstream), list(range(x.shape.rank - 1))
             scaled = upstream * gamma
-            of_x = (scaled - mean(scaled) - normal * mean(scaled * normal)) * inverse
+            spread = (x - tf.stop_gradient(center)) * inverse if variance_holds_the_mean() else normal
+            of_x = (scaled - mean(scaled) - spread * mean(scaled * normal)) * inverse
             return of_x, tf.reduce_sum(upstream * normal, rows), tf.reduce_sum(upstream, rows)
 
         return normal * gamma + beta, gradients

@@ -57,6 +57,17 @@ def output_loss_trackers(model: Any) -> list[Any]:
     return model._compile_loss.metrics if model._compile_loss else []
 
 
+def weighs_output_losses(batches: Any) -> bool:
+    """Whether Keras's step would see the batch's static size, by which it weighs each output's reported loss.
+
+    Before 3.16, Keras fetched a dataset's batches inside the graph, where only the dataset's spec is known.
+    """
+    if KERAS.is_at_least("3.16") or not isinstance(batches, tf.data.Iterator):
+        return True
+    specs = (spec for spec in tf.nest.flatten(batches.element_spec) if isinstance(spec, tf.TensorSpec))
+    return next(specs).shape[:1].is_fully_defined()
+
+
 def has_compiled_metrics(model: Any) -> bool:
     return model._compile_metrics is not None
 

@@ -1,0 +1,89 @@
+"""Runs the exactness, Keras and resume tests on other versions, each set of them in a fresh environment.
+
+    python scripts/check_versions.py [NAME ...] [--short]
+
+A Python that is not on the PATH comes from conda-forge, by micromamba.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# Python, TensorFlow and Keras. `hub` takes whatever pip chooses for that extra.
+VERSIONS = {
+    "oldest": ("3.11", "2.18.0", "3.8.0"),
+    "keras-3.9": ("3.12", "2.18.1", "3.9.2"),
+    "keras-3.10": ("3.12", "2.19.1", "3.10.0"),
+    "keras-3.11": ("3.11", "2.20.0", "3.11.3"),
+    "keras-3.12": ("3.13", "2.20.0", "3.12.4"),
+    "keras-3.13": ("3.13", "2.21.0", "3.13.2"),
+    "keras-3.14": ("3.12", "2.21.0", "3.14.1"),
+    "hub": ("3.11", None, None),
+    "newest": ("3.13", "2.22.1", "3.16.0"),
+}
+SHORT = [
+    "tests/compat/test_hooks.py",
+    "tests/compat/test_ledger.py",
+    "tests/keras_fit",
+    "tests/release/test_run_folders.py",
+    "tests/step/test_cases.py",
+]
+FULL = [
+    *SHORT,
+    "tests/compat/keras",
+    "tests/step/test_exactness.py",
+    "tests/step/test_scale.py",
+    "tests/training/storage/test_resume.py",
+]
+_INSTALLED = """
+from importlib.metadata import version
+from platform import python_version
+print(f"Python {python_version()}, TensorFlow {version('tensorflow')}, Keras {version('keras')}")
+"""
+
+
+def make_environment(folder, python, tensorflow, keras):
+    """Returns its interpreter."""
+    if python == "{}.{}".format(*sys.version_info):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    elif not shutil.which(f"python{python}") or subprocess.run([f"python{python}", "-m", "venv", folder]).returncode:
+        create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"python={python}", "pip"]
+        subprocess.run(create, check=True)
+    wanted = [".[test]", f"tensorflow=={tensorflow}", f"keras=={keras}"] if tensorflow else [".[test,hub]"]
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", *wanted], check=True, cwd=ROOT)
+    return folder / "bin/python"
+
+
+def run_tests(name, tests):
+    """Returns whether they passed, and a line for the summary."""
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        python = make_environment(Path(scratch, "environment"), *VERSIONS[name])
+        installed = subprocess.check_output([python, "-c", _INSTALLED], text=True).strip()
+        markers = "not slow and not gpu" + (" and not hub" if name != "hub" else "")
+        environ = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # Or every process would compile TensorFlow anew.
+        command = [python, "-m", "pytest", "-q", "-n", "2", "--disable-warnings", "-m", markers, *tests]
+        passed = subprocess.run(command, cwd=ROOT, env=environ).returncode == 0
+    return passed, f"{name:<12}{installed}: {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(VERSIONS), help=f"default: {' '.join(VERSIONS)}")
+    parser.add_argument("--short", action="store_true", help="leave out the large tables")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(VERSIONS):
+        parser.error(f"there is no {unknown.pop()}; choose from {', '.join(VERSIONS)}")
+    outcomes = [run_tests(name, SHORT if options.short else FULL) for name in options.names]
+    print("", *(line for _, line in outcomes), sep="\n")
+    return not all(passed for passed, _ in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,45 @@
+"""A pretrained KerasHub model through `parallelize`. It needs the `hub` extra: `pytest -m hub`."""
+
+import urllib.request
+
+import keras
+import numpy as np
+import pytest
+
+import towers
+from tests.support.reference import assert_close, cpus
+
+pytestmark = pytest.mark.hub
+MODEL = "distilbert/distilbert-base-uncased"
+TEXTS = ["A fine film.", "Dull, and far too long for what it has to say.", "No.", "I would see it again.", "Why?"]
+LABELS = np.array([1, 0, 0, 1, 0])
+
+
+def test_distilbert_has_plain_kerass_losses_and_weights():
+    import keras_hub
+
+    try:
+        urllib.request.urlopen(f"https://huggingface.co/{MODEL}/resolve/main/config.json", timeout=60).close()
+    except OSError as error:
+        pytest.skip(f"Hugging Face cannot be reached: {error}")
+
+    def trained(wrap):
+        keras.utils.set_random_seed(0)
+        model = keras_hub.models.TextClassifier.from_preset(f"hf://{MODEL}", num_classes=2)
+        model.preprocessor.sequence_length = 16
+        for layer in model._flatten_layers():
+            if isinstance(layer, keras.layers.Dropout):
+                layer.rate = 0.0
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        wrap(model).compile(keras.optimizers.SGD(0.01), loss, jit_compile=False)
+        before = model.evaluate(TEXTS, LABELS, batch_size=5, verbose=0)
+        history = model.fit(TEXTS, LABELS, batch_size=5, epochs=3, shuffle=False, verbose=0).history
+        return before, history, model.predict(TEXTS, verbose=0), model.get_weights()
+
+    actual, expected = (
+        trained(lambda model: towers.parallelize(model, cpus(2), xla=False)),
+        trained(lambda model: model),
+    )
+    print("losses:", actual[1]["loss"], expected[1]["loss"])
+    assert_close(actual, expected, 1e-4)
+    assert actual[1]["loss"][-1] < actual[1]["loss"][0]
