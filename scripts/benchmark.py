@@ -3,12 +3,16 @@
     python scripts/benchmark.py [MODEL:TOWERS ...] [--contenders A,B] [--json FILE] [--chart FILE]
 
 Every contender has a process of its own, with the same batch, optimizer and oneDNN setting. They start one after
-another, and then take turns for some rounds. The figure is the median of the rounds, with their range.
+another, and then take turns for some rounds. The figure is the median of the rounds, with their range. The
+ratio to the first contender is the median of the rounds' own ratios, which the machine's drift affects less.
+
+A contender written NAME@FOLDER imports towers from that checkout, to compare two commits.
 """
 
 import argparse
 import importlib.util
 import json
+import operator
 import os
 import resource
 import statistics
@@ -23,6 +27,7 @@ DEFAULT = ["towers", "parallelize", *PEERS, "keras_fit", "one_device"] + ["torch
     importlib.util.find_spec("torch")
 )
 EXTRA = ["towers_no_xla", "towers_replicated", "towers_100k"]
+EXTRA += [f"without_{name}" for name in ("fused_updates", "handles", "layer_norm", "small_updates")]
 
 
 def serve(contender, model, towers, batch_size):
@@ -68,9 +73,11 @@ def measure(work, options):
     results, processes, steps = {}, {}, {}
     try:
         for contender in options.contenders.split(","):
-            command = [sys.executable, __file__, "--serve", contender, *work.split(":"), str(options.batch_size)]
+            name, _, checkout = contender.partition("@")
+            own = environ | ({"PYTHONPATH": checkout} if checkout else {})
+            command = [sys.executable, __file__, "--serve", name, *work.split(":"), str(options.batch_size)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            processes[contender] = subprocess.Popen(command, env=environ, text=True, **pipes)
+            processes[contender] = subprocess.Popen(command, env=own, text=True, **pipes)
         imported = {contender: ask(process) for contender, process in processes.items()}
         for contender, process in processes.items():
             results[contender] = imported[contender] or ask(process, 1)
@@ -88,16 +95,16 @@ def measure(work, options):
 
 
 def report(work, results):
-    ours = results.get("towers", {}).get("step_ms")
-    print(f"\n{work:<18} step ms (range)        / towers   first step s   peak MB   less code")
+    first = next(iter(results.values())).get("rounds_ms")
+    print(f"\n{work:<24} step ms (range)         / first   first step s   peak MB   less code")
     for name, result in results.items():
         if "error" in result:
-            print(f"  {name:<17}does not run: {result['error'][:90]}")
+            print(f"  {name:<23}does not run: {result['error'][:90]}")
             continue
         spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
-        ratio = f"{result['step_ms'] / ours:.2f}x" if ours else ""
+        ratio = f"{statistics.median(map(operator.truediv, result['rounds_ms'], first)):.2f}x" if first else ""
         costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}{result['peak_data_mb']:>12.0f}"
-        print(f"  {name:<17}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
+        print(f"  {name:<23}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
     sys.stdout.flush()
 
 

@@ -1,6 +1,7 @@
 """The TensorFlow contenders. Each makes a function that trains for a number of steps and returns their seconds."""
 
 import functools
+import importlib
 import time
 
 import benchmark_models
@@ -44,6 +45,14 @@ def with_towers(name, devices, batch_size, **options):
     run = timed(lambda: function.step(optimizer, *batch).loss)
     run.note = lambda: function.tuning
     return run
+
+
+def without(module, *arguments):
+    """`towers_no_xla`, with one speed-up off as if its probe had failed."""
+    found = importlib.import_module(f"towers.compat.{module}")
+    for probe in found.PROBES.values() if hasattr(found, "PROBES") else [found.PROBE]:
+        probe.allows = lambda: False
+    return with_towers(*arguments, xla=False)
 
 
 def one_device(name, devices, batch_size):
@@ -138,6 +147,10 @@ CONTENDERS = {
     "towers_no_xla": functools.partial(with_towers, xla=False),
     "towers_replicated": functools.partial(with_towers, variable_mode="replicated"),
     "towers_100k": lambda name, *rest: with_towers(f"{name}_100k", *rest),  # Beside `embedding`, in the same run.
+    **{
+        f"without_{module.rpartition('.')[2]}": functools.partial(without, module)
+        for module in ("keras.fused_updates", "keras.layer_norm", "tensorflow.handles", "tensorflow.small_updates")
+    },
     "parallelize": parallelize,
     "central": functools.partial(
         on_strategy, lambda devices: tf.distribute.experimental.CentralStorageStrategy(devices, "/cpu:0")

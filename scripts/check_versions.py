@@ -39,6 +39,7 @@ FULL = [
     "tests/compat/keras",
     "tests/step/test_exactness.py",
     "tests/step/test_scale.py",
+    "tests/step/tracing",
     "tests/training/storage/test_resume.py",
 ]
 _INSTALLED = """

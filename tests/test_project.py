@@ -1,6 +1,8 @@
 """The project as a whole: its layers, its public names, its wheel and its manual."""
 
 import ast
+import collections
+import graphlib
 import json
 import os
 import re
@@ -29,7 +31,7 @@ LAYERS = [
     "compat",
     "errors",
 ]
-SOURCES = sorted((ROOT / "towers").glob("*/*.py"))
+SOURCES = sorted((ROOT / "towers").glob("*/**/*.py"))
 
 
 def imports(path):
@@ -40,12 +42,40 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_down_and_private_ones_are_in_compat():
-    found = [(path.parent.name, path.name, name) for path in SOURCES for name in imports(path)]
-    own = [(layer, file, name.split(".")[1]) for layer, file, name in found if name.startswith("towers.")]
-    assert not [row for row in own if LAYERS.index(row[2]) < LAYERS.index(row[0])]
+def own_imports():
+    """Each import inside towers, as two paths without the leading `towers`, such as `("step", "call")`."""
+    return [
+        (path.relative_to(ROOT / "towers").with_suffix("").parts, tuple(name.split(".")[1:]))
+        for path in SOURCES
+        for name in imports(path)
+        if name.startswith("towers.")
+    ]
+
+
+def test_imports_point_down():
+    assert not [(one, other) for one, other in own_imports() if LAYERS.index(other[0]) < LAYERS.index(one[0])]
+
+
+def test_no_two_parts_of_a_package_import_each_other():
+    """A part is a file, or a folder taken whole."""
+    order = graphlib.TopologicalSorter()
+    for one, other in own_imports():
+        depth = len(os.path.commonprefix([one, other])) + 1
+        order.add(one[:depth], other[:depth])
+    order.prepare()
+
+
+def test_private_imports_and_patches_stay_in_compat():
+    found = [(path.relative_to(ROOT / "towers").parts[0], name) for path in SOURCES for name in imports(path)]
     private = ("tensorflow.python", "tensorflow.core", "keras.src", "tf_keras.src")
-    assert {layer for layer, _, name in found if name.startswith(private)} == {"compat"}
+    assert {layer for layer, name in found if name.startswith(private)} == {"compat"}
+    assert not [name for _, name in found if name.startswith("unittest")]
+    assert not [path for path in SOURCES if re.search(r"gc\.get_(objects|referrers)", path.read_text(encoding="utf-8"))]
+
+
+def test_no_two_classes_have_one_name():
+    names = [name for path in SOURCES for name in re.findall(r"^class (\w+)", path.read_text(encoding="utf-8"), re.M)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_every_public_name_is_documented():

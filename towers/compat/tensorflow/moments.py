@@ -3,6 +3,7 @@
 import functools
 
 import tensorflow as tf
+from tensorflow.python.framework.smart_cond import smart_constant_value
 
 
 @functools.cache
@@ -15,4 +16,4 @@ def variance_holds_the_mean() -> bool:
         x = tf.constant([1.0, 2.0])
         (slopes,) = tf.gradients(tf.nn.moments(x, [0])[1], x)
         (curvatures,) = tf.gradients(slopes[0], x)
-        return bool(tf.__internal__.smart_cond.smart_constant_value(curvatures[1]) == 0)
+        return bool(smart_constant_value(curvatures[1]) == 0)
