@@ -96,15 +96,15 @@ def measure(work, options):
 
 def report(work, results):
     first = next(iter(results.values())).get("rounds_ms")
-    print(f"\n{work:<24} step ms (range)         / first   first step s   peak MB   less code")
+    print(f"\n{work:<32} step ms (range)         / first   first step s   peak MB   less code")
     for name, result in results.items():
         if "error" in result:
-            print(f"  {name:<23}does not run: {result['error'][:90]}")
+            print(f"  {name:<31}does not run: {result['error'][:90]}")
             continue
         spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
         ratio = f"{statistics.median(map(operator.truediv, result['rounds_ms'], first)):.2f}x" if first else ""
         costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}{result['peak_data_mb']:>12.0f}"
-        print(f"  {name:<23}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
+        print(f"  {name:<31}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
     sys.stdout.flush()
 
 

@@ -3,6 +3,7 @@
 import ast
 import collections
 import graphlib
+import itertools
 import json
 import os
 import re
@@ -60,7 +61,7 @@ def test_no_two_parts_of_a_package_import_each_other():
     """A part is a file, or a folder taken whole."""
     order = graphlib.TopologicalSorter()
     for one, other in own_imports():
-        depth = len(os.path.commonprefix([one, other])) + 1
+        depth = next(depth for depth in itertools.count(1) if one[:depth] != other[:depth])
         order.add(one[:depth], other[:depth])
     order.prepare()
 

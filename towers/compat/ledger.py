@@ -120,6 +120,7 @@ class Ledger:
 
     @property
     def layers(self) -> list[Any]:
+        """Those whose `trainable` flag decides more than their variables' own flags say."""
         return list(self._layers.values())
 
     def keras_updates(self, operations: Iterable[tf.Operation]) -> list[tf.Operation]:
@@ -158,7 +159,10 @@ class Ledger:
     def _on_layer(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(layer, "_is_legacy_layer", False):  # tf.layers and slim make one for each call, and own nothing.
             return call(layer, *args, **kwargs)
-        self._layers[id(layer)] = layer
+        if not (
+            self._depth and isinstance(layer, keras.Layer)
+        ):  # Keras 3 hands an inner layer's flag to its variables.
+            self._layers[id(layer)] = layer
         if not self._depth:
             self._outermost[id(layer)] = layer
         self._depth += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import re
 import sys
@@ -64,5 +65,6 @@ def blaming_versions() -> Iterator[None]:
         raise
 
 
+@functools.cache
 def _minor(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
