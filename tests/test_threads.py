@@ -1,6 +1,9 @@
 """Each thread gets what it would get alone."""
 
 import concurrent.futures
+import copy
+import subprocess
+import sys
 import threading
 
 import keras
@@ -85,3 +88,23 @@ def test_a_plain_batch_norm_runs_while_a_synced_one_is_traced():
             done.set()
 
     assert_close(together(lambda: function(X).outputs["y"], meanwhile), [expected] * 2)
+
+
+def test_a_thread_may_start_training_after_the_main_one_has_ended():
+    script = """
+import threading, keras, tensorflow as tf, towers
+w, function = tf.Variable(0.0), towers.tower_fn(lambda x: w * x, xla=False)
+
+def train():
+    threading.main_thread().join()
+    function.step(keras.optimizers.SGD(1.0), tf.ones(2))
+    print(float(w))
+
+threading.Thread(target=train).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "-1.0\n", done.stderr
+
+
+def test_the_lock_does_not_keep_a_function_from_being_copied():
+    assert copy.deepcopy(towers.tower_fn(tf.abs, devices=cpus(2)))(-np.ones(2, "f")).loss == 1

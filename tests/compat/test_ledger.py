@@ -123,10 +123,38 @@ def test_a_function_that_was_traced_earlier_keeps_its_layers_settings():
 def test_a_concrete_function_of_keras_layers_needs_its_variables_named():
     model, inner = traced_earlier()
     concrete = inner.get_concrete_function()
-    with pytest.raises(towers.TowersError, match=r"concrete function of Keras layers.*variables=model"):
+    with pytest.raises(towers.TowersError, match=r"earlier trace of Keras layers.*variables=model"):
         step(lambda x: concrete(x))
     step(lambda x: concrete(x), variables=model.weights)
     assert_close([weight[0, 0] for weight in model.weights], [1, 0])
+
+
+def test_a_pinned_layer_is_known_by_its_bare_tensorflow_variable():
+    with towers.pin_variables():
+        model, inner = traced_earlier()
+    concrete, (frozen, bounded) = inner.get_concrete_function(), (weight.value for weight in model.weights)
+    for fn in (lambda x: x * frozen * bounded, lambda x: concrete(x)):
+        bounded.assign([[1.0]])
+        step(fn)
+        assert_close([frozen[0, 0], bounded[0, 0]], [1, 0])
+
+
+def test_looking_into_an_earlier_trace_leaves_the_models_losses_alone():
+    layer = dense(activity_regularizer=keras.regularizers.L1(1.0))
+    teacher = tf.function(lambda x: layer(x), [tf.TensorSpec([None, 1])])
+    teacher(X)
+    result = step(lambda x: {"loss": layer(x) - tf.stop_gradient(teacher(x)), "regularization": 0 * sum(layer.losses)})
+    assert_close((result.loss, layer.kernel[0, 0]), (0, -1.5))
+
+
+def test_a_loaded_table_is_no_variable(tmp_path):
+    module = tf.Module()
+    module.w, module.table = tf.Variable(1.0), tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 2.0)
+    module.f = tf.function(lambda x: module.w * module.table.lookup(tf.cast(x, tf.int64)), [tf.TensorSpec([None, 1])])
+    tf.saved_model.save(module, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    step(lambda x: tf.ensure_shape(loaded.f(x), x.shape))
+    assert loaded.w == -1
 
 
 def test_a_loaded_saved_model_is_trained(tmp_path):

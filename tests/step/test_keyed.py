@@ -1,3 +1,5 @@
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -65,3 +67,12 @@ def test_a_draw_inside_a_branch_does_not_follow_its_condition():
         return tf.random.uniform([], seed=1) if tf.random.uniform([], seed=1) < 0.5 else 0.0
 
     assert keyed(draw, range(40)).max() > 0.5
+
+
+def test_a_python_function_outlives_the_trace_that_it_was_copied_from():
+    def noisy():
+        return tf.numpy_function(np.negative, [tf.random.uniform([])], tf.float32)
+
+    function = tf.function(lambda key: call_keyed(key, noisy)).get_concrete_function(key := tf.constant(1, tf.int64))
+    gc.collect()
+    assert -1 < function(key) < 0

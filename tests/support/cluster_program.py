@@ -202,7 +202,8 @@ def collectives_do_not_grow_with_the_variables():
         graph = tf.function(function.gradients).get_concrete_function(floats(0, 2, 3)).graph.as_graph_def()
         return sum(node.op.startswith("Collective") for body in graph.library.function for node in body.node_def)
 
-    assert collectives(2, True) == collectives(30, True) == collectives(30, False) == (0 if SERVERS else 2)
+    expected = 0 if SERVERS else 3  # The row counts, the total weight, and one bucket.
+    assert collectives(2, True) == collectives(30, True) == collectives(30, False) == expected
 
 
 def unlike_workers_are_refused():

@@ -4,7 +4,6 @@ A hook is installed on first use and never removed, since another thread may be 
 outside a `using` block, which belongs to one thread.
 """
 
-import concurrent.futures
 import contextlib
 import contextvars
 import functools
@@ -60,12 +59,17 @@ class Probe:
             return self._outcome()
 
     def _run(self) -> str | None:
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            try:
-                passed = thread.submit(contextvars.Context().run, self._check).result()
-            except Exception as error:
-                return f"trying it raised {type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
-        return None if passed else "trying it gave another result than expected"
+        faults: list[str | None] = []
+        thread = threading.Thread(target=contextvars.Context().run, args=[lambda: faults.append(self._try())])
+        thread.start()
+        thread.join()
+        return faults[0]
+
+    def _try(self) -> str | None:
+        try:
+            return None if self._check() else "trying it gave another result than expected"
+        except Exception as error:
+            return f"trying it raised {type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
 
 
 class _Patch:

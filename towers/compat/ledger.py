@@ -5,7 +5,6 @@ its constraint, nor that to the layer which may be frozen. So all three are note
 """
 
 import contextlib
-import contextvars
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from towers.compat.hooks import Hook, hooked
-from towers.compat.keras.variables import backend_variable, name_of
+from towers.compat.keras.variables import as_known, backend_variable, name_of, remember
 from towers.compat.tensorflow.graphs import ConcreteFunction, Function, source_files, trace_again
 from towers.compat.tensorflow.variables import is_result_of_a_write, is_variable_handle
 from towers.compat.versions import KERAS, TENSORFLOW, TF_KERAS
@@ -56,8 +55,9 @@ class Ledger:
         self._layers: dict[int, Any] = {}
         self._outermost: dict[int, Any] = {}
         self._depth = 0
-        self._watched: list[Any] = []
-        self._unwatched: list[Any] = []
+        self._to_replay: list[tuple[Any, ...]] = []
+        self._called: list[Any] = []
+        self._traced_elsewhere: list[Any] = []
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -73,6 +73,7 @@ class Ledger:
                 stack.enter_context(hooked(tf_keras.layers.Layer, "__call__", self._on_layer))
                 stack.enter_context(_GRAPH_LAYER.using(self._on_layer))
             yield
+            self._replay()
 
     def note(self, variables: Iterable[Any]) -> None:
         """Adds variables that are known in another way, such as those that a caller has named."""
@@ -109,11 +110,11 @@ class Ledger:
         library = str(Path(keras.__file__).parent)
         held = {id(weight) for layer in self._outermost.values() for weight in layer.weights}
         unsure = {id(variable) for variable in variables if not isinstance(variable, keras.Variable)} - held
-        for function in self._unwatched:
+        for function in self._traced_elsewhere:
             hidden = [variable for variable in function.variables if id(variable) in unsure]
             if hidden and any(file.startswith(library) for file in source_files(function.graph)):
                 raise TowersError(
-                    f"'{name_of(hidden[0])}' is used by a concrete function of Keras layers, which does not say "
+                    f"'{name_of(hidden[0])}' is used by an earlier trace of Keras layers, which does not say "
                     "whether it is frozen or constrained. Call the model itself, or pass "
                     "variables=model.trainable_variables."
                 )
@@ -137,8 +138,11 @@ class Ledger:
 
     def _known(self) -> dict[int, Any]:
         held = (weight for layer in self._outermost.values() for weight in layer.weights)
-        wrappers = (item for item in (*held, *self._from_keras.values()) if isinstance(item, keras.Variable))
-        return self._by_handle | {key: item for item in wrappers for key in _handle_ids([item])}
+        wrappers = [item for item in (*held, *self._from_keras.values()) if isinstance(item, keras.Variable)]
+        for wrapper in wrappers:
+            remember(wrapper)
+        noted = {key: as_known(variable) for key, variable in self._by_handle.items()}
+        return noted | {key: wrapper for wrapper in wrappers for key in _handle_ids([wrapper])}
 
     def _require_supported_keras(self) -> None:
         if self._from_keras or any(isinstance(layer, keras.Layer) for layer in self._layers.values()):
@@ -159,12 +163,10 @@ class Ledger:
     def _on_layer(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(layer, "_is_legacy_layer", False):  # tf.layers and slim make one for each call, and own nothing.
             return call(layer, *args, **kwargs)
-        if not (
-            self._depth and isinstance(layer, keras.Layer)
-        ):  # Keras 3 hands an inner layer's flag to its variables.
-            self._layers[id(layer)] = layer
         if not self._depth:
             self._outermost[id(layer)] = layer
+        if not self._depth or not isinstance(layer, keras.Layer):  # Keras 3 hands a layer's flag to its variables.
+            self._layers[id(layer)] = layer
         self._depth += 1
         try:
             return call(layer, *args, **kwargs)
@@ -172,27 +174,33 @@ class Ledger:
             self._depth -= 1
 
     def _on_function(self, call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """An earlier trace of a `tf.function` runs none of its Python, so that is run again, and its ops dropped."""
         traces = function.experimental_get_tracing_count()
         result = call(function, *args, **kwargs)
         if tf.executing_eagerly() or tf.config.functions_run_eagerly():
             return result
         was_traced_now = function.experimental_get_tracing_count() > traces
         concrete = function.get_concrete_function(*args, **kwargs)
-        if not was_traced_now and concrete.variables and concrete not in self._watched:
-            try:
-                contextvars.Context().run(self._replay, function, args, kwargs)
-            except Exception:  # What worked when it was traced need not work now.
-                self._unwatched.append(concrete)
-        self._watched.append(concrete)
+        if not was_traced_now and concrete.variables and concrete not in self._called:
+            self._to_replay.append((self._depth, function, concrete, args, kwargs))
+        self._called.append(concrete)
         return result
 
-    def _replay(self, function: Any, args: Any, kwargs: Any) -> None:
-        with self.recording():
-            trace_again(function, args, kwargs)
+    def _replay(self) -> None:
+        """An earlier trace of a `tf.function` runs none of its Python, so that is run again, and its ops dropped.
+
+        It waits for the end of the block, since it leaves the dropped tensors in attributes such as `model.losses`.
+        """
+        while self._to_replay:
+            self._depth, function, concrete, args, kwargs = self._to_replay.pop()
+            used: set[int] = set()
+            with contextlib.suppress(Exception):  # What worked when it was traced need not work now.
+                used = _handle_ids(trace_again(function, args, kwargs).variables)
+            if not _handle_ids(concrete.variables) <= used:
+                self._traced_elsewhere.append(concrete)
+        self._depth = 0
 
     def _on_concrete_function(self, call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._unwatched.append(function)
+        self._traced_elsewhere.append(function)
         return call(function, *args, **kwargs)
 
 

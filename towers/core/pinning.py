@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
+from towers.compat.keras.variables import remembering_new_variables
 from towers.compat.slim.repair import repair_if_imported
 from towers.compat.tensorflow.variables import device_is_chosen, is_colocating, keeping_device, slots_keep_their_device
 from towers.devices.configure import require_devices
@@ -63,7 +64,7 @@ class Pin:
     def scope(self) -> Iterator[None]:
         """Pins the variables made inside the block."""
         repair_if_imported()
-        with slots_keep_their_device(), tf.variable_creator_scope(self._create):
+        with slots_keep_their_device(), remembering_new_variables(), tf.variable_creator_scope(self._create):
             yield
 
     def _create(self, create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:

@@ -65,12 +65,16 @@ def tower_fn(
 
 @dataclasses.dataclass(eq=False)
 class _World:
-    """What a function keeps for eager execution, or for one `tf.Graph`."""
+    """What a function keeps for eager execution, or for one `tf.Graph`.
+
+    A step reads its variables early and writes them late, so threads take turns through `one_call`.
+    """
 
     is_graph: bool
     devices: list[str]
     function: UserFunction
     calls: tf.Variable | None = None
+    one_call: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     variables: dict[int, Any] = dataclasses.field(default_factory=dict)
     updated: dict[int, Any] = dataclasses.field(default_factory=dict)
     runners: dict[Hashable, list[tuple[Call, list[bool], Runner]]] = dataclasses.field(default_factory=dict)
@@ -86,7 +90,6 @@ class TowerFunction:
         self._signatures = Signatures()
         self._worlds: dict[tf.Graph | None, _World] = {}
         self._tuning: Tuning | None = None
-        self._one_call = threading.RLock()  # A step reads its variables early and writes them late.
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -127,7 +130,7 @@ class TowerFunction:
     ) -> None:
         """Makes variables and slots and settles `tuning`, as the first `step` would, but trains nothing."""
         request = Request(True, _listed(variables), optimizer, global_step)
-        with self._one_call:
+        with self._world().one_call:
             self._runner(request, *self._signatures.read(batch, kwargs))
 
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
@@ -139,7 +142,7 @@ class TowerFunction:
     def sync(self) -> tf.Operation | None:
         """Makes replicated towers see an `assign` or a restore. In a `tf.Graph`, returns the op that does."""
         world = self._world()
-        with self._one_call:
+        with world.one_call:
             return mode_of(self._options, world.devices).sync(list(world.updated.values()))
 
     @property
@@ -168,7 +171,7 @@ class TowerFunction:
             world.runners.clear()
 
     def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
-        with self._one_call:
+        with self._world().one_call:
             signature, tensors = self._signatures.read(batch, kwargs)
             runner = self._runner(request, signature, tensors)
             with self._explaining_memory(signature, tensors):
@@ -187,9 +190,8 @@ class TowerFunction:
             asked = default_devices() if self._devices is None else self._devices
             devices = spread([str(device) for device in device_list(asked, "devices")])
             pin = Pin(device_list(variable_home(self._options, devices), "variable_device"))
-            self._worlds[graph] = _World(
-                graph is not None, devices, UserFunction(self._fn, pin, self._options.batch_norm == "sync")
-            )
+            function = UserFunction(self._fn, pin, self._options.batch_norm == "sync")
+            self._worlds.setdefault(graph, _World(graph is not None, devices, function))
         return self._worlds[graph]
 
     def _runner(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Runner:

@@ -124,6 +124,7 @@ def flip(images):
 TWINS = {
     "side by side": flip,
     "in inner functions": lambda images: tf.function(flip)(images),
+    "in two branches": lambda images: tf.cond(tf.reduce_sum(images) > 0, lambda: flip(images), lambda: images),
     "in two loops": lambda images: tf.map_fn(flip, images, parallel_iterations=1),
 }
 

@@ -1,14 +1,38 @@
 """One face for Keras's variables and TensorFlow's."""
 
+import contextlib
+import weakref
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from towers.compat.hooks import hooked
+
+_wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
 
 def backend_variable(variable: Any) -> tf.Variable:
     """The `tf.Variable` behind a Keras variable, or the variable itself. Keras's public `value` may be a cast."""
     return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def remember(variable: Any) -> None:
+    """Links a Keras variable's `tf.Variable` back to it, which Keras does not."""
+    _wrappers[id(backend_variable(variable))] = variable
+
+
+def as_known(variable: tf.Variable) -> Any:
+    """The Keras variable around this one if towers has ever met it, or else the variable itself."""
+    return _wrappers.get(id(variable), variable)
+
+
+def remembering_new_variables() -> contextlib.AbstractContextManager[None]:
+    def make(initialize: Any, variable: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialize(variable, *args, **kwargs)
+        remember(variable)
+
+    return hooked(keras.Variable, "__init__", make)
 
 
 def name_of(variable: Any) -> str:

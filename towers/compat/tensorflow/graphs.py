@@ -37,10 +37,10 @@ def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return tf.__internal__.autograph.tf_convert(fn, status, convert_by_default=False)
 
 
-def trace_again(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Runs the Python of a `tf.function` on these arguments, in a graph that is thrown away."""
+def trace_again(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs the Python of a `tf.function` on these arguments, and returns a concrete function that it does not keep."""
     fresh = tf.function(function.python_function, function.input_signature, autograph=function._autograph)
-    fresh.get_concrete_function(*args, **kwargs)
+    return fresh.get_concrete_function(*args, **kwargs)
 
 
 def source_files(graph: tf.Graph) -> set[str]:
@@ -120,6 +120,8 @@ class OpRecord:
 
     def _create(self, inputs: Sequence[tf.Tensor], attrs: Mapping[str, Any]) -> list[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
+        # A graph is the only owner of the Python functions that its ops call.
+        graph.sources_of_copied_ops = {*getattr(graph, "sources_of_copied_ops", ()), self.source.graph}
         op = graph._create_op_internal(self.type, list(inputs), name=self.source.name, attrs=dict(attrs))
         for output, original in zip(op.outputs, self.source.outputs, strict=False):
             if output.shape != original.shape:

@@ -59,7 +59,7 @@ def is_variable_handle(tensor: tf.Tensor) -> bool:
     if tensor.dtype != tf.resource:
         return False
     if not tf.is_symbolic_tensor(tensor):
-        return tensor._handle_data is not None or "tensorflow::Var" in repr(tensor)
+        return len(getattr(tensor._handle_data, "shape_and_type", ())) == 1 or "tensorflow::Var" in repr(tensor)
     if tensor.op.type == "Placeholder":
         return len(handle_data_util.get_resource_handle_data(tensor).shape_and_type) == 1
     return tensor.op.type == "VarHandleOp"

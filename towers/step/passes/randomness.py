@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.step.tracing.nodes import TOWER, Node, compute, emit, prune, read_graph
+from towers.step.tracing.nodes import TOWER, Node, ancestors, compute, emit, prune, read_graph
 
 KEY = "random_key"
 _STATELESS_TYPES = (
@@ -126,9 +126,9 @@ class _Rewriter:
     firsts: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     def rewrite(self, nodes: Sequence[Node]) -> list[Node]:
-        return [self._rewritten(node, node.op) if node.op else node for node in nodes]
+        return [self._rewritten(node, node.op, nodes) if node.op else node for node in nodes]
 
-    def _rewritten(self, node: Node, op: OpRecord) -> Node:
+    def _rewritten(self, node: Node, op: OpRecord, nodes: Sequence[Node]) -> Node:
         if self.applies(op.type):
             number = next(self.numbers)
             draw = self.replacement(op, self._first(_seeds(op), number) if any(_seeds(op)) else number)
@@ -139,19 +139,23 @@ class _Rewriter:
 
             return Node(build, (KEY, *node.inputs), node.outputs, place=op.device or TOWER)
         if any(map(self.applies, op.inner_types())):
-            return dataclasses.replace(node, build=self._passing_key(node, op), inputs=(KEY, *node.inputs))
+            return dataclasses.replace(
+                node, build=self._passing_key(op, nodes, node.inputs), inputs=(KEY, *node.inputs)
+            )
         return node
 
     def _first(self, kind: Hashable, number: int) -> int:
         return self.firsts.setdefault((self.path, kind), number)
 
-    def _passing_key(self, node: Node, op: OpRecord) -> Callable[..., list[tf.Tensor]]:
+    def _passing_key(
+        self, op: OpRecord, nodes: Sequence[Node], sources: Sequence[str]
+    ) -> Callable[..., list[tf.Tensor]]:
         """Builds a call, branch or loop again, with the key as one more argument. A loop changes it every round."""
         number, rebuilt = next(self.numbers), dict[str, Any]()
         stride = _hash(self._first("loop", number)) if "body" in op.attrs else 0
 
         def rebuild(attribute: str, graph: tf.Graph) -> Any:
-            turn = () if attribute == "f" else (attribute,) if stride else (node.inputs[0], attribute)
+            turn = () if attribute == "f" else (attribute,) if stride else (_formula(nodes, sources[0]), attribute)
             numbers = (_hash(number, attribute, inner) for inner in itertools.count())
             inside = dataclasses.replace(self, numbers=numbers, path=self.path + turn)
             return inside._with_key(graph, stride if attribute == "body" else None)
@@ -179,6 +183,17 @@ class _Rewriter:
         specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), tf.TensorSpec([2], tf.int64)]
         with tf.device(None):
             return tf.function(keyed, autograph=False).get_concrete_function(*specs)
+
+
+def _formula(nodes: Sequence[Node], name: str) -> Hashable:
+    """Equal for two values that are computed alike, such as one condition that is written out twice."""
+    formulas: dict[str, Hashable] = {}
+    for node in ancestors(nodes, [name]):
+        if node.op and (any(_seeds(node.op)) or not node.has_effect):
+            attrs = sorted((key, attr.SerializeToString(deterministic=True)) for key, attr in node.op.attrs.items())
+            own = _hash(node.type, attrs, [formulas.get(source, source) for source in node.inputs])
+            formulas |= {output: (own, port) for port, output in enumerate(node.outputs)}
+    return formulas.get(name, name)
 
 
 def _seeds(op: OpRecord) -> tuple[int, ...]:
