@@ -27,7 +27,7 @@ def losses(layer, tokens, y):
 def plain(layer, optimizer, *batch):
     loss = tf.reduce_mean(losses(layer, *batch)) + tf.losses.get_regularization_loss()
     with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
-        return optimizer.minimize(loss)
+        return optimizer.minimize(loss, tf.train.get_global_step())
 
 
 def with_primitives(layer, optimizer, *batch):
@@ -35,7 +35,8 @@ def with_primitives(layer, optimizer, *batch):
         return optimizer.compute_gradients(tf.reduce_mean(losses(layer, *shard)) + tf.losses.get_regularization_loss())
 
     built = towers.build_towers(tower, batch, DEVICES)
-    return optimizer.apply_gradients(towers.average_gradients([t.outputs for t in built], [t.size for t in built]))
+    pairs = towers.average_gradients([t.outputs for t in built], [t.size for t in built])
+    return optimizer.apply_gradients(pairs, tf.train.get_global_step())
 
 
 def with_tower_fn(**options):
@@ -46,7 +47,7 @@ def with_tower_fn(**options):
             joined = towers.current_tower().all_gather(each) if "batch_norm" in options else each
             return {"loss": each, "regularization": tf.losses.get_regularization_loss(), "joined": joined}
 
-        return function.step(optimizer, *batch).train_op
+        return function.step(optimizer, *batch, global_step=tf.train.get_global_step()).train_op
 
     return build
 
@@ -54,7 +55,8 @@ def with_tower_fn(**options):
 def trained(build, layer, rows):
     with tf.Graph().as_default(), tf.Session(config=towers.session_config()) as session:
         inputs = tf.placeholder(tf.int32, [rows, 2]), tf.placeholder(tf.float32, [rows, 3])
-        train_op = build(layer, tf.train.GradientDescentOptimizer(0.1), *inputs)
+        rate = tf.train.exponential_decay(0.1, tf.train.create_global_step(), 1, 0.5)
+        train_op = build(layer, tf.train.GradientDescentOptimizer(rate), *inputs)
         session.run(tf.global_variables_initializer())
         for batch in BATCHES:
             session.run(train_op, dict(zip(inputs, batch, strict=True)))

@@ -29,14 +29,11 @@ class Runner:
             returned = self._call(tensors)
         if not self._waits_for_train_op:
             return returned
-
-        def commit() -> tf.Tensor:
-            self.step.commit(returned)
-            return tf.constant(True)
-
         with tf.device(None):
-            committed = call(tf.function(commit, autograph=False).get_concrete_function(), [])
-        result = dataclasses.replace(returned.result, train_op=committed.op)
+            commit = tf.function(lambda: tf.identity(self.step.commit(returned).skipped), autograph=False)
+            skipped = call(commit.get_concrete_function(), [])
+            with tf.control_dependencies([skipped.op]):  # A schedule inside the update may read the count.
+                result = dataclasses.replace(returned.result, train_op=tf.group(self.step.count(skipped)))
         result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
         return result
 
@@ -68,9 +65,11 @@ class Runner:
     def _run(self, *inputs: Any) -> Computed | Result:
         """A tuple among the inputs stands for the parts of `Shards`."""
         computed = self.step.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
-        returned = computed if self._waits_for_train_op else self.step.commit(computed)
+        if not self._waits_for_train_op:
+            result = self.step.commit(computed)
+            self.step.count(result.skipped)
         leave_results_in_place()
-        return returned
+        return computed if self._waits_for_train_op else result
 
 
 def dry_run(part: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.cluster.workers import Workers
+from towers.compat.keras.variables import backend_variable
 from towers.core.splitting import Span, whole_batch
 from towers.step.graph.fan_out import FanOut, Programs
 from towers.step.graph.workers import Across, outline_of, with_a_row
@@ -61,10 +62,16 @@ class Step:
             if update is None or result._summed is None:
                 return result
             skipped = self.mode.apply(result.skipped, result._summed.factor, result._summed.tensors, computed.kept)
-            if self.global_step is not None:
-                self.global_step.assign_add(tf.cast(tf.logical_not(skipped), self.global_step.dtype))
             update.optimizer.adjust_loss_scale(computed.is_finite)
         return dataclasses.replace(result, skipped=skipped)
+
+    def count(self, skipped: tf.Tensor) -> Any:
+        """Adds the update to `global_step`. It is no part of `commit`, since no function can write a TF1 reference."""
+        if self.global_step is None:
+            return skipped
+        counter = backend_variable(self.global_step)
+        with tf.device(counter.device or self.host), tf.name_scope("update"):
+            return counter.assign_add(tf.cast(tf.logical_not(skipped), counter.dtype.base_dtype))
 
     def towers_only(self, *tensors: tf.Tensor) -> dict[int, Values]:
         """The part of `compute` before the reduction."""
