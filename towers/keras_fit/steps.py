@@ -68,7 +68,9 @@ class LossStep:
         self._update_metrics(outputs["updates"], rows.shape[0] if is_weighed else None)
         keras_trainer.loss_tracker(model).update_state(outputs.get("unreduced", result.loss), tf.shape(rows)[0])
         predictions = tf.nest.map_structure(keras_trainer.with_mask, outputs["predictions"], outputs["masks"])
-        return model.compute_metrics(x, y, predictions, sample_weight=weights)
+        logs = model.compute_metrics(x, y, predictions, sample_weight=weights)
+        # Keras's loop puts the logs in an Optional, which cannot hold a variable while functions run eagerly.
+        return tf.nest.map_structure(lambda log: log.read_value() if isinstance(log, tf.Variable) else log, logs)
 
     def _read_model(self, batch: Any) -> tuple[bool, ...]:
         structure = repr(tf.nest.map_structure(tf.is_tensor, batch))
