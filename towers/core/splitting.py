@@ -63,14 +63,31 @@ def length_of(tensor: Any) -> Any:
     return tf.compat.dimension_value(tensor.shape[0])
 
 
+def as_input(value: Any) -> Any:
+    """An input leaf with arrays made tensors: dense, ragged or sparse. Python values are left as they are."""
+    if isinstance(value, np.ndarray | np.generic):
+        return tf.convert_to_tensor(value)
+    if is_scipy_sparse(value):
+        entries = value.tocoo(copy=True)
+        entries.sum_duplicates()  # To SciPy, entries at one index add up. This also puts them in order.
+        return tf.SparseTensor(np.stack(entries.coords, 1).astype(np.int64), entries.data, entries.shape)
+    return value
+
+
+def is_scipy_sparse(value: Any) -> bool:
+    """Told by a method, since towers does not depend on SciPy."""
+    return hasattr(type(value), "tocoo")
+
+
 def as_leaf(value: Any) -> Any:
-    """An input leaf with arrays made tensors. Python values are left as they are."""
-    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+    """As `as_input`, for callers that take only dense tensors."""
+    leaf = as_input(value)
+    if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
         raise TowersError(
-            f"Cannot split a {type(value).__name__} over towers. "
+            f"Cannot split a {type(value).__name__} here: only a call of a function under tower_fn can. "
             "Pad it to a dense tensor, and pass its mask or its lengths beside it."
         )
-    return tf.convert_to_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+    return leaf
 
 
 def has_rows(leaf: Any) -> bool:

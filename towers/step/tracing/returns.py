@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from towers.core.averaging import zero_unless
 from towers.errors import TowersError
+from towers.step.tracing.composites import Composite, Form, form_of
 
 MEAN, SUM, ROWS = "mean", "sum", "rows"
 
@@ -19,6 +20,15 @@ class Output:
     name: str
     merge: str
     dtype: tf.DType
+
+
+@dataclasses.dataclass(frozen=True)
+class CompositeOutput:
+    """A ragged or sparse output of this static shape in a tower, and the names of its parts among the rows."""
+
+    names: tuple[str, ...]
+    form: Form
+    shape: tf.TensorShape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,9 +91,14 @@ def _read_outputs(entries: dict[str, Any], size: tf.Tensor) -> Returned:
     sums: dict[str, tf.Tensor] = {}
     rows: dict[str, tf.Tensor] = {}
 
-    def read(key: str, leaf: Any) -> Output | None:
+    def read(key: str, leaf: Any) -> Output | CompositeOutput | None:
         if leaf is None:
             return None
+        if isinstance(leaf, Composite):
+            form = form_of(leaf, f"'{key}'")
+            parts = {f"output/{n}": part for n, part in enumerate(form.output_parts(leaf), len(sums) + len(rows))}
+            rows.update(parts)
+            return CompositeOutput(tuple(parts), form, leaf.shape)
         name, value = f"output/{len(sums) + len(rows)}", _tensor(leaf, key)
         if value.shape.rank == 0 and value.dtype.is_floating:
             sums[name] = _widen(value) * tf.cast(size, _widen(value).dtype)
@@ -103,9 +118,11 @@ def _read_outputs(entries: dict[str, Any], size: tf.Tensor) -> Returned:
 def merge_outputs(outputs: dict[str, Any], totals: Mapping[str, tf.Tensor], batch_size: Any) -> dict[str, Any]:
     """The outputs of the whole batch, from the towers' sums and joined rows."""
 
-    def merge(output: Output | None) -> tf.Tensor | None:
+    def merge(output: Output | CompositeOutput | None) -> Any:
         if output is None:
             return None
+        if isinstance(output, CompositeOutput):
+            return output.form.joined([totals[name] for name in output.names], output.shape)
         total = totals[output.name]
         if output.merge == MEAN:
             total = tf.math.divide_no_nan(total, tf.cast(batch_size, total.dtype))
@@ -117,6 +134,9 @@ def merge_outputs(outputs: dict[str, Any], totals: Mapping[str, tf.Tensor], batc
 def _tensor(value: Any, key: str) -> tf.Tensor:
     if key == "loss" and isinstance(value, tuple | list):
         raise TowersError(f"The loss is a {type(value).__name__}. Return one tensor, or a dict with 'loss' and others.")
+    if isinstance(value, Composite):
+        values = "flat_values" if isinstance(value, tf.RaggedTensor) else "values"
+        raise TowersError(f"'{key}' must be a dense tensor, but is a {type(value).__name__}. Return its {values}.")
     try:
         tensor = tf.convert_to_tensor(value)
     except (TypeError, ValueError):
