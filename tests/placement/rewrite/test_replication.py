@@ -104,7 +104,7 @@ def mixed(tmp_path_factory):
         doubled=(lambda _, x: tf.concat([x, x], 0), ROWS),
         centred=(lambda _, x: x - tf.reduce_mean(x, 0), ROWS),
         noisy=(lambda _, x: tf.nn.dropout(x, 0.5) + tf.random.normal([]), ROWS),
-        text=(lambda _, x: tf.concat([x, x], 0), tf.TensorSpec([None], tf.string)),
+        text=(lambda _, x: tf.io.decode_base64(tf.concat([x, x], 0) + "="), tf.TensorSpec([None], tf.string)),
     )
 
 
@@ -129,7 +129,88 @@ def test_scalars_go_whole_and_rows_are_checked_as_it_runs(mixed, tmp_path):
         with pytest.raises(tf.errors.InvalidArgumentError, match="differ in length"):
             server("scaled", args_0=[[1, 2]], args_1=[[1, 1], [2, 2]], args_2=3)
         with pytest.raises(tf.errors.InvalidArgumentError, match="one row per example"):
-            server("text", args_0=["a", "b"])
+            server("text", args_0=["YWI", "YWI"])
+
+
+@pytest.fixture(scope="module")
+def padded(tmp_path_factory):
+    text, ids = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, None], tf.int32)
+    module = tf.Module()
+    module.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["cat", "dog"], [1.0, 2.0]), 0.0)
+
+    def words(x):
+        return tf.ragged.map_flat_values(module.table.lookup, tf.strings.split(x))
+
+    def parsed(x):
+        features = {"ids": tf.io.VarLenFeature(tf.int64), "needed": tf.io.FixedLenFeature([2], tf.float32)}
+        return tf.sparse.to_dense(tf.io.parse_example(x, features)["ids"])
+
+    functions = {
+        "wide": (lambda x: words(x).to_tensor(), text),
+        "wide_and_random": (lambda x: words(x).to_tensor() + tf.random.normal([]), text),
+        "wide_by_commas": (lambda x: tf.strings.to_number(tf.strings.split(x, ",")).to_tensor(), text),
+        "wide_examples": (parsed, text),
+        "wide_mask": (tf.sequence_mask, tf.TensorSpec([None], tf.int32)),
+        "wide_rounded_up": (
+            lambda x: tf.sequence_mask(x, (tf.reduce_max(x) + 63) // 64 * 64),
+            tf.TensorSpec([None], tf.int32),
+        ),
+        "wide_trimmed": (lambda x: tf.RaggedTensor.from_tensor(x, padding=-1).to_tensor(), ids),
+        "mean": (lambda x: tf.reduce_mean(words(x).to_tensor(), 1), text),
+        "last": (lambda x: words(x).to_tensor()[:, -1], text),
+        "fine_sum": (lambda x: tf.reduce_sum(words(x).to_tensor(), 1), text),
+        "fine_fixed": (lambda x: tf.cast(words(x).to_tensor(shape=[None, 5]), tf.int32), text),
+        "fine_follows": (lambda x: tf.one_hot(x, 3)[:, 1:], ids),
+        "fine_tokens": (module.table.lookup, tf.TensorSpec([None, None], tf.string)),
+        "label": (lambda x: tf.reduce_mean(words(x).to_tensor(), 1) > 9, text),
+    }
+    signatures = {
+        key: tf.function(lambda x, fn=fn: {"y": fn(x)}, autograph=False).get_concrete_function(spec)
+        for key, (fn, spec) in functions.items()
+    }
+    folder = tmp_path_factory.mktemp("padded")
+    tf.saved_model.save(module, str(folder), signatures)
+    return folder
+
+
+def test_padding_to_the_longest_row_is_refused_where_it_shows(padded, tmp_path):
+    with pytest.raises(towers.TowersError) as raised:
+        towers.replicate(padded, tmp_path / "out", ["cpu:0", "cpu:1"])
+    reasons = dict(re.findall(r"^  '(\w+)' (.*)", str(raised.value), re.MULTILINE))
+    for kind in ("", "_and_random", "_by_commas", "_examples", "_mask", "_rounded_up", "_trimmed"):
+        assert reasons.pop(f"wide{kind}").startswith("has an output 'y' that is as wide as the batch's longest row")
+    for key in ("mean", "last"):
+        assert re.search("'y' .* pads to the batch's longest row, in RaggedTensorToTensor", reasons.pop(key))
+    assert not reasons
+
+
+def test_padding_that_does_not_show_is_accepted(padded, tmp_path):
+    keys = ["fine_sum", "fine_fixed", "fine_follows", "fine_tokens", "label"]
+    done = towers.replicate(padded, tmp_path / "out", ["cpu:0", "cpu:1"], signatures=keys)
+    assert list(done.unchecked) == ["label"] and "pads to the batch's longest row" in done.unchecked["label"]
+    with serving(tmp_path / "out", cpus=2) as server:
+        assert server("fine_sum", x=["cat", "dog dog cat", ""])["y"].tolist() == [1, 5, 0]
+
+
+def test_text_vectorization(tmp_path):
+    def classifier(*, masks=False, length=None):
+        layers = [
+            keras.layers.TextVectorization(vocabulary=["cat", "dog"], output_sequence_length=length),
+            keras.layers.Embedding(4, 8, mask_zero=masks),
+            keras.layers.GlobalAveragePooling1D(),
+        ]
+        return keras.Sequential([keras.Input((1,), dtype="string"), *layers])
+
+    networks = {"plain": classifier(), "masked": classifier(masks=True), "fixed": classifier(length=6)}
+    archive = keras.export.ExportArchive()
+    for key, network in networks.items():
+        archive.track(network)
+        archive.add_endpoint(key, network.__call__, [tf.TensorSpec([None, 1], tf.string)])
+    archive.write_out(str(tmp_path / "in"))
+    with pytest.raises(towers.TowersError, match=r"(?s)'plain' mixes rows.*output_sequence_length.*fixed,masked,"):
+        towers.replicate(tmp_path / "in", tmp_path / "out", ["cpu:0", "cpu:1"])
+    done = towers.replicate(tmp_path / "in", tmp_path / "out", ["cpu:0", "cpu:1"], signatures=["fixed", "masked"])
+    assert not done.unchecked
 
 
 @pytest.mark.parametrize(
@@ -147,7 +228,8 @@ def test_bad_flags(mixed, flags, message, tmp_path, capsys):
 
 
 def test_half_plus_two_with_its_example_signatures(tmp_path):
-    towers.replicate(public_model("serving_half_plus_two_gpu"), tmp_path / "out", ["cpu:0", "cpu:1"])
+    done = towers.replicate(public_model("serving_half_plus_two_gpu"), tmp_path / "out", ["cpu:0", "cpu:1"])
+    assert not done.unchecked
     features = [{"x": tf.train.Feature(float_list=tf.train.FloatList(value=[x]))} for x in (1, 2, 5)]
     examples = [tf.train.Example(features=tf.train.Features(feature=f)).SerializeToString() for f in features]
     with serving(tmp_path / "out", cpus=2) as server:

@@ -11,6 +11,7 @@ from towers.errors import TowersError, did_you_mean
 from towers.placement.predict.op_traits import RESOURCE
 from towers.placement.read.serving import is_batched, needed, tensor_name
 from towers.placement.read.stored import REF, Library, argument_types
+from towers.placement.rewrite.made_up import Scope
 from towers.placement.rewrite.ties import functions_reached, is_call, library_of
 from towers.placement.rewrite.trying import Findings, try_rows
 
@@ -40,7 +41,7 @@ def check_signatures(folder: Path, meta: MetaGraphDef, keys: list[str]) -> dict[
     """Refuses every signature that cannot be split. Returns those that could not be tried, each with the reason."""
     nodes, library = {node.name: node for node in meta.graph_def.node}, library_of(meta.graph_def)
     reasons = {key: _why_unsplittable(meta.signature_def[key], nodes, library) for key in keys}
-    candidates = [key for key in keys if not reasons[key]]
+    candidates = {key: _scopes(meta.signature_def[key], nodes, library) for key in keys if not reasons[key]}
     findings = try_rows(folder, meta, candidates) if candidates else Findings({}, {})
     reasons |= findings.mixing
     if any(reasons.values()):
@@ -56,9 +57,8 @@ def _why_unsplittable(signature: Any, nodes: Mapping[str, NodeDef], library: Lib
         if not info.name:
             return f"has the sparse or ragged tensor '{key}', which cannot be split by rows"
     fed = {tensor_name(info.name) for info in signature.inputs.values()}
-    run = needed(nodes, [info.name for info in signature.outputs.values()], fed)
-    called = [node for name in sorted(functions_reached(run, library)) for node in library[name].node_def]
-    if writer := next((node for node in run + called if _writes(node, library)), None):
+    run = (node for scope in _scopes(signature, nodes, library) for node in scope.values())
+    if writer := next((node for node in run if _writes(node, library)), None):
         return f"writes state, in {writer.op} '{writer.name}', so the copies would drift apart"
     if not any(map(is_batched, signature.inputs.values())):
         shapes = ", ".join(f"'{key}' has shape {_shape(info)}" for key, info in sorted(signature.inputs.items()))
@@ -70,6 +70,14 @@ def _why_unsplittable(signature: Any, nodes: Mapping[str, NodeDef], library: Lib
         if not is_batched(info):
             return f"has no batch axis in its output '{key}' of shape {_shape(info)}, so the parts cannot be joined"
     return None
+
+
+def _scopes(signature: Any, nodes: Mapping[str, NodeDef], library: Library) -> list[Scope]:
+    """What a signature runs: its part of the main graph, and each function that this may call."""
+    fed = {tensor_name(info.name) for info in signature.inputs.values()}
+    run = needed(nodes, [info.name for info in signature.outputs.values()], fed)
+    called = (library[name].node_def for name in sorted(functions_reached(run, library)))
+    return [{node.name: node for node in body} for body in (run, *called)]
 
 
 def _writes(node: NodeDef, library: Library) -> bool:

@@ -1,22 +1,31 @@
 """Tries a model's signatures on made-up rows, to catch one whose answer for a row depends on the other rows."""
 
+import contextlib
 import dataclasses
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from towers.compat.tensorflow.registry import MetaGraphDef
+from towers.compat.tensorflow.registry import MetaGraphDef, NodeDef
 from towers.compat.tensorflow.saved_model_files import SavedModelLoader
 from towers.placement.read.serving import is_batched
+from towers.placement.rewrite.made_up import ROWS, NoVerdictError, Scope, random_rows, rows_of_lengths, styles_for
 
-_ROWS = 3
-_OPEN_AXIS = 32
-_MAX_VALUES = 100_000_000
-_TOLERANCE = 1e-3
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
+_HALVES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
+_LENGTHS = ((1, 4), (8, 24), (24, 120))
+"""Of a short row and a long one. A model may need a least length, have a greatest, or round its padding up."""
+_REPEATS = 5
+_WORDS_PER_TABLE = 8
+_TABLES = ("HashTableV2", "MutableHashTableV2")
+_PADDERS = ("RaggedTensorToTensor", "SparseToDense")
+_FIXED_LENGTH = "Pad to a fixed length, with output_sequence_length or to_tensor(shape=...)"
+
+_Values = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,68 +36,147 @@ class Findings:
     untried: dict[str, str]
 
 
-class _NoVerdictError(Exception):
-    pass
-
-
-def try_rows(folder: Path, meta: MetaGraphDef, keys: Sequence[str]) -> Findings:
-    """Loads the model on the CPU, and runs each signature three times."""
+def try_rows(folder: Path, meta: MetaGraphDef, scopes: Mapping[str, Sequence[Scope]]) -> Findings:
+    """Loads the model on the CPU. `scopes` has the signatures to try, each with the nodes that it runs."""
     findings = Findings({}, {})
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         try:
             SavedModelLoader(str(folder)).load(session, meta.meta_info_def.tags, clear_devices=True)
         except (tf.errors.OpError, ValueError, KeyError) as error:
-            return Findings({}, dict.fromkeys(keys, f"the model does not load here ({_first_line(error)})"))
-        for key in keys:
+            return Findings({}, dict.fromkeys(scopes, f"the model does not load here ({_first_line(error)})"))
+        vocabulary = _vocabulary(session)
+        for key in scopes:
             try:
-                if fault := _fault(session, meta.signature_def[key]):
+                if fault := _Trial(session, meta.signature_def[key], scopes[key], vocabulary).fault():
                     findings.mixing[key] = fault
-            except _NoVerdictError as error:
+            except NoVerdictError as error:
                 findings.untried[key] = str(error)
-            except (tf.errors.OpError, ValueError) as error:
-                findings.untried[key] = f"it fails on made-up input ({type(error).__name__})"
     return findings
 
 
-def _fault(session: tf.compat.v1.Session, signature: Any) -> str | None:
-    """Only the middle row's neighbours change, so the same kernels run, and rounding cannot pass for a fault."""
-    rng = np.random.default_rng(0)
-    first = {info.name: _made_up(info, rng) for _, info in sorted(signature.inputs.items())}
-    second = dict(first)
-    for _, info in sorted(signature.inputs.items()):
-        if is_batched(info):
-            second[info.name] = _made_up(info, rng)
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """One signature's. `random` collects the outputs that turn out to differ between runs of one request."""
+
+    session: tf.compat.v1.Session
+    signature: Any
+    scopes: Sequence[Scope]
+    vocabulary: Sequence[bytes]
+    random: set[str] = dataclasses.field(default_factory=set)
+
+    def fault(self) -> str | None:
+        """A request that the model rejects says nothing, as long as it accepts another."""
+        failure, first = None, None
+        for requests in self._requests():
+            try:
+                answers = [self._run(request) for request in requests]
+                if fault := self._compared(requests, answers):
+                    return fault
+                first = first or (requests[0], answers[0])
+            except (tf.errors.OpError, ValueError) as error:
+                failure = error
+        if first is None:
+            raise NoVerdictError(f"it fails on made-up input ({type(failure).__name__})")
+        if random := self.random or self._random_outputs(*first):
+            raise NoVerdictError(f"its output '{min(random)}' is random")
+        for key, info in sorted(self.signature.outputs.items()):
+            if self._padder and not tf.as_dtype(info.dtype).is_floating:
+                raise NoVerdictError(f"{self._padding}, and its output '{key}' has no floats that would show an effect")
+        return None
+
+    def _requests(self) -> Iterator[tuple[_Values, _Values]]:
+        """Pairs that differ only in the middle row's neighbours: first in their values, and then in their lengths."""
+        infos, rng = [info for _, info in sorted(self.signature.inputs.items())], np.random.default_rng(0)
+        first, second = ({info.name: random_rows(info, rng) for info in infos} for _ in range(2))
+        for info in filter(is_batched, infos):
             second[info.name][1] = first[info.name][1]
-    fetches = {key: info.name for key, info in signature.outputs.items()}
-    before, again, after = (session.run(fetches, feeds) for feeds in (first, first, second))
-    for key in sorted(fetches):
-        if np.shape(before[key])[:1] != (_ROWS,):
-            return f"has no batch axis in its output '{key}': {_ROWS} rows gave the shape {np.shape(before[key])}"
-        if _differ(before[key], again[key]):
-            raise _NoVerdictError(f"its output '{key}' is random")
-        if _differ(before[key][1:2], after[key][1:2]):
-            return f"mixes rows: its output '{key}' for one row changes with the others, as in training-mode batch norm"
-    return None
+        yield first, second
+        for style in styles_for(self.signature, self.scopes, self.vocabulary):
+            for short, long in _LENGTHS:
+                first, second = (
+                    {info.name: rows_of_lengths(info, [other, short, other], style) for info in infos}
+                    for other in (short, long)
+                )
+                yield first, second
+
+    def _compared(self, requests: Sequence[_Values], answers: Sequence[_Values]) -> str | None:
+        for key in sorted(self.signature.outputs):
+            one, other = (answer[key] for answer in answers)
+            if odd := [shape for shape in (one.shape, other.shape) if shape[:1] != (ROWS,)]:
+                return f"has no batch axis in its output '{key}': {ROWS} rows gave the shape {odd[0]}"
+            if one.shape == other.shape and (key in self.random or not _differ(one[1:2], other[1:2], self._tolerance)):
+                continue
+            is_padded = self._padder and one.shape != other.shape  # That shows even where the values are random.
+            runs = zip(requests, answers, strict=True)
+            if not is_padded and any(key in self._random_outputs(*run, _REPEATS) for run in runs):
+                self.random.add(key)
+                continue
+            if one.shape != other.shape:
+                return (
+                    f"has an output '{key}' that is as wide as the batch's longest row, so the parts cannot be joined: "
+                    f"one row had the shape {one.shape[1:]}, and {other.shape[1:]} beside others. {_FIXED_LENGTH}"
+                )
+            if self._padder:
+                return (
+                    f"mixes rows: its output '{key}' for one row changes with the others, and {self._padding}. "
+                    f"{_FIXED_LENGTH}, or mask the padding"
+                )
+            return (
+                f"mixes rows: its output '{key}' for one row changes with the others, as in training-mode batch norm "
+                "or with padding to the batch's longest row"
+            )
+        return None
+
+    def _run(self, request: _Values) -> _Values:
+        answer = self.session.run({key: info.name for key, info in self.signature.outputs.items()}, request)
+        return {key: np.asarray(value) for key, value in answer.items()}
+
+    def _random_outputs(self, request: _Values, answer: _Values, repeats: int = 1) -> set[str]:
+        return {key for _ in range(repeats) for key, again in self._run(request).items() if _differ(answer[key], again)}
+
+    @functools.cached_property
+    def _padder(self) -> NodeDef | None:
+        """A node that pads rows to a length that the graph leaves open. That is harmless if the padding is masked."""
+        return next((node for scope in self.scopes for node in scope.values() if _pads_to_open_length(node)), None)
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        """Even masked padding changes the order of sums, and so their rounding."""
+        types = {node.attr["T"].type for scope in self.scopes for node in scope.values() if "T" in node.attr}
+        return _HALF_PRECISION_TOLERANCE if self._padder and types.intersection(_HALVES) else _TOLERANCE
+
+    @property
+    def _padding(self) -> str:
+        assert self._padder is not None
+        return f"it pads to the batch's longest row, in {self._padder.op} '{self._padder.name}'"
 
 
-def _made_up(info: Any, rng: np.random.Generator) -> np.ndarray:
-    dtype, known = tf.as_dtype(info.dtype).base_dtype, tf.TensorShape(info.tensor_shape)
-    if known.rank is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
-        raise _NoVerdictError(f"rows cannot be made up for a {dtype.name} input of shape {known}")
-    shape = [size if size is not None else _OPEN_AXIS if axis else _ROWS for axis, size in enumerate(known.as_list())]
-    if math.prod(shape) > _MAX_VALUES:
-        raise _NoVerdictError("its input is too large")
-    if not is_batched(info):  # Most often a keep probability or a training flag.
-        return np.full(shape, dtype.is_floating, dtype.as_numpy_dtype)
-    return (rng.random(shape) if dtype.is_floating else rng.integers(0, 2, shape)).astype(dtype.as_numpy_dtype)
+def _pads_to_open_length(node: NodeDef) -> bool:
+    if node.op not in _PADDERS:
+        return False
+    shapes = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else []
+    return not shapes or not tf.TensorShape(shapes[0])[1:].is_fully_defined()
 
 
-def _differ(one: np.ndarray, other: np.ndarray) -> bool:
-    if one.shape != other.shape or one.dtype == object:
+def _vocabulary(session: tf.compat.v1.Session) -> list[bytes]:
+    """A few words from each of the model's tables."""
+    words = []
+    for table in session.graph.get_operations():
+        if table.type in _TABLES and table.get_attr("key_dtype") == tf.string:
+            keys, _ = tf.raw_ops.LookupTableExportV2(
+                table_handle=table.outputs[0], Tkeys=tf.string, Tvalues=table.get_attr("value_dtype")
+            )
+            with contextlib.suppress(tf.errors.OpError):  # No initializer fills it.
+                words += sorted(filter(bytes.isalpha, session.run(keys)))[-_WORDS_PER_TABLE:]
+    return words
+
+
+def _differ(one: np.ndarray, other: np.ndarray, tolerance: float = _TOLERANCE) -> bool:
+    if one.shape != other.shape or one.dtype.kind in "OS":
         return not np.array_equal(one, other)
     one, other = (np.nan_to_num(values.astype(complex), posinf=0, neginf=0) for values in (one, other))
-    return bool(np.abs(one - other).max(initial=0) > _TOLERANCE * np.abs(one).max(initial=0))
+    return bool(np.abs(one - other).max(initial=0) > tolerance * np.abs(one).max(initial=0))
 
 
 def _first_line(error: Exception) -> str:
