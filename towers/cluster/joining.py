@@ -17,7 +17,7 @@ from towers.cluster.pings import require_free_port
 from towers.cluster.workers import Workers
 from towers.compat.tensorflow.runtime import has_started
 from towers.compat.tensorflow.servers import before_start
-from towers.core.splitting import as_leaf, has_rows
+from towers.core.splitting import as_input, has_rows
 from towers.devices import configure
 from towers.errors import TowersError
 
@@ -152,4 +152,6 @@ def alone() -> Iterator[None]:
 
 
 def _without_rows(leaf: Any) -> Any:
-    return leaf[:0] if has_rows(as_leaf(leaf)) else leaf
+    if isinstance(tensor := as_input(leaf), tf.SparseTensor):
+        return tf.sparse.slice(tensor, tf.zeros_like(tensor.dense_shape), tf.concat([[0], tensor.dense_shape[1:]], 0))
+    return leaf[:0] if isinstance(tensor, tf.RaggedTensor) or has_rows(tensor) else leaf

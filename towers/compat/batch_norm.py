@@ -1,4 +1,4 @@
-"""Makes Keras's and slim's batch norm take their moments over all towers."""
+"""Decides over which rows Keras's and slim's batch norm take their moments."""
 
 import contextlib
 import functools
@@ -49,28 +49,84 @@ _SLIM = (
         TENSORFLOW, "tensorflow.python.ops.nn:weighted_moments", lambda x: _slim_unfused(x, batch_weights=[1.0, 1.0])
     ),
 )
+_KERAS_NORMALIZE = _hook(
+    KERAS, "keras.src.ops:batch_normalization", lambda x: keras.layers.BatchNormalization()(x, training=True)
+)
+_TF_KERAS_NORMALIZE = _hook(
+    TF_KERAS,
+    "tensorflow.compat.v2.nn:batch_normalization",
+    lambda x: importlib.import_module("tf_keras").layers.BatchNormalization(fused=False)(x, training=True),
+)
+_SLIM_NORMALIZE = _hook(TENSORFLOW, "tensorflow.python.ops.nn:batch_normalization", _slim_unfused)
 
 
 @contextlib.contextmanager
 def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
     """Inside the block, every batch norm that is traced sums its moments with `all_sum`."""
+    moments = functools.partial(_moments, all_sum)
+
+    def fused(local: Any, *inputs: Any, **attrs: Any) -> Any:
+        return _fused(moments, *inputs, **attrs) if attrs["is_training"] else local(*inputs, **attrs)
+
+    with _taking_moments_by(moments), _FUSED.using(fused):
+        yield
+
+
+def spelled_out_batch_norm() -> contextlib.AbstractContextManager[None]:
+    """Inside the block, the fused op is traced as the sums that it hides."""
+    return _FUSED.using(lambda _, *inputs, **attrs: _fused(functools.partial(_moments, tf.identity), *inputs, **attrs))
+
+
+@contextlib.contextmanager
+def batch_norm_by_shard(shard_sum: AllSum) -> Iterator[None]:
+    """For a trace of the whole batch: each row is normalized by its shard's moments, whose mean is what is kept."""
+    latest: dict[int, tuple[tf.Tensor, ...]] = {}
+
+    def by_row(x: tf.Tensor, axes: Sequence[int], _: bool, weights: Any = None, is_fused: bool = False) -> Any:
+        return _moments(shard_sum, x, [axis for axis in axes if axis], True, weights, is_fused)
+
+    def averaged(x: tf.Tensor, axes: Sequence[int], keepdims: bool, weights: Any = None) -> Any:
+        latest[id(x)] = x, *by_row(x, axes, True, weights)[:2]
+        return [tf.reduce_mean(moment, list(axes), keepdims) for moment in latest[id(x)][1:]]
+
+    def normalize(plain: Any, x: tf.Tensor, mean: Any, variance: Any, *args: Any, **kwargs: Any) -> Any:
+        return plain(*latest.pop(id(x), (x, mean, variance)), *args, **kwargs)
+
+    def keras_normalize(plain: Any, x: Any, mean: Any, variance: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
+        if id(x) not in latest:
+            return plain(x, mean, variance, axis, *args, **kwargs)
+        shape = [-1 if at == axis % x.shape.rank else 1 for at in range(x.shape.rank)]
+        offset, scale = (None if kwargs[key] is None else tf.reshape(kwargs[key], shape) for key in ("offset", "scale"))
+        return tf.nn.batch_normalization(*latest.pop(id(x)), offset, scale, kwargs["epsilon"])
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_taking_moments_by(averaged))
+        stack.enter_context(_FUSED.using(lambda _, *inputs, **attrs: _fused(by_row, *inputs, **attrs)))
+        stack.enter_context(_KERAS_NORMALIZE.using(keras_normalize))
+        for hook in [_TF_KERAS_NORMALIZE] * ("tf_keras" in sys.modules) + [_SLIM_NORMALIZE] * slim_is_imported():
+            stack.enter_context(hook.using(normalize))
+        yield
+
+
+@contextlib.contextmanager
+def _taking_moments_by(moments: Callable[..., Any]) -> Iterator[None]:
+    """`moments(x, axes, keepdims, weights)` serves every batch norm that is not fused."""
 
     def keras_moments(_: Any, layer: Any, inputs: tf.Tensor, mask: Any) -> Any:
         weights = None if mask is None else tf.expand_dims(mask, layer.axis)
         axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
-        return _moments(all_sum, inputs, axes, False, weights)[:2]
+        return moments(inputs, axes, False, weights)[:2]
 
     def layer_moments(_: Any, layer: Any, inputs: tf.Tensor, axes: Any, keep_dims: bool, mask: Any = None) -> Any:
-        return _moments(all_sum, inputs, axes, keep_dims, None if mask is None else mask[..., None])[:2]
+        return moments(inputs, axes, keep_dims, None if mask is None else mask[..., None])[:2]
 
     def slim_moments(local: Any, x: tf.Tensor, axes: Any, weights: Any = None, **keep: bool) -> Any:
         if 0 not in axes:  # Layer, group and instance norm.
             return local(x, axes, *([] if weights is None else [weights]), **keep)
-        return _moments(all_sum, x, axes, any(keep.values()), weights)[:2]
+        return moments(x, axes, any(keep.values()), weights)[:2]
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_KERAS.using(keras_moments))
-        stack.enter_context(_FUSED.using(functools.partial(_fused, all_sum)))
         if "tf_keras" in sys.modules:
             stack.enter_context(_TF_KERAS.using(layer_moments))
         for hook in _SLIM if slim_is_imported() else ():
@@ -92,12 +148,14 @@ def _moments(
     weights = None if weights is None else tf.broadcast_to(tf.cast(weights, x.dtype), tf.shape(x))
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(values if weights is None else values * weights, axes, keepdims=True)
+        return tf.reduce_sum(values if weights is None else values * weights, tf.constant(axes, tf.int32), True)
 
     sums = total(x)
-    rows = tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), [axis % x.shape.rank for axis in axes])), x.dtype)
-    counts = tf.fill(tf.shape(sums), rows) if weights is None else tf.reduce_sum(weights, axes, keepdims=True)
-    sums, counts = tf.unstack(all_sum(tf.stack([sums, counts])), 2)
+    rows = tf.cast(
+        tf.reduce_prod(tf.gather(tf.shape(x), tf.constant([axis % x.shape.rank for axis in axes], tf.int32))), x.dtype
+    )
+    counts = tf.fill(tf.shape(sums), rows) if weights is None else total(tf.ones_like(x))
+    sums, counts = tf.unstack(all_sum(tf.stack([sums, counts], 1)), 2, 1)
     counts = tf.stop_gradient(counts)
     mean = tf.math.divide_no_nan(sums, counts)
     holds_mean = weights is None and not is_fused and variance_holds_the_mean()
@@ -107,20 +165,17 @@ def _moments(
     return tf.cast(mean, dtype), tf.cast(variance, dtype), counts
 
 
-def _fused(all_sum: AllSum, local: Any, x: Any, scale: Any, offset: Any, mean: Any, variance: Any, **attrs: Any) -> Any:
+def _fused(moments: Callable[..., Any], x: Any, scale: Any, offset: Any, mean: Any, variance: Any, **attrs: Any) -> Any:
     """`FusedBatchNormV3`, which corrects the variance that it reports for the size of the sample."""
-    if not attrs["is_training"]:
-        return local(x, scale, offset, mean, variance, **attrs)
     channels = 1 if attrs["data_format"].startswith("NC") else x.shape.rank - 1
     axes = [axis for axis in range(x.shape.rank) if axis != channels]
-    wide = tf.cast(x, scale.dtype)
-    batch_mean, batch_variance, count = _moments(all_sum, wide, axes, keepdims=True, is_fused=True)
-    shape = [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
-    y = tf.nn.batch_normalization(
-        wide, batch_mean, batch_variance, tf.reshape(offset, shape), tf.reshape(scale, shape), attrs["epsilon"]
-    )
-    batch = [tf.reshape(value, [-1]) for value in (batch_mean, batch_variance * count / tf.maximum(count - 1, 1))]
-    rate = attrs["exponential_avg_factor"]
-    if rate != 1:
-        batch = [(1 - rate) * old + rate * new for old, new in zip((mean, variance), batch, strict=True)]
-    return tf.cast(y, x.dtype), *batch, None, None, None
+    wide, shape = tf.cast(x, scale.dtype), [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
+    if attrs["is_training"]:
+        *used, count = moments(wide, axes, True, is_fused=True)
+        reported = [tf.reduce_mean(value, axes) for value in (used[0], used[1] * count / tf.maximum(count - 1, 1))]
+        if (rate := attrs["exponential_avg_factor"]) != 1:
+            reported = [(1 - rate) * old + rate * new for old, new in zip((mean, variance), reported, strict=True)]
+    else:
+        used, reported = [tf.stop_gradient(tf.reshape(value, shape)) for value in (mean, variance)], [mean, variance]
+    y = tf.nn.batch_normalization(wide, *used, tf.reshape(offset, shape), tf.reshape(scale, shape), attrs["epsilon"])
+    return tf.cast(y, x.dtype), *reported, None, None, None

@@ -75,6 +75,10 @@ class Ledger:
             yield
             self._replay()
 
+    def noting_handles(self) -> contextlib.AbstractContextManager[None]:
+        """Enough to tell the variable of a handle, for code that says by itself what it trains."""
+        return _HANDLE.using(self._on_handle)
+
     def note(self, variables: Iterable[Any]) -> None:
         """Adds variables that are known in another way, such as those that a caller has named."""
         for variable in variables:
@@ -83,14 +87,17 @@ class Ledger:
             elif hasattr(variable, "handle"):
                 self._note_handle(variable.handle, variable)
 
-    def owners(self, graph: tf.Graph) -> dict[int, Any]:
+    def known_owners(self, graph: tf.Graph) -> dict[int, Any]:
         """The variable of each handle that a function's graph captures, by the handle's `id`. Keras's own, if any."""
         self.note(graph.variables)  # Those of a loaded SavedModel, whose Python is gone.
-        known, found = self._known(), {}
+        known = self._known()
+        return {id(tensor): known[id(tensor)] for tensor in graph.external_captures if id(tensor) in known}
+
+    def owners(self, graph: tf.Graph) -> dict[int, Any]:
+        """As `known_owners`, but no variable may be left out."""
+        found = self.known_owners(graph)
         for tensor in graph.external_captures:
-            if id(tensor) in known:
-                found[id(tensor)] = known[id(tensor)]
-            elif is_variable_handle(tensor):
+            if id(tensor) not in found and is_variable_handle(tensor):
                 raise TowersError(
                     "The function uses a variable through its bare handle, so towers cannot tell which variable it "
                     "is, or whether to train it. Use the variable itself inside the function, or list it in "

@@ -1,7 +1,8 @@
 """One face for Keras 3 and `tf.compat.v1.train` optimizers."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -28,6 +29,51 @@ def _knows(optimizer: Any, variable: Any) -> bool:
 
 
 _PROBE = Probe("Training with a Keras optimizer", KERAS, _has_its_private_parts)
+
+
+@contextlib.contextmanager
+def fused_and_clipped(limit: float | None, note: Callable[[Any], None]) -> Iterator[None]:
+    """For the optimizers that code calls by itself. Each is `note`d, and its gradients' global norm held to `limit`."""
+
+    def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        note(optimizer)
+        if limit:
+            variables = trainable_variables = None if trainable_variables is None else list(trainable_variables)
+            grads = _clipped(list(grads), variables, limit * (optimizer.loss_scale_factor or 1))
+        with fused_updates(optimizer) if _PROBE.allows() else contextlib.nullcontext():
+            return original(optimizer, grads, trainable_variables)
+
+    def apply_gradients(original: Any, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        note(optimizer)
+        gradients, variables = zip(*grads_and_vars, strict=True)
+        gradients = _clipped(gradients, variables, limit) if limit else gradients
+        return original(optimizer, list(zip(gradients, variables, strict=True)), *args, **kwargs)
+
+    with (
+        hooked(keras.optimizers.Optimizer, "apply", apply),
+        hooked(tf.compat.v1.train.Optimizer, "apply_gradients", apply_gradients),
+    ):
+        yield
+
+
+def _clipped(gradients: Sequence[Any], variables: Sequence[Any] | None, limit: float) -> Any:
+    """Rows with one index are one row of the gradient, and are added before they count."""
+    pairs = zip(gradients, variables or [None] * len(gradients), strict=True)
+    counted = {
+        at: item for at, (item, variable) in enumerate(pairs) if item is not None and not is_overwritten(variable)
+    }
+    squares = []
+    for gradient in counted.values():
+        if isinstance(gradient, tf.IndexedSlices):
+            unique, positions = tf.unique(gradient.indices)
+            gradient = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(unique))
+        wide = gradient if gradient.dtype.size >= 4 else tf.cast(gradient, tf.float32)
+        squares.append(2 * tf.cast(tf.nn.l2_loss(wide), tf.float64))
+    factor = limit / tf.maximum(tf.sqrt(tf.add_n(squares or [tf.constant(0, tf.float64)])), limit)
+    return [
+        tf.math.scalar_mul(tf.cast(factor, item.dtype), item) if at in counted else item
+        for at, item in enumerate(gradients)
+    ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,10 +15,10 @@ from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
 from towers.errors import TowersError
 from towers.keras_fit.steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
-from towers.step.function import tower_fn
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes.interface import mode_of
 from towers.step.options import parse_options
+from towers.step.tower_fn import tower_fn
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 

@@ -16,9 +16,9 @@ from towers.compat.tensorflow.handles import for_eager_calls_only
 from towers.core.pinning import pin_variables
 from towers.core.splitting import as_leaf
 from towers.keras_fit.losses import shard_loss, share_of_sum, summed_terms, trace_alone
-from towers.step.function import tower_fn
 from towers.step.modes.interface import variable_home
 from towers.step.options import StepOptions
+from towers.step.tower_fn import tower_fn
 from towers.step.tracing.signature import Signatures
 
 

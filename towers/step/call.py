@@ -1,7 +1,7 @@
 """One kind of call: its traces, and the step that is built from them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +10,7 @@ from towers.cluster.joining import current_workers
 from towers.compat.optimizers import Optimizer
 from towers.devices.names import parse_device
 from towers.errors import TowersError
+from towers.step.graph.calls import Calls
 from towers.step.graph.fan_out import Programs, shard_sizes
 from towers.step.graph.step import Step
 from towers.step.graph.workers import count_workers
@@ -71,7 +72,7 @@ class Call:
             }
         return cls(traces, request, signature, devices, options)
 
-    def step(self, tuning: Tuning, randomness: Randomness, calls: Callable[[], tf.Variable] | None) -> Step:
+    def step(self, tuning: Tuning, randomness: Randomness, calls: Calls) -> Step:
         request, trace, workers = self.request, self.first, current_workers()
         programs = self._programs(tuning, randomness)
         program = next(iter(programs.values()))
@@ -81,10 +82,11 @@ class Call:
         if workers and update:
             counters = [] if request.global_step is None else [request.global_step]
             workers.start_from_chief([*update.variables.values(), *counters])
-        mode = mode_of(self.options, self.devices)(self.devices, self.options, program.layout, update)
+        mode = mode_of(self.options, self.devices)(self.devices, self.options, update)
         asked = trace.trained if request.variables is None else request.variables
         pairs = Pairs(program.layout, asked) if request.gradients else None
-        return Step(programs, mode, self.host, self.signature.is_split, calls, pairs, request.global_step, workers)
+        outputs, is_split = trace.returned.outputs, self.signature.is_split
+        return Step(programs, outputs, mode, self.host, is_split, calls, pairs, request.global_step, workers)
 
     @property
     def first(self) -> Trace:

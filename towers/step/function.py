@@ -1,245 +1,184 @@
-"""`tower_fn`: a function of one shard becomes a function of the whole batch."""
+"""`function`: a step that was written for one device runs on all of them."""
 
+import contextlib
 import dataclasses
 import functools
-import secrets
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
-from towers.cluster.joining import spread
-from towers.compat.optimizers import Optimizer
-from towers.compat.tensorflow.variables import hidden_variable
-from towers.compat.versions import TENSORFLOW
-from towers.core.pinning import Pin, device_list
-from towers.core.splitting import length_of
-from towers.devices.configure import default_devices
-from towers.devices.names import parse_device
+from towers.cluster.joining import current_workers
+from towers.compat.tensorflow.graphs import call, is_taped
+from towers.compat.tensorflow.shapes import watching_open_lengths
 from towers.errors import TowersError
-from towers.step.call import Call, Request
+from towers.step.door import Door, decorate
+from towers.step.graph.calls import Calls
+from towers.step.graph.rounds import RoundsStep
 from towers.step.graph.running import Runner
-from towers.step.graph.step import Step
 from towers.step.memory import explaining_out_of_memory
-from towers.step.modes.interface import mode_of, variable_home
-from towers.step.options import StepOptions, parse_options
-from towers.step.passes.randomness import keyed_on_call_and_shard
-from towers.step.result import Result
-from towers.step.tracing.signature import Signature, Signatures
-from towers.step.tracing.trace import UserFunction
+from towers.step.options import parse_whole_options
+from towers.step.rows.report import Report, culprit, report
+from towers.step.tracing.arguments import Arguments, Relaxer
+from towers.step.tracing.lines import is_users_file, line_of
+from towers.step.tracing.whole import WholeTrace, is_tracing, trace_whole
 from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
-from towers.step.verify import Verification, verify
+from towers.step.whole_call import WholeCall
 
-_SUSPICIOUS_TRACES = 20
-_RETRACING = (
-    "%s has been traced for %d different calls, which is slow. "
-    "Pass numbers that change as tensors or NumPy scalars, and keep one optimizer."
+_MOSTLY_WHOLE = (
+    "Only %.0f%% of the arithmetic in %s runs on shards, mostly because of the %s at %s:%d. "
+    "The result is right, but more devices will gain little. Its report() lists where rows are joined."
 )
+_TAPED = "%s is called under a GradientTape, and so runs on one device. Move the tape into the function."
 
 
-def tower_fn(
+def function(
     fn: Callable[..., Any] | None = None, *, devices: Any = None, seed: int | None = None, **options: Any
 ) -> Any:
-    """Makes `fn`, which returns the loss of one shard, run on every device. A decorator, bare or with arguments.
+    """Takes the place of `tf.function`, and runs `fn`'s work on the batch on every device. A decorator.
+
+    It returns and writes what `tf.function(fn)` does, to rounding.
 
     Args:
-        fn: Takes one tower's shard, and returns its loss, or a dict with `loss`, `weight`, `regularization`
-            and any other outputs. It is traced, like a `tf.function`.
+        fn: Any step. Its positional tensors that are as long as the first are the batch.
         devices: One for each tower. By default, those of `configure_devices`.
         seed: Makes the random ops in `fn` repeat between runs.
-        **options: `variable_mode`, `variable_device`, `xla`, `batch_norm`, `micro_batches`, `global_clip_norm`.
+        **options: Those of `tower_fn`, with `batch_norm="sync"` and `variable_mode="auto"` as defaults.
     """
-    TENSORFLOW.require()
-    checked = parse_options(options)
-    if seed is not None and not hasattr(seed, "__index__"):
-        raise TowersError(f"seed must be an integer or None, not {seed!r}.")
-    if fn is None:
-        return functools.partial(tower_fn, devices=devices, seed=seed, **options)
-    if not callable(fn):
-        raise TowersError(f"tower_fn takes a function, not {fn!r}. Name its other arguments: tower_fn(devices=...).")
-    return TowerFunction(fn, devices, None if seed is None else int(seed), checked)
+    return decorate(WholeFunction, "function", fn, devices, seed, parse_whole_options(options))
 
 
 @dataclasses.dataclass(eq=False)
-class _World:
-    """What a function keeps for eager execution, or for one `tf.Graph`.
+class _Variant:
+    """A trace, and once it has been called, what runs it."""
 
-    A step reads its variables early and writes them late, so threads take turns through `one_call`.
-    """
-
-    is_graph: bool
-    devices: list[str]
-    function: UserFunction
-    calls: tf.Variable | None = None
-    one_call: threading.RLock = dataclasses.field(default_factory=threading.RLock)
-    variables: dict[int, Any] = dataclasses.field(default_factory=dict)
-    updated: dict[int, Any] = dataclasses.field(default_factory=dict)
-    runners: dict[Hashable, list[tuple[Call, list[bool], Runner]]] = dataclasses.field(default_factory=dict)
+    trace: WholeTrace
+    is_relaxed: bool
+    analyse: Callable[[], WholeCall]
+    run: Callable[[Sequence[Any]], Any] | None = None
 
 
-class TowerFunction:
-    """A function under `tower_fn`. Positional tensors are split; scalars and keywords go whole to each tower."""
+class WholeFunction(Door):
+    """A function under `towers.function`."""
 
-    def __init__(self, fn: Callable[..., Any], devices: Any, seed: int | None, options: StepOptions) -> None:
-        functools.update_wrapper(self, fn, updated=())
-        self._fn, self._devices, self._seed, self._options = fn, devices, seed, options
-        self._entropy = secrets.randbits(63)
-        self._signatures = Signatures()
-        self._worlds: dict[tf.Graph | None, _World] = {}
-        self._tuning: Tuning | None = None
+    _may_be_assigned = True
+    _has_warned = False
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> "TowerFunction":
-        """A decorated method becomes a function of its own for each object."""
-        if instance is None:
-            return self
-        bound = TowerFunction(self._fn.__get__(instance, owner), self._devices, self._seed, self._options)
-        return vars(instance).setdefault(self._attribute, bound)
-
-    def __call__(self, *batch: Any, **kwargs: Any) -> Result:
-        """The loss and the outputs, without gradients."""
-        return self._run(Request(), batch, kwargs)
-
-    def gradients(self, *batch: Any, variables: Iterable[Any] | None = None, **kwargs: Any) -> Result:
-        """Also the averaged `(gradient, variable)` pairs, of all trainable variables or of `variables`."""
-        return self._run(Request(True, _listed(variables)), batch, kwargs)
-
-    def step(
-        self,
-        optimizer: Any,
-        *batch: Any,
-        variables: Iterable[Any] | None = None,
-        global_step: Any = None,
-        **kwargs: Any,
-    ) -> Result:
-        """Also one update, which `global_step` counts. In a `tf.Graph`, the result's `train_op` makes it."""
-        return self._run(Request(True, _listed(variables), optimizer, global_step), batch, kwargs)
-
-    def prepare(
-        self,
-        optimizer: Any,
-        *batch: Any,
-        variables: Iterable[Any] | None = None,
-        global_step: Any = None,
-        **kwargs: Any,
-    ) -> None:
-        """Makes variables and slots and settles `tuning`, as the first `step` would, but trains nothing."""
-        request = Request(True, _listed(variables), optimizer, global_step)
-        with self._world().one_call:
-            self._runner(request, *self._signatures.read(batch, kwargs))
-
-    def verify(self, *batch: Any, **kwargs: Any) -> Verification:
-        """Compares the loss and gradients with one device's, randomness off and batch norm synced. Changes nothing."""
-        world, (signature, tensors) = self._world(), self._signatures.read(batch, kwargs)
-        tuning = (self._tuning or Tuning()).within(self._options, signature.is_relaxed)
-        return verify(world.function, signature, tensors, world.devices, self._options, tuning)
-
-    def sync(self) -> tf.Operation | None:
-        """Makes replicated towers see an `assign` or a restore. In a `tf.Graph`, returns the op that does."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing.get():
+            return self._fn(*args, **kwargs)
+        arguments, tensors = Arguments.read(args, kwargs)
         world = self._world()
         with world.one_call:
-            return mode_of(self._options, world.devices).sync(list(world.updated.values()))
+            variant = self._variant(arguments)
+            plain = variant.trace.function
+            if tf.executing_eagerly() and is_taped([*tensors, *plain.captured_inputs]):
+                self._warn_once(_TAPED, self._name)
+                return plain(*tf.nest.pack_sequence_as(arguments.specs, tensors, expand_composites=True))
+            with explaining_out_of_memory(arguments.batch_size or 0, world.devices, self._options.micro_batches):
+                variant.run = variant.run or self._runner(variant, tensors)
+                return variant.run(tensors)
 
-    @property
-    def variables(self) -> list[Any]:
-        """Every variable that the function has used, from its first call on."""
-        return list(self._world().variables.values())
-
-    @property
-    def calls(self) -> tf.Variable:
-        """Counts the calls that drew random numbers, and keys the next draws. Checkpoint it to resume exactly."""
-        world = self._world()
-        if world.calls is None:
-            host = str(parse_device(world.devices[0]).host)
-            world.calls = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", host)
-        return world.calls
-
-    @property
-    def tuning(self) -> dict[str, bool] | None:
-        """How the step is compiled, once that is settled. Set it to an earlier value to skip the trial."""
-        return None if self._tuning is None else dataclasses.asdict(self._tuning)
-
-    @tuning.setter
-    def tuning(self, choice: dict[str, bool] | None) -> None:
-        self._tuning = None if choice is None else Tuning.parse(choice).within(self._options)
-        for world in self._worlds.values():
-            world.runners.clear()
-
-    def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """How much of a call with these arguments would run on shards, and where rows are joined. Runs nothing."""
+        arguments, _ = Arguments.read(args, kwargs)
         with self._world().one_call:
-            signature, tensors = self._signatures.read(batch, kwargs)
-            runner = self._runner(request, signature, tensors)
-            with self._explaining_memory(signature, tensors):
-                return runner(tensors)
+            variant = self._traced(arguments, is_relaxed=False)
+        if not _has_rows_to_share(variant.trace):
+            return Report(0.0, ())
+        rows = variant.analyse().rows
+        return report(rows.division, rows.survey)
 
-    def _explaining_memory(self, signature: Signature, tensors: Sequence[tf.Tensor]) -> Any:
-        rows = length_of(tensors[signature.is_split.index(True)]) or 0
-        return explaining_out_of_memory(rows, self._world().devices, self._options.micro_batches)
+    @functools.cached_property
+    def _relaxer(self) -> Relaxer:
+        return Relaxer()
 
-    def _world(self) -> _World:
-        graph = None
-        if not tf.compat.v1.executing_eagerly_outside_functions():
-            with tf.init_scope():
-                graph = tf.compat.v1.get_default_graph()
-        if graph not in self._worlds:
-            asked = default_devices() if self._devices is None else self._devices
-            devices = spread([str(device) for device in device_list(asked, "devices")])
-            pin = Pin(device_list(variable_home(self._options, devices), "variable_device"))
-            function = UserFunction(self._fn, pin, self._options.batch_norm == "sync")
-            self._worlds.setdefault(graph, _World(graph is not None, devices, function))
-        return self._worlds[graph]
+    def _variant(self, arguments: Arguments) -> _Variant:
+        """A trace with open lengths serves only code that never looks at them, and so cannot tell."""
+        known = self._world().runners
+        if arguments not in known and (arguments.batch_size or 0) > 1:
+            relaxed = self._relaxer.relaxed(arguments)
+            if relaxed != arguments and relaxed not in known:
+                variant = None
+                with contextlib.suppress(Exception), watching_open_lengths(is_users_file) as lookers:
+                    variant = self._traced(relaxed, is_relaxed=True)
+                known[relaxed] = None if lookers or relaxed not in known else variant
+            if variant := known.get(relaxed):
+                return variant
+        return self._traced(arguments, is_relaxed=False)
 
-    def _runner(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Runner:
+    def _traced(self, arguments: Arguments, is_relaxed: bool) -> _Variant:
         world = self._world()
-        variants = world.runners.setdefault((request.key, signature, world.is_graph and tf.inside_function()), [])
-        for call, trainable, runner in variants:
-            if trainable == call.trainable:
-                return runner
+        if variant := world.runners.get(arguments):
+            return variant
+        if current_workers():
+            raise TowersError("function runs in one process, but this is one of several workers. Use towers.tower_fn.")
+        self._warn_if_retracing()
+        trace = trace_whole(self._fn, arguments, world.pin, self._options)
+        self._check(trace)
+        world.variables |= {id(variable): variable for variable in trace.variables.values()}
+        analyse = functools.partial(WholeCall.of, trace, self._randomness, world.devices, self._options)
+        variant = _Variant(trace, is_relaxed, functools.cache(analyse))
+        if not any(tf.is_symbolic_tensor(item) and item.graph.building_function for item in trace.captures.values()):
+            world.runners[arguments] = variant
+        return variant
 
-        if len(world.runners) == _SUSPICIOUS_TRACES:
-            logging.warning(_RETRACING, getattr(self, "__name__", "A function"), _SUSPICIOUS_TRACES)
-        if request.optimizer is not None:
-            Optimizer.of(request.optimizer)
-        call = Call.trace(world.function, request, signature, world.devices, self._options)
-        world.variables |= {id(variable): variable for variable in call.first.variables}
-        runner = Runner(self._tuned_step(call, tensors), signature.specs)
-        if update := runner.step.mode.update:
-            world.updated |= update.variables
-            with tf.init_scope():
-                self.sync()  # Another function may have made the copies, and long ago.
-        if not call.captures_callers_tensors:
-            variants.append((call, call.trainable, runner))
-        return runner
+    def _check(self, trace: WholeTrace) -> None:
+        if self._options.global_clip_norm and not trace.updates:
+            raise TowersError(
+                f"global_clip_norm clips what is given to a Keras 3 or tf.compat.v1.train optimizer, but {self._name} "
+                "calls none while it is traced. Clip in the function, with tf.clip_by_global_norm."
+            )
 
-    def _tuned_step(self, call: Call, tensors: Sequence[tf.Tensor]) -> Step:
-        """The first eager call with gradients runs the trial."""
-        randomness = functools.partial(keyed_on_call_and_shard, seed=self._seed, entropy=self._entropy)
-        build = functools.partial(call.step, randomness=randomness, calls=lambda: self.calls)
-        is_relaxed = call.signature.is_relaxed
-        if self._tuning is not None or not call.request.gradients or not tf.executing_eagerly():
-            return build((self._tuning or Tuning()).within(self._options, is_relaxed))
-        tunings = list(candidates(call.first, self._options, call.devices, is_relaxed))
-        with self._explaining_memory(call.signature, tensors):
-            self._tuning, step = settle(tunings, build, tensors)
+    def _runner(self, variant: _Variant, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        trace = variant.trace
+        whole = functools.partial(call, trace.function)
+        if not _has_rows_to_share(trace):
+            return whole
+        analysed = variant.analyse()
+        self._warn_if_mostly_whole(analysed)
+        step = self._tuned_step(analysed, variant.is_relaxed, tensors)
+        if mirrored := step.mode.mirrored:
+            self._note_updated(mirrored.variables)
+        specs = [trace.specs[name] for name in trace.arguments]
+        if trace.batch_size or variant.is_relaxed:
+            return Runner(step.run, specs)
+
+        def checked(*tensors: tf.Tensor) -> Any:
+            """Open lengths may turn out to differ, or to be 0."""
+            first, *others = (tf.shape(t)[0] for t, is_split in zip(tensors, trace.is_split, strict=True) if is_split)
+            is_batch = tf.reduce_all([first > 0, *(tf.equal(other, first) for other in others)])
+            branches = (lambda: step.run(*tensors)), (lambda: whole(tensors))
+            return tf.compat.v1.cond(is_batch, *branches, strict=True)
+
+        return Runner(checked, specs)
+
+    def _tuned_step(self, analysed: WholeCall, is_relaxed: bool, tensors: Sequence[Any]) -> RoundsStep:
+        """The first eager call that trains runs the trial."""
+        calls, trace = Calls(lambda: self.calls), analysed.trace
+        build = functools.partial(analysed.step, calls=calls, may_be_assigned=self._may_be_assigned)
+        is_open = is_relaxed or not all(spec.shape.is_fully_defined() for spec in trace.specs.values())
+        if self._tuning is not None or not trace.updates or not tf.executing_eagerly() or not analysed.can_rehearse:
+            return build((self._tuning or Tuning()).within(self._options, is_open))
+        sharded = analysed.rows.sharded
+        sums = [sharded.specs[node.inputs[0]] for node in sharded.nodes if node.exchange]
+        tunings = list(candidates(trace.nodes, trace.captures.values(), sums, self._options, analysed.devices, is_open))
+        self._tuning, step = settle(tunings, build, tensors)
         return step
 
+    def _warn_if_mostly_whole(self, analysed: WholeCall) -> None:
+        rows = analysed.rows
+        if len(analysed.devices) > 1 and (share := report(rows.division, rows.survey).share) < 0.5:
+            node = culprit(rows.division, rows.survey)
+            self._warn_once(_MOSTLY_WHOLE, 100 * share, self._name, node.type, *line_of(node))
 
-def step_of(
-    function: TowerFunction, optimizer: Any, batch: tuple[Any, ...], variables: list[Any]
-) -> tuple[Step, list[tf.Tensor]]:
-    """The step behind `function.step`, and the tensors that it takes."""
-    signature, tensors = function._signatures.read(batch, {})
-    return function._runner(Request(True, variables, optimizer), signature, tensors).step, tensors
+    def _warn_once(self, message: str, *details: Any) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.warning(message, *details)
 
 
-def _listed(variables: Iterable[Any] | None) -> list[Any] | None:
-    if variables is None:
-        return None
-    if hasattr(variables, "assign"):
-        raise TowersError("variables takes a list of variables. Write variables=[variable].")
-    return list(variables)
+def _has_rows_to_share(trace: WholeTrace) -> bool:
+    return any(trace.is_split) if trace.batch_size is None else trace.batch_size > 1

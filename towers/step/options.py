@@ -56,6 +56,13 @@ def auto_by_default(given: dict[str, Any]) -> dict[str, Any]:
     return {"variable_mode": "central" if "variable_device" in given else "auto", **given}
 
 
+def parse_whole_options(options: dict[str, Any]) -> StepOptions:
+    """`function`'s keywords. It can sync batch norm over micro-batches, by running them again."""
+    if options.get("batch_norm", "sync") != "sync":
+        return parse_options(auto_by_default(options))
+    return parse_options(auto_by_default(options) | {"batch_norm": "local"}).model_copy(update={"batch_norm": "sync"})
+
+
 def parse_options(options: dict[str, Any]) -> StepOptions:
     """`tower_fn`'s keywords, checked."""
     for key in options.keys() - StepOptions.model_fields.keys():

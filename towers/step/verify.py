@@ -9,6 +9,7 @@ import tensorflow as tf
 from towers.cluster.joining import alone
 from towers.compat.tensorflow.graphs import call
 from towers.step.call import Call, Request
+from towers.step.graph.calls import Calls
 from towers.step.options import StepOptions
 from towers.step.passes.randomness import without_randomness
 from towers.step.result import Result
@@ -52,7 +53,10 @@ def verify(
     many = Call.trace(synced, request, signature, devices, options)
     if many.has_exchanges and options.micro_batches > 1:  # Batch norm cannot be synced over micro-batches.
         many = Call.trace(synced, request, signature, devices, one.options)
-    steps = [one.step(Tuning(packed=False), without_randomness, None), many.step(tuning, without_randomness, None)]
+    steps = [
+        one.step(Tuning(packed=False), without_randomness, Calls()),
+        many.step(tuning, without_randomness, Calls()),
+    ]
 
     def compare(*tensors: tf.Tensor) -> tf.Tensor:
         return _max_error(*(step.compute(*tensors).result for step in steps))

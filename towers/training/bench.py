@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from towers.data.splits import Position
-from towers.step.function import step_of
 from towers.step.graph.running import dry_run
+from towers.step.tower_fn import step_of
 from towers.training.config.schema import Config
 from towers.training.job import Job, open_job
 from towers.training.learner import Learner

@@ -9,9 +9,9 @@ import tensorflow as tf
 from towers.data.splits import Position
 from towers.errors import TowersError
 from towers.settings import describe
-from towers.step.function import tower_fn
 from towers.step.graph.workers import calling_workers
 from towers.step.memory import explaining_out_of_memory
+from towers.step.tower_fn import tower_fn
 from towers.training.job import Job
 
 

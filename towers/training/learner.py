@@ -12,10 +12,10 @@ from towers.compat.tensorflow.handles import for_eager_calls_only
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
 from towers.models.model import by_name
-from towers.step.function import tower_fn
 from towers.step.graph.workers import calling_workers
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes.interface import variable_home
+from towers.step.tower_fn import tower_fn
 from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.recipe.optimizers import make_optimizer

@@ -11,7 +11,7 @@ from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
 from tensorflow.python.ops import control_flow_util_v2
 
 # A user's tf.function would otherwise have AutoGraph rewrite the whole engine, and all of slim.
@@ -51,6 +51,18 @@ def source_files(graph: tf.Graph) -> set[str]:
     }
 
 
+def is_stateful(op_type: str) -> bool:
+    definition = op_def_registry.get(op_type)
+    return definition is None or definition.is_stateful
+
+
+def is_taped(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether a `GradientTape` would record an op on these."""
+    return record.could_possibly_record() and (
+        record.should_record_backprop(list(tensors)) or not tf.executing_eagerly()
+    )
+
+
 def set_text_attribute(op: tf.Operation, name: str, text: str) -> None:
     op._set_attr(name, tf.compat.v1.AttrValue(s=text.encode()))
 
@@ -63,18 +75,28 @@ def written_inputs(op: tf.Operation) -> set[int]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OpRecord:
-    """What is needed to make a traced op again, in another graph."""
+    """What is needed to make a traced op again, in another graph. `shapes` are its outputs', unless as traced."""
 
     source: tf.Operation
     type: str
     attrs: Mapping[str, Any]
     device: str
+    shapes: Sequence[tf.TensorShape] | None = None
 
     @classmethod
     def of(cls, op: tf.Operation) -> "OpRecord":
         attrs = op.node_def.attr
         device = "" if "_class" in attrs else op.device  # A colocated op has only the device of its variable.
         return cls(op, op.type, {key: attrs[key] for key in attrs if key not in _LEFT_BEHIND}, device)
+
+    def with_shapes(self, shapes: Sequence[tf.TensorShape]) -> "OpRecord":
+        """The op for inputs of other lengths than it was traced with."""
+        attrs, protos = dict(self.attrs), [shape.as_proto() for shape in shapes]
+        if "shape" in attrs:
+            attrs["shape"] = tf.compat.v1.AttrValue(shape=protos[0])
+        if "output_shapes" in attrs:
+            attrs["output_shapes"] = tf.compat.v1.AttrValue(list={"shape": protos})
+        return dataclasses.replace(self, attrs=attrs, shapes=shapes)
 
     def copy(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
@@ -99,7 +121,15 @@ class OpRecord:
         return self._create([*inputs, extra], attrs)
 
     def function_graph(self, name: str) -> tf.Graph:
+        """The graph as it was traced, whose ops know their lines, unless a gradient has since added to it."""
+        function = self._function(name)
+        graph, signature = function._cached_graph, function.cached_definition.signature
+        if graph and (len(graph.inputs), len(graph.outputs)) == (len(signature.input_arg), len(signature.output_arg)):
+            return graph
         return control_flow_util_v2.get_func_graph(self.source, None, name)
+
+    def function_graphs(self, attribute: str) -> list[tf.Graph]:
+        return [self.function_graph(function.name) for function in _functions(self.attrs[attribute])]
 
     def inner_types(self) -> set[str]:
         """The types of all ops in the functions that this op runs, at any depth."""
@@ -121,11 +151,12 @@ class OpRecord:
     def _create(self, inputs: Sequence[tf.Tensor], attrs: Mapping[str, Any]) -> list[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         # A graph is the only owner of the Python functions that its ops call.
-        graph.sources_of_copied_ops = {*getattr(graph, "sources_of_copied_ops", ()), self.source.graph}
+        graph.sources_of_copied_ops = getattr(graph, "sources_of_copied_ops", set())
+        graph.sources_of_copied_ops.add(self.source.graph)
         op = graph._create_op_internal(self.type, list(inputs), name=self.source.name, attrs=dict(attrs))
-        for output, original in zip(op.outputs, self.source.outputs, strict=False):
-            if output.shape != original.shape:
-                output.set_shape(original.shape)
+        for output, shape in zip(op.outputs, self.shapes or (item.shape for item in self.source.outputs), strict=False):
+            if output.shape != shape:
+                output.set_shape(shape)
         return op.outputs[: len(self.source.outputs)]
 
 

@@ -4,7 +4,7 @@ The Adam kernel overrates its own cost, and hands even a 64x64 variable to the p
 as the arithmetic. Only `MapDefun` can keep the ops of one part of a graph to one thread each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,14 @@ import tensorflow as tf
 from towers.compat.hooks import Probe
 from towers.compat.tensorflow.graphs import eager_mode, temporary_variable
 from towers.compat.versions import TENSORFLOW
+
+_SMALL = 1 << 18
+"""A variable of up to this many elements is not worth several threads."""
+
+
+def are_small(variables: Iterable[Any]) -> bool:
+    sizes = (tf.TensorShape(variable.shape).num_elements() for variable in variables)
+    return all(size is not None and size <= _SMALL for size in sizes)
 
 
 def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -21,16 +29,26 @@ def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tens
     The function's variables must be on the current device, which must be a CPU. XLA cannot compile the call.
     """
     first, *others = arguments
-    (done,) = tf.raw_ops.MapDefun(
-        arguments=[first[None][tf.cast(condition, tf.int32) :]],
+    (done,) = _mapped(function, first[None][tf.cast(condition, tf.int32) :], others)
+    return tf.equal(tf.size(done), 0)
+
+
+def call_once(function: Any) -> list[tf.Tensor]:
+    """As `call_unless`, for a function that takes a float and returns it before its results."""
+    return [tf.squeeze(result, 0) for result in _mapped(function, tf.zeros([1]), [])[1:]]
+
+
+def _mapped(function: Any, rows: tf.Tensor, others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    results = tf.raw_ops.MapDefun(
+        arguments=[rows],
         captured_inputs=[*others, *function.captured_inputs],
-        output_types=[first.dtype],
-        output_shapes=[first.shape],
+        output_types=[output.dtype for output in function.outputs],
+        output_shapes=[output.shape for output in function.outputs],
         f=function,
         max_intra_op_parallelism=1,
     )
-    temporary_variable(done)  # MapDefun passes for pure. This keeps it where nothing reads the result.
-    return tf.equal(tf.size(done), 0)
+    temporary_variable(results[0])  # MapDefun passes for pure. This keeps it where nothing reads the result.
+    return results
 
 
 def _writes_once_and_in_order() -> bool:

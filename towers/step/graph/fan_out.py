@@ -65,6 +65,12 @@ class FanOut:
         """Those of the whole batch, other workers' included."""
         return self.across.batch_size if self.across else self.batch.size
 
+    @property
+    def working(self) -> list[int]:
+        """The towers that get rows, or may."""
+        size = self.batch.size
+        return list(range(len(self.devices) if tf.is_tensor(size) else min(size, len(self.devices))))
+
     def total_weight(self, given: Sequence[Values]) -> tf.Tensor | None:
         """A first round over the batch, for programs that have a weighing."""
         weighings = {size: program.weighing for size, program in self.programs.items() if program.weighing}
@@ -99,6 +105,8 @@ class FanOut:
         with tf.device(tower.host):
             rows = Span(tower.rows.offset + part.offset, part.size)
 
+        used = {name for node in program.nodes for name in node.inputs}
+
         def own(tensor: Any) -> tf.Tensor:
             with tf.device(tower.device if isinstance(tensor, Shards) else tower.host):
                 return part.take(tensor.parts[tower.index]) if isinstance(tensor, Shards) else rows.take(tensor)
@@ -106,10 +114,11 @@ class FanOut:
         inputs = {
             f"input/{number}": own(tensor) if is_split else tensor
             for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
+            if f"input/{number}" in used
         }
         numbers = {"index": tower.index, "size": part.size, "offset": rows.offset, "batch_size": self.batch.size}
         numbers = self.across.in_cluster(numbers) if self.across else numbers
-        return program.nodes, tower.values | program.trace.captures | inputs | numbers
+        return program.nodes, {**tower.values, **program.captures, **inputs, **numbers}
 
     def _in_lockstep(self, towers: list[_Tower]) -> list[Values]:
         """Takes all towers as far as their next exchange, makes that, and goes on."""
@@ -132,7 +141,8 @@ class FanOut:
 
     def _in_micro_batches(self, tower: _Tower) -> Values:
         """A loop on the tower's own device, so that parameters and gradients still travel once."""
-        size, layout, specs = tower.rows.size, self._program.layout, self._program.trace.rows
+        size, layout = tower.rows.size, self._program.layout
+        specs = layout.row_specs
 
         def body(number: tf.Tensor, sums: Values, rows: Values, static_size: int | None) -> tuple[Any, ...]:
             part = Span(0, size).part(number, self.micro_batches)
@@ -147,7 +157,7 @@ class FanOut:
                 sums = {bucket.name: tf.zeros(bucket.spec.shape, bucket.spec.dtype) for bucket in layout.sums}
             count = tf.minimum(size, self.micro_batches)
             rows = {
-                name: tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=[None] * spec.shape.rank)
+                name: tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=_any_lengths(spec))
                 for name, spec in specs.items()
                 if name in layout.rows
             }
@@ -168,11 +178,15 @@ class FanOut:
             }
 
     def _counted(self, tower: _Tower, values: Values) -> Values:
-        layout, counted = self._program.layout, {}
+        layout, counted = self._program.layout, {name: values[name] for name in self._program.layout.carried}
         for name in layout.results:
             with tf.device(layout.rows.get(name, tower.device)):
                 counted[name] = contribution(GATHER if name in layout.rows else SUM, values[name], tower.is_real)
         return counted
+
+
+def _any_lengths(spec: tf.TensorSpec) -> list[None] | None:
+    return None if spec.shape.rank is None else [None] * spec.shape.rank
 
 
 def _segments(nodes: Sequence[Node]) -> Iterator[tuple[Sequence[Node], Node | None]]:

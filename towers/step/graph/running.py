@@ -10,32 +10,20 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import call, leave_results_in_place
 from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
 from towers.core.splitting import Shards
-from towers.step.graph.step import Computed, Step
+from towers.step.graph.step import Step
 from towers.step.graph.workers import calling_workers
 from towers.step.result import Result
 
 
 class Runner:
-    """A step as TensorFlow functions, each of which is traced when it is first needed."""
+    """What builds a step's ops, as TensorFlow functions, each of which is traced when it is first needed."""
 
-    def __init__(self, step: Step, specs: Sequence[tf.TensorSpec]) -> None:
-        self.step, self._specs = step, specs
-        # In a Session, fetching the loss must not train: there, only train_op does.
-        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
-        self._waits_for_train_op = step.mode.update is not None and is_in_graph
+    def __init__(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> None:
+        self._build, self._specs = build, specs
 
-    def __call__(self, tensors: Sequence[Any]) -> Result:
+    def __call__(self, tensors: Sequence[Any]) -> Any:
         with tf.device(None), calling_workers():
-            returned = self._call(tensors)
-        if not self._waits_for_train_op:
-            return returned
-        with tf.device(None):
-            commit = tf.function(lambda: tf.identity(self.step.commit(returned).skipped), autograph=False)
-            skipped = call(commit.get_concrete_function(), [])
-            with tf.control_dependencies([skipped.op]):  # A schedule inside the update may read the count.
-                result = dataclasses.replace(returned.result, train_op=tf.group(self.step.count(skipped)))
-        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
-        return result
+            return self._call(tensors)
 
     def _call(self, tensors: Sequence[Any]) -> Any:
         if not any(isinstance(item, Shards) for item in tensors):
@@ -62,18 +50,37 @@ class Runner:
     def _trace(self, specs: Sequence[Any]) -> Any:
         return tf.function(self._run, autograph=False).get_concrete_function(*specs)
 
-    def _run(self, *inputs: Any) -> Computed | Result:
+    def _run(self, *inputs: Any) -> Any:
         """A tuple among the inputs stands for the parts of `Shards`."""
-        computed = self.step.compute(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
-        if not self._waits_for_train_op:
-            result = self.step.commit(computed)
-            self.step.count(result.skipped)
+        results = self._build(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
         leave_results_in_place()
-        return computed if self._waits_for_train_op else result
+        return results
+
+
+class StepRunner:
+    """Runs a step of `tower_fn`. In a Session, fetching the loss must not train: there, only `train_op` does."""
+
+    def __init__(self, step: Step, specs: Sequence[tf.TensorSpec]) -> None:
+        self.step = step
+        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
+        self._waits_for_train_op = step.mode.update is not None and is_in_graph
+        self._runner = Runner(step.compute if self._waits_for_train_op else step.run, specs)
+
+    def __call__(self, tensors: Sequence[Any]) -> Result:
+        returned = self._runner(tensors)
+        if not self._waits_for_train_op:
+            return returned
+        with tf.device(None):
+            commit = tf.function(lambda: tf.identity(self.step.commit(returned).skipped), autograph=False)
+            skipped = call(commit.get_concrete_function(), [])
+            with tf.control_dependencies([skipped.op]):  # A schedule inside the update may read the count.
+                result = dataclasses.replace(returned.result, train_op=tf.group(self.step.count(skipped)))
+        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
+        return result
 
 
 def dry_run(part: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:
-    """A function that runs a step's `towers_only` or `compute` on this batch, and so changes nothing."""
+    """A function that runs a step's `towers_only` or `rehearse` on this batch, and so changes nothing."""
 
     def run(*tensors: tf.Tensor) -> Any:
         results = part(*tensors)

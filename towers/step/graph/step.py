@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import tensorflow as tf
 from towers.cluster.workers import Workers
 from towers.compat.keras.variables import backend_variable
 from towers.core.splitting import Span, whole_batch
+from towers.step.graph.calls import Calls
 from towers.step.graph.fan_out import FanOut, Programs
 from towers.step.graph.workers import Across, outline_of, with_a_row
 from towers.step.modes.gradients import Pairs, Summed, norm_of
@@ -35,13 +36,19 @@ class Step:
     """Builds the ops of one kind of call, in the current graph. Without `pairs` it has no gradients."""
 
     programs: Programs
+    outputs: dict[str, Any]
     mode: VariableMode
     host: str
     is_split: Sequence[bool]
-    calls: Callable[[], tf.Variable] | None
+    calls: Calls
     pairs: Pairs | None
     global_step: Any
     workers: Workers | None
+
+    def run(self, *tensors: tf.Tensor) -> Result:
+        result = self.commit(self.compute(*tensors))
+        self.count(result.skipped)
+        return result
 
     def compute(self, *tensors: tf.Tensor) -> Computed:
         with tf.device(self.host):
@@ -50,14 +57,15 @@ class Step:
             weighed = fan_out.total_weight(given)
             towers = fan_out.run(given, weighed)
             with tf.name_scope("reduce"):
-                reduced = self.mode.reduce(towers, fan_out.across)
+                reduced = self.mode.reduce(self._program.layout, towers, fan_out.across)
                 return self._merged(reduced, fan_out.rows, loss_scale, weighed)
 
     def commit(self, computed: Computed) -> Result:
         """Writes the state, and makes the update unless the step is skipped."""
         result, update = computed.result, self.mode.update
         with tf.device(self.host), tf.name_scope("update"):
-            self._count_call()
+            if self._is_random:
+                self.calls.count()
             self._write_state(computed.state, computed.is_finite)
             if update is None or result._summed is None:
                 return result
@@ -72,6 +80,10 @@ class Step:
         counter = backend_variable(self.global_step)
         with tf.device(counter.device or self.host), tf.name_scope("update"):
             return counter.assign_add(tf.cast(tf.logical_not(skipped), counter.dtype.base_dtype))
+
+    def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor:
+        """Changes nothing. The result depends on every gradient."""
+        return self.compute(*tensors).result.skipped
 
     def towers_only(self, *tensors: tf.Tensor) -> dict[int, Values]:
         """The part of `compute` before the reduction."""
@@ -101,14 +113,14 @@ class Step:
 
     def _given(self, loss_scale: Any) -> list[Values]:
         """What each tower gets besides its shard."""
-        shared = {"loss_scale": loss_scale} | ({"calls": self._calls_so_far()} if self._is_random else {})
+        shared = {"loss_scale": loss_scale} | ({"calls": self.calls.so_far()} if self._is_random else {})
         with tf.name_scope("parameters"):
-            return [shared | values for values in self.mode.read()]
+            return [shared | values for values in self.mode.read(self._program.layout)]
 
     def _merged(self, reduced: Reduced, rows: Any, loss_scale: Any, weighed: tf.Tensor | None) -> Computed:
         """Turns the sums into means, and decides whether the step is skipped."""
         totals, rows = reduced.totals, tf.cast(tf.maximum(rows, 1), tf.float64)
-        outputs = merge_outputs(self._program.trace.returned.outputs, totals, rows)
+        outputs = merge_outputs(self.outputs, totals, rows)
         state = {name: _mean(total, rows) for name, total in totals.items() if name.startswith(("state/", "added/"))}
         if "loss" not in totals:
             return Computed(Result(None, None, outputs, None, tf.constant(False)), state, tf.constant(True), {})
@@ -137,7 +149,9 @@ class Step:
         def write(floats: bool) -> None:
             for name, value in state.items():
                 if value.dtype.is_floating == floats:
-                    self.mode.write(self.mode.layout.variables[number_in(name)], value, add=name.startswith("added/"))
+                    self.mode.write(
+                        self._program.layout.variables[number_in(name)], value, add=name.startswith("added/")
+                    )
 
         write(floats=False)
         if any(value.dtype.is_floating for value in state.values()):
@@ -146,23 +160,6 @@ class Step:
     @functools.cached_property
     def _is_random(self) -> bool:
         return any("calls" in node.inputs for program in self.programs.values() for node in program.nodes)
-
-    def _calls_so_far(self) -> tf.Tensor:
-        """In a `tf.Graph`, no initializer that the user knows of sets the counter."""
-        if self.calls is None:
-            return tf.constant(0, tf.int64)
-        calls = self.calls()
-        if tf.compat.v1.executing_eagerly_outside_functions():
-            return calls.read_value()
-        return tf.cond(calls.is_initialized(), calls.read_value, lambda: tf.constant(0, tf.int64))
-
-    def _count_call(self) -> None:
-        if not (self._is_random and self.calls):
-            return
-        if tf.compat.v1.executing_eagerly_outside_functions():
-            self.calls().assign_add(1)
-        else:
-            self.calls().assign(self._calls_so_far() + 1)
 
 
 def _mean(total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

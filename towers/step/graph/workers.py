@@ -100,7 +100,7 @@ def outline_of(program: Program) -> object:
             [(item.name, item.shape.as_list(), item.dtype.name) for item in bucket.items]
             for bucket in program.layout.sums
         ],
-        [(name, spec.shape.rank, spec.dtype.name) for name, spec in program.trace.rows.items()],
+        [(name, spec.shape.rank, spec.dtype.name) for name, spec in program.layout.row_specs.items()],
         [node.exchange for node in program.nodes if node.exchange],
         program.weighing is None,
     )

@@ -8,10 +8,12 @@ import tensorflow as tf
 from towers.compat.keras.variables import backend_variable
 from towers.devices.names import same_device
 from towers.step.modes.gradients import merge_joined
+from towers.step.modes.home import run_at_home
 from towers.step.modes.interface import OtherWorkers, Reduced, VariableMode
 from towers.step.options import StepOptions
 from towers.step.passes.packing import Bucket, make_buckets, unpack_all
-from towers.step.passes.program import home_of, item_of, number_in
+from towers.step.passes.program import Layout, home_of, item_of, number_in
+from towers.step.passes.work import Work
 from towers.step.tracing.exchange import GATHER, SUM, combine
 from towers.step.tracing.nodes import Values
 
@@ -25,11 +27,11 @@ class Central(VariableMode):
     def sync(variables: Sequence[Any]) -> tf.Operation | None:
         return None if tf.executing_eagerly() else tf.no_op()
 
-    def read(self) -> list[Values]:
-        return self._sent(self.layout.reads)
+    def read(self, layout: Layout) -> list[Values]:
+        return self._sent(layout, layout.reads)
 
-    def reduce(self, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
-        return self._reduced_at_home(self.layout.sums, towers, others)
+    def reduce(self, layout: Layout, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
+        return self._reduced_at_home(layout, layout.sums, towers, others)
 
     def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
         own = backend_variable(variable)
@@ -40,11 +42,14 @@ class Central(VariableMode):
         assert self.update is not None
         return self.update.run_unless(skipped, factor, gradients)
 
-    def _sent(self, numbers: Collection[int]) -> list[Values]:
+    def run(self, work: Work, values: Values, kept: Any) -> None:
+        run_at_home(work, values)
+
+    def _sent(self, layout: Layout, numbers: Collection[int]) -> list[Values]:
         """Reads each of these variables once. A tower on another device gets them in buckets."""
-        variables = [backend_variable(variable) for variable in self.layout.variables]
-        items = [item_of(f"value/{number}", self.layout.variables) for number in numbers]
-        buckets = make_buckets("parameters", items, self.layout.packed)
+        variables = [backend_variable(variable) for variable in layout.variables]
+        items = [item_of(f"value/{number}", layout.variables) for number in numbers]
+        buckets = make_buckets("parameters", items, layout.packed)
         at_home: Values = {f"variable/{number}": variable.handle for number, variable in enumerate(variables)}
         flat: Values = {}
         for bucket in buckets:
@@ -62,7 +67,7 @@ class Central(VariableMode):
             return unpack_all(sent, flat, at_home=False)
 
     def _reduced_at_home(
-        self, buckets: Sequence[Bucket], towers: Mapping[int, Values], others: OtherWorkers | None
+        self, layout: Layout, buckets: Sequence[Bucket], towers: Mapping[int, Values], others: OtherWorkers | None
     ) -> Reduced:
         """Sums these buckets, and joins all rows."""
 
@@ -70,7 +75,6 @@ class Central(VariableMode):
             with tf.device(device):
                 return combine(kind, [tower[name] for tower in towers.values()])
 
-        layout = self.layout
         sums = {bucket.name: merged(SUM, bucket.name, bucket.home) for bucket in buckets}
         rows = merge_joined(layout, {name: merged(GATHER, name, device) for name, device in layout.rows.items()})
         if others:

@@ -15,6 +15,7 @@ from towers.step.modes.update import Update
 from towers.step.options import StepOptions
 from towers.step.passes.packing import Bucket
 from towers.step.passes.program import Layout
+from towers.step.passes.work import Mirrored, Work
 from towers.step.tracing.nodes import Values
 
 
@@ -34,12 +35,16 @@ class Reduced(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class VariableMode(abc.ABC):
-    """The variables of one step. Its methods add ops to the current graph, and are called in the order below."""
+    """The variables of one step. Its methods add ops to the current graph, and are called in the order below.
+
+    A step of `tower_fn` has an `update`, and ends with `write` and `apply`. One of `function` has what may be
+    `mirrored`, and ends each of its rounds with `run`.
+    """
 
     devices: Sequence[str]
     options: StepOptions
-    layout: Layout
-    update: Update | None
+    update: Update | None = None
+    mirrored: Mirrored | None = None
 
     has_copies: ClassVar[bool] = False
     """Whether towers keep weights and slots between steps, and so see an `assign` only after `sync`."""
@@ -55,11 +60,11 @@ class VariableMode(abc.ABC):
         """Makes the towers see what was assigned to these variables. In a graph, returns the op that does."""
 
     @abc.abstractmethod
-    def read(self) -> list[Values]:
+    def read(self, layout: Layout) -> list[Values]:
         """For each tower, `variable/N` for every variable, and `value/N` for those in the layout's `reads`."""
 
     @abc.abstractmethod
-    def reduce(self, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
+    def reduce(self, layout: Layout, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
         """Merges the results of the towers that had work, which are given by their index."""
 
     @abc.abstractmethod
@@ -69,6 +74,10 @@ class VariableMode(abc.ABC):
     @abc.abstractmethod
     def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
         """Makes the update from the gradients times `factor`, unless it is `skipped`. Returns whether it was."""
+
+    @abc.abstractmethod
+    def run(self, work: Work, values: Values, kept: Any) -> None:
+        """Runs whole nodes, and adds their results to `values`. `kept` has the mode's own, from all rounds so far."""
 
 
 def mode_of(options: StepOptions, devices: Sequence[str]) -> type[VariableMode]:

@@ -18,9 +18,6 @@ from towers.step.modes.gradients import Summed, gradient_specs
 from towers.step.passes.program import Layout, home_of
 from towers.step.tracing.nodes import Values
 
-_SMALL = 1 << 18
-"""A variable of up to this many elements is not worth several threads."""
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
@@ -112,10 +109,9 @@ class Update:
     @property
     def _is_small_work_for_a_cpu(self) -> bool:
         resources = [item for item in self.function.captured_inputs if item.dtype == tf.resource]
-        sizes = [tf.TensorShape(variable.shape).num_elements() for variable in self.variables.values()]
         return (
             parse_device(self._home).kind == "CPU"
             and self._is_at_home
-            and len(sizes) == len(resources)
-            and all(size is not None and size <= _SMALL for size in sizes)
+            and len(self.variables) == len(resources)
+            and small_updates.are_small(self.variables.values())
         )

@@ -1,7 +1,7 @@
 """The pass that gives a tower its own copy of each variable, so that it reads each once and writes none."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,13 +23,16 @@ _SHAPE_OPS = frozenset({"Shape", "VariableShape"})
 _STREAM_STRIDE = 0x9E3779B97F4A7C15 >> 1
 
 
-def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> tuple[list[Node], list[int], list[str]]:
+def localize(
+    nodes: Sequence[Node], variables: Sequence[Any], *, own_streams: bool = True, by_value: Collection[int] = ()
+) -> tuple[list[Node], list[int], list[str]]:
     """Returns nodes that take `value/N`, those numbers N, and the names of the states that the nodes give.
 
     `state/N` is a variable's new value. `added/N` is its change, where it is only added to: that is made in one op,
     so that steps in several threads lose no count. Either is given in the form that the towers add up: a float times
     the shard's size, or else the first shard's value.
-    A variable that is only gathered from has no value: its rows are taken from `variable/N`, where it lives.
+    A variable that is only gathered from has no value, unless it is `by_value`: its rows are taken from `variable/N`,
+    where it lives. With `own_streams`, each shard draws other numbers from a generator.
     """
     users: dict[str, list[Node]] = collections.defaultdict(list)
     for node in nodes:
@@ -42,12 +45,12 @@ def localize(nodes: Sequence[Node], variables: Sequence[Any]) -> tuple[list[Node
         handle = f"variable/{number}"
         if not users[handle]:
             continue
-        if lookups := _lookups(handle, backend_variable(variable), users, constants):
+        if number not in by_value and (lookups := _lookups(handle, backend_variable(variable), users, constants)):
             replaced |= lookups
             continue
         reads.append(number)
         value = f"value/{number}"
-        if is_random_state(variable):
+        if own_streams and is_random_state(variable):
             streams.append(compute(f"{value}/own", _own_stream, value, "offset"))
             value = f"{value}/own"
         if all(node.type in _PLAIN_USES for node in users[handle]):
@@ -136,7 +139,7 @@ def _gathers_rows(node: Node, constants: dict[str, Node]) -> bool:
     if node.type == "ResourceGather":
         return True
     axis = constants.get(node.inputs[2])
-    return bool(axis and axis.op and tf.make_ndarray(axis.op.attrs["value"].tensor) == 0)
+    return bool(axis and tf.get_static_value(node.op.source.inputs[2]) == 0)
 
 
 def _own_stream(state: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:

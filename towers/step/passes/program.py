@@ -1,6 +1,7 @@
 """What the passes make of a trace: the program that every tower runs, and the layout of what it takes and gives."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +20,7 @@ class Layout:
 
     The values of the variables numbered in `reads` go in. Out come the buckets `gradients` and `totals` (losses,
     outputs and state), which are summed over the towers, and `rows`, which are joined, each on the device given.
+    The `carried` values stay on the tower, for its next program.
     """
 
     variables: tuple[Any, ...] = dataclasses.field(compare=False)
@@ -27,6 +29,8 @@ class Layout:
     totals: tuple[Bucket, ...]
     rows: dict[str, str]
     packed: bool
+    row_specs: Mapping[str, tf.TensorSpec] = dataclasses.field(compare=False)
+    carried: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, trace: Trace, reads: list[int], states: list[str], host: str, packed: bool) -> "Layout":
@@ -36,7 +40,7 @@ class Layout:
         totals += [item_of(name, variables, state_dtype(variables[number_in(name)])) for name in states]
         rows = {name: host if name in trace.returned.rows else item_of(name, variables).home for name in trace.rows}
         buckets = make_buckets("gradients", gradients, packed), make_buckets("totals", totals, packed)
-        return cls(variables, tuple(reads), *buckets, rows, packed)
+        return cls(variables, tuple(reads), *buckets, rows, packed, trace.rows)
 
     @property
     def sums(self) -> tuple[Bucket, ...]:
@@ -71,7 +75,7 @@ class Program:
 
     nodes: list[Node]
     layout: Layout
-    trace: Trace
+    captures: Mapping[str, tf.Tensor]
     weighing: "Program | None" = None
 
 

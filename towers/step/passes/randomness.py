@@ -7,13 +7,13 @@ a seeded op would draw the same.
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.step.tracing.nodes import TOWER, Node, ancestors, compute, emit, prune, read_graph
+from towers.step.tracing.nodes import TOWER, Node, ancestors, as_ops, compute, emit, prune, read_function
 
 KEY = "random_key"
 _STATELESS_TYPES = (
@@ -58,11 +58,38 @@ def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: in
     def stream(op: OpRecord, number: int) -> tuple[int, int]:
         return _hash(number, _seeds(op), entropy if seed is None and not any(_seeds(op)) else seed), 0
 
-    # XLA draws other numbers from the same seed. Kept out of it, a run repeats whatever `xla: auto` picks.
-    nodes = [
-        dataclasses.replace(n, place=n.place or TOWER) if n.type.startswith(_STATELESS_TYPES) else n for n in nodes
-    ]
-    return [_key_of_call_and_shard(), *_keyed(stream).rewrite(nodes)]
+    return [_key_of_call_and_shard(), *_keyed(stream).rewrite(draws_outside_xla(nodes))]
+
+
+def draws_outside_xla(nodes: Sequence[Node]) -> list[Node]:
+    """XLA draws other numbers from the same seed. Kept out of it, a run repeats whatever `xla: auto` picks."""
+
+    def draws(node: Node) -> bool:
+        return node.op is not None and any(k.startswith(_STATELESS_TYPES) for k in (node.type, *node.op.inner_types()))
+
+    return [dataclasses.replace(node, place=TOWER) if node.place is None and draws(node) else node for node in nodes]
+
+
+def keyed_as_ops(
+    nodes: Sequence[Node], randomness: Callable[[Sequence[Node]], list[Node]], specs: Mapping[str, tf.TensorSpec]
+) -> list[Node]:
+    """A whole batch's nodes after one of these passes, with what it has made written out as plain ops again."""
+    made = {
+        n: tf.TensorSpec(t.shape, t.dtype)
+        for node in nodes
+        if node.op
+        for n, t in zip(node.outputs, node.op.source.outputs, strict=False)
+    }
+    known = {**specs, **made, KEY: tf.TensorSpec([2], tf.int64)}
+    key, *keyed = randomness(nodes)
+    if not any(KEY in node.inputs for node in keyed):
+        return keyed
+    first = compute(KEY, lambda calls: key.build(calls, tf.constant(0))[0], "calls")
+    changed = (
+        as_ops(n, [known[name] for name in n.inputs]) if KEY in (*n.inputs, *n.outputs) else [n]
+        for n in (first, *keyed)
+    )
+    return list(itertools.chain.from_iterable(changed))
 
 
 def keyed_on_example(nodes: Sequence[Node]) -> list[Node]:
@@ -170,8 +197,7 @@ class _Rewriter:
     def _with_key(self, graph: tf.Graph, stride: int | None) -> Any:
         """The graph as a function that takes the key last. With a `stride`, it also returns the next key."""
         names = [tensor.name for tensor in graph.inputs]
-        nodes, name_of = read_graph(graph, dict(zip(names, names, strict=True)))
-        results = [name_of(tensor) for tensor in graph.outputs]
+        nodes, results = read_function(graph, names)
         nodes = prune(self.rewrite(nodes), results)
 
         def keyed(*arguments: tf.Tensor) -> list[tf.Tensor]:

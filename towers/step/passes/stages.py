@@ -29,18 +29,22 @@ def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> lis
             run = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
         needed.update(name for node in run for name in node.inputs)
         staged[:0] = run
-    return _arrivals(staged) + staged
+    fixed = [Node(constants[name].build, (), (name,), place=TOWER) for name in results if name in constants]
+    return _arrivals(staged) + staged + fixed
 
 
 def _arrivals(staged: Sequence[Node]) -> list[Node]:
     """Brings what several stages take from outside to the tower once. Each call would fetch it for itself."""
     made = {name for node in staged for name in node.outputs}
     uses = collections.Counter(name for node in staged if node.place == TOWER for name in node.inputs)
+    return [arrival(name) for name, count in uses.items() if count > 1 and name not in made]
 
+
+def arrival(name: str) -> Node:
     def arrive(value: tf.Tensor) -> tf.Tensor:
         return value if value.dtype in (tf.resource, tf.string) else tf.identity(value)
 
-    return [compute(name, arrive, name, place=TOWER) for name, count in uses.items() if count > 1 and name not in made]
+    return compute(name, arrive, name, place=TOWER)
 
 
 def _without_aliases(nodes: Sequence[Node], results: Sequence[str]) -> list[Node]:

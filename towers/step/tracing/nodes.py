@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.devices.names import parse_device
+from towers.step.tracing.shard_sums import SHARD_SUM
 
 MARKER_ATTRIBUTE = "_towers_exchange"
 TOWER, HOST = "tower", "host"
@@ -17,8 +18,8 @@ Values = dict[str, Any]
 
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-_LOOPS = frozenset({"While", "StatelessWhile"})
-_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 _PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
 
@@ -68,11 +69,22 @@ def _same(value: tf.Tensor) -> list[tf.Tensor]:
     return [value]
 
 
-def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> tuple[list[Node], Callable[..., str]]:
+def read_function(
+    graph: tf.Graph, inputs: Sequence[str], prefix: str = "", opens_xla: bool = False
+) -> tuple[list[Node], list[str]]:
+    """The nodes of a function's graph whose arguments have these names, and the names of its results."""
+    arguments = dict(zip((tensor.name for tensor in graph.inputs), inputs, strict=True))
+    nodes, name_of = read_graph(graph, arguments, prefix, opens_xla)
+    return nodes, [name_of(tensor) for tensor in graph.outputs]
+
+
+def read_graph(
+    graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "", opens_xla: bool = False
+) -> tuple[list[Node], Callable[..., str]]:
     """The nodes of a traced graph, and a function that gives a tensor's name among them.
 
     `inputs` names the graph's placeholders. Identities are dropped, and calls of plain functions are opened
-    up, so that the passes see what is inside.
+    up, so that the passes see what is inside. With `opens_xla`, so are those of compiled ones.
     """
     names, nodes = dict(inputs), []
 
@@ -85,18 +97,29 @@ def read_graph(graph: tf.Graph, inputs: Mapping[str, str], prefix: str = "") -> 
         record, sources = OpRecord.of(op), tuple(map(name_of, op.inputs))
         if op.type in _ALIASES and not record.device:
             names.update(zip((tensor.name for tensor in op.outputs), sources, strict=True))
-        elif op.type in _CALLS and not record.device and not _must_compile(record):
-            body = record.function_graph(record.attrs["f"].func.name)
-            arguments = dict(zip((tensor.name for tensor in body.inputs), sources, strict=True))
-            inner, inner_name = read_graph(body, arguments, f"{prefix}{op.name}/")
+        elif op.type in _CALLS and not _stays_closed(record, opens_xla):
+            inner, results = read_function(record.function_graphs("f")[0], sources, f"{prefix}{op.name}/", opens_xla)
             nodes += inner
-            names.update(zip((tensor.name for tensor in op.outputs), map(inner_name, body.outputs), strict=True))
+            names.update(zip((tensor.name for tensor in op.outputs), results, strict=True))
         else:
             nodes.append(_node(record, sources, tuple(map(name_of, op.outputs))))
-            if op.type in _LOOPS:  # A loop hands its handles on, and their later uses are uses of the variable.
+            if op.type in LOOPS:  # A loop hands its handles on, and their later uses are uses of the variable.
                 passed = zip(op.outputs, sources, strict=True)
                 names.update((tensor.name, source) for tensor, source in passed if tensor.dtype == tf.resource)
     return nodes, name_of
+
+
+def as_ops(node: Node, specs: Sequence[tf.TensorSpec]) -> list[Node]:
+    """A node that a pass has made, as the ops that it builds for inputs of these specs."""
+    with tf.device(None):
+        graph = tf.function(node.build, autograph=False).get_concrete_function(*specs).graph
+    nodes, results = read_function(graph, node.inputs, f"{node.outputs[0] if node.outputs else id(node)}/")
+    names = dict(zip(results, node.outputs, strict=True))
+
+    def renamed(old: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in old)
+
+    return [dataclasses.replace(n, inputs=renamed(n.inputs), outputs=renamed(n.outputs)) for n in nodes]
 
 
 def _in_order(operations: list[tf.Operation]) -> Iterator[tf.Operation]:
@@ -112,15 +135,19 @@ def _in_order(operations: list[tf.Operation]) -> Iterator[tf.Operation]:
             yield op
 
 
-def _must_compile(op: OpRecord) -> bool:
-    return "_XlaMustCompile" in op.attrs and op.attrs["_XlaMustCompile"].b
+def _stays_closed(op: OpRecord, opens_xla: bool) -> bool:
+    if op.device or SHARD_SUM in op.attrs:
+        return True
+    if not ("_XlaMustCompile" in op.attrs and op.attrs["_XlaMustCompile"].b):
+        return False
+    return not opens_xla or any(kind.startswith("Xla") for kind in op.inner_types())
 
 
 def _node(op: OpRecord, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Node:
     if MARKER_ATTRIBUTE in op.attrs:
         return Node(op.copy, inputs, outputs, op, TOWER, exchange=op.attrs[MARKER_ATTRIBUTE].s.decode())
     is_stateful = op.source.op_def.is_stateful
-    return Node(op.copy, inputs, outputs, op, _place(op, is_stateful), is_stateful and op.type not in _READS)
+    return Node(op.copy, inputs, outputs, op, _place(op, is_stateful), is_stateful and op.type not in READS)
 
 
 def _place(op: OpRecord, is_stateful: bool) -> str | None:

@@ -31,19 +31,19 @@ class _CompositeLeaf:
 
 
 @dataclasses.dataclass(frozen=True)
-class _PythonLeaf:
+class PythonLeaf:
     """A value that is fixed in the trace. Equal values share one; other objects are told apart by identity."""
 
     key: object
     value: Any = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, value: Any) -> "_PythonLeaf":
+    def of(cls, value: Any) -> "PythonLeaf":
         is_plain = value is None or isinstance(value, bool | int | float | str | bytes)
         return cls((type(value), value if is_plain else id(value)), value)
 
 
-_Leaf = _TensorLeaf | _CompositeLeaf | _PythonLeaf
+_Leaf = _TensorLeaf | _CompositeLeaf | PythonLeaf
 _Shape = tuple[int | None, ...] | None
 
 
@@ -94,7 +94,7 @@ class Signature:
 
     def _tensor_leaves(self) -> Iterator[_TensorLeaf]:
         for leaf in self.leaves:
-            if not isinstance(leaf, _PythonLeaf):
+            if not isinstance(leaf, PythonLeaf):
                 yield from leaf.parts if isinstance(leaf, _CompositeLeaf) else (leaf,)
 
 
@@ -106,7 +106,7 @@ class Signatures:
         self._known: dict[Hashable, Signature] = {}
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signature, list[tf.Tensor]]:
-        skeleton = _skeleton((args, kwargs))
+        skeleton = skeleton_of((args, kwargs))
         positional = [as_input(leaf) for leaf in tf.nest.flatten(args)]
         read = [_read_leaf(value, True) for value in positional]
         read += [_read_leaf(as_input(leaf), False) for leaf in tf.nest.flatten(kwargs)]
@@ -140,7 +140,7 @@ def _read_leaf(value: Any, is_positional: bool) -> tuple[_Leaf, list[Any], list[
     if isinstance(value, tf.Tensor | Shards):
         return _TensorLeaf(value.dtype, value.shape.rank, is_positional and has_rows(value)), [value], [_shape(value)]
     if not isinstance(value, Composite):
-        return _PythonLeaf.of(value), [], []
+        return PythonLeaf.of(value), [], []
     form = form_of(value, "An input")
     tensors = take_apart(form, value, is_positional)
     parts = tuple(
@@ -158,11 +158,11 @@ def _shape(tensor: Any) -> _Shape:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
-def _skeleton(nest: Any) -> Any:
+def skeleton_of(nest: Any) -> Any:
     if isinstance(nest, collections.abc.Mapping):
         if is_scipy_sparse(nest):
             raise TowersError(f"TensorFlow takes a {type(nest).__name__} for a dict. Convert it with .tocsr().")
-        return type(nest), tuple((key, _skeleton(value)) for key, value in nest.items())
+        return type(nest), tuple((key, skeleton_of(value)) for key, value in nest.items())
     if isinstance(nest, tuple | list):
-        return type(nest), tuple(map(_skeleton, nest))
+        return type(nest), tuple(map(skeleton_of, nest))
     return type(nest) if tf.nest.is_nested(nest) else None

@@ -3,23 +3,30 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 import tensorflow as tf
 
 from towers.cluster.joining import alone, current_workers
 from towers.devices.names import parse_device
 from towers.step.graph.running import dry_run
-from towers.step.graph.step import Step
 from towers.step.options import StepOptions
 from towers.step.passes.packing import LARGE_BYTES
-from towers.step.tracing.trace import Trace
+from towers.step.tracing.nodes import Node
 from towers.step.tuning.choice import Tuning
 
 _ROUNDS, _SECONDS = 15, 3.0
 _MARGIN = 0.95
 """A later candidate must be clearly faster, so that noise seldom decides."""
 _SEEN_FROM_OUTSIDE = frozenset({"EagerPyFunc", "Print", "PrintV2", "PyFunc"})
+
+
+class Rehearsable(Protocol):
+    def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor: ...
+
+
+Step = TypeVar("Step", bound=Rehearsable)
 
 
 def settle(
@@ -68,19 +75,24 @@ def _fastest(
     return best, steps[best]
 
 
-def candidates(trace: Trace, options: StepOptions, devices: Sequence[str], is_relaxed: bool) -> Iterator[Tuning]:
-    """The rule's choice, and then those that could beat it."""
+def candidates(
+    nodes: Sequence[Node],
+    captures: Iterable[tf.Tensor],
+    sums: Iterable[tf.TensorSpec],
+    options: StepOptions,
+    devices: Sequence[str],
+    is_relaxed: bool,
+) -> Iterator[Tuning]:
+    """The rule's choice, and then those that could beat it. `captures` are the trace's, apart from its variables."""
     rule = Tuning().within(options)
     yield rule
     is_on_cpus = all(parse_device(device).kind == "CPU" for device in devices)
-    types = {kind for node in trace.nodes if node.op for kind in (node.type, *node.op.inner_types())}
-    has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in trace.captures.values())
+    types = {kind for node in nodes if node.op for kind in (node.type, *node.op.inner_types())}
+    has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in captures)
     if options.xla != "auto" or has_effects:
         return
     # Between CPUs a tensor is handed over, not copied, so packing a large one may cost more than it saves.
-    if is_on_cpus and any(
-        (spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in trace.sums.values()
-    ):
+    if is_on_cpus and any((spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in sums):
         rule = dataclasses.replace(rule, packed=False)
         yield rule
     # XLA's CPU convolutions are several times slower than oneDNN's, and take long to compile.
@@ -88,12 +100,12 @@ def candidates(trace: Trace, options: StepOptions, devices: Sequence[str], is_re
         yield dataclasses.replace(rule, xla=True)
 
 
-def _timer(step: Step, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
-    compute = dry_run(step.compute, tensors)
+def _timer(step: Rehearsable, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
+    rehearse = dry_run(step.rehearse, tensors)
 
     def run() -> float:
         started = time.perf_counter()
-        compute().result.skipped.numpy()  # It depends on every gradient, so GPUs have finished.
+        rehearse().numpy()  # So that GPUs have finished.
         return time.perf_counter() - started
 
     return run

@@ -1,0 +1,139 @@
+"""What the two front doors, `function` and `tower_fn`, have in common."""
+
+import abc
+import dataclasses
+import functools
+import secrets
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Self
+
+import tensorflow as tf
+from absl import logging
+
+from towers.cluster.joining import spread
+from towers.compat.tensorflow.variables import hidden_variable
+from towers.compat.versions import TENSORFLOW
+from towers.core.pinning import Pin, device_list
+from towers.devices.configure import default_devices
+from towers.devices.names import parse_device
+from towers.errors import TowersError
+from towers.step.modes.interface import mode_of, variable_home
+from towers.step.options import StepOptions
+from towers.step.passes.randomness import keyed_on_call_and_shard
+from towers.step.tuning.choice import Tuning
+
+_SUSPICIOUS_TRACES = 20
+_RETRACING = (
+    "%s has been traced for %d different calls, which is slow. "
+    "Pass numbers that change as tensors or NumPy scalars, and keep one optimizer."
+)
+
+
+def decorate(kind: type["Door"], name: str, fn: Any, devices: Any, seed: Any, options: StepOptions) -> Any:
+    """The body of the decorator `name`, which may be bare or have arguments."""
+    TENSORFLOW.require()
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TowersError(f"seed must be an integer or None, not {seed!r}.")
+    if fn is None:
+        return lambda fn: decorate(kind, name, fn, devices, seed, options)
+    if not callable(fn):
+        raise TowersError(f"{name} takes a function, not {fn!r}. Name its other arguments: {name}(devices=...).")
+    return kind(fn, devices, None if seed is None else int(seed), options)
+
+
+@dataclasses.dataclass(eq=False)
+class World:
+    """What a function keeps for eager execution, or for one `tf.Graph`.
+
+    A step reads its variables early and writes them late, so threads take turns through `one_call`.
+    """
+
+    is_graph: bool
+    devices: list[str]
+    pin: Pin
+    calls: tf.Variable | None = None
+    one_call: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    variables: dict[int, Any] = dataclasses.field(default_factory=dict)
+    updated: dict[int, Any] = dataclasses.field(default_factory=dict)
+    runners: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+
+class Door(abc.ABC):
+    """A decorated function."""
+
+    def __init__(self, fn: Callable[..., Any], devices: Any, seed: int | None, options: StepOptions) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._devices, self._seed, self._options = fn, devices, seed, options
+        self._randomness = functools.partial(keyed_on_call_and_shard, seed=seed, entropy=secrets.randbits(63))
+        self._worlds: dict[tf.Graph | None, World] = {}
+        self._tuning: Tuning | None = None
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Self:
+        """A decorated method becomes a function of its own for each object."""
+        if instance is None:
+            return self
+        bound = type(self)(self._fn.__get__(instance, owner), self._devices, self._seed, self._options)
+        return vars(instance).setdefault(self._attribute, bound)
+
+    def sync(self) -> tf.Operation | None:
+        """Makes replicated towers see an `assign` or a restore. In a `tf.Graph`, returns the op that does."""
+        world = self._world()
+        with world.one_call:
+            return mode_of(self._options, world.devices).sync(list(world.updated.values()))
+
+    @property
+    def variables(self) -> list[Any]:
+        """Every variable that the function has used, from its first call on."""
+        return list(self._world().variables.values())
+
+    @property
+    def calls(self) -> tf.Variable:
+        """Counts the calls that drew random numbers, and keys the next draws. Checkpoint it to resume exactly."""
+        world = self._world()
+        if world.calls is None:
+            host = str(parse_device(world.devices[0]).host)
+            world.calls = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", host)
+        return world.calls
+
+    @property
+    def tuning(self) -> dict[str, bool] | None:
+        """How the step is compiled, once that is settled. Set it to an earlier value to skip the trial."""
+        return None if self._tuning is None else dataclasses.asdict(self._tuning)
+
+    @tuning.setter
+    def tuning(self, choice: dict[str, bool] | None) -> None:
+        self._tuning = None if choice is None else Tuning.parse(choice).within(self._options)
+        for world in self._worlds.values():
+            world.runners.clear()
+
+    def _world(self) -> World:
+        graph = None
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            with tf.init_scope():
+                graph = tf.compat.v1.get_default_graph()
+        if graph not in self._worlds:
+            asked = default_devices() if self._devices is None else self._devices
+            devices = spread([str(device) for device in device_list(asked, "devices")])
+            pin = Pin(device_list(variable_home(self._options, devices), "variable_device"))
+            self._worlds.setdefault(graph, World(graph is not None, devices, pin))
+        return self._worlds[graph]
+
+    def _note_updated(self, variables: Iterable[Any]) -> None:
+        self._world().updated |= {id(variable): variable for variable in variables}
+        with tf.init_scope():
+            self.sync()  # Another function may have made the copies, and long ago.
+
+    def _warn_if_retracing(self) -> None:
+        if len(self._world().runners) == _SUSPICIOUS_TRACES:
+            logging.warning(_RETRACING, self._name, _SUSPICIOUS_TRACES)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__name__", "A function")

@@ -1,0 +1,152 @@
+"""The graph of a step of `function`: round by round, the towers, the exchange, and the whole work."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.keras.variables import backend_variable
+from towers.core.splitting import Span, whole_batch
+from towers.devices.names import parse_device
+from towers.step.graph.calls import Calls
+from towers.step.graph.fan_out import FanOut
+from towers.step.modes.interface import VariableMode
+from towers.step.passes.rounds import Itinerary, Round
+from towers.step.rows.sharding import Spanning, is_part
+from towers.step.tracing.nodes import LOOPS, Values
+from towers.step.tracing.whole import WholeTrace
+
+
+@dataclasses.dataclass(eq=False)
+class _State:
+    """The values of a scope so far: the whole ones, each tower's own, and the mode's."""
+
+    whole: Values
+    towers: dict[int, Values]
+    kept: dict[str, Values] = dataclasses.field(default_factory=dict)
+
+    def take(self, names: Sequence[str]) -> list[Any]:
+        """A part is a list, with one tensor for each tower."""
+        return [[own[n] for own in self.towers.values()] if is_part(n) else self.whole[n] for n in names]
+
+    def put(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        for name, value in zip(names, values, strict=True):
+            if is_part(name):
+                for own, part in zip(self.towers.values(), value, strict=True):
+                    own[name] = part
+            else:
+                self.whole[name] = value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RoundsStep:
+    """Builds the ops of one kind of call, in the current graph."""
+
+    trace: WholeTrace
+    schedule: Itinerary
+    mode: VariableMode
+    calls: Calls
+
+    def run(self, *tensors: tf.Tensor) -> Any:
+        state = self._run(self.schedule, tensors)
+        if self._is_random:
+            self.calls.count()
+        return self.trace.returned([state.whole[name] for name in self.schedule.scope.outputs])
+
+    def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor:
+        """The step without its effects, and so without its update. The result depends on all that the towers give."""
+        rounds = [dataclasses.replace(each, work=each.work.without_effects()) for each in self.schedule.rounds]
+        state = self._run(dataclasses.replace(self.schedule, rounds=rounds), tensors)
+        layouts = (program.layout for each in rounds for program in each.programs.values())
+        sums = [
+            state.whole[bucket.names[0] if bucket in layout.totals else bucket.name]
+            for layout in layouts
+            for bucket in layout.sums
+        ]
+        return tf.add_n(
+            [tf.constant(0.0), *(tf.cast(tf.reduce_sum(tf.reshape(each, [-1])[:1]), tf.float32) for each in sums)]
+        )
+
+    @functools.cached_property
+    def _is_random(self) -> bool:
+        return any("calls" in node.inputs for node in self.schedule.scope.nodes)
+
+    def _run(self, schedule: Itinerary, tensors: Sequence[tf.Tensor]) -> _State:
+        trace, devices = self.trace, self.mode.devices
+        with tf.device(str(parse_device(devices[0]).host)):
+            rows = [tensor for tensor, is_split in zip(tensors, trace.is_split, strict=True) if is_split]
+            batch = (
+                Span(0, trace.batch_size) if trace.batch_size else Span(0, tf.convert_to_tensor(whole_batch(rows).size))
+            )
+            fan_out = FanOut({}, devices, tensors, trace.is_split, batch, self.mode.options.micro_batches)
+            whole = dict(zip(trace.arguments, tensors, strict=True)) | trace.captures | {"batch_size": fan_out.rows}
+            whole |= {name: backend_variable(variable).handle for name, variable in trace.variables.items()}
+            whole |= {"calls": self.calls.so_far()} if self._is_random else {}
+            state = _State(whole, {index: {} for index in fan_out.working})
+        self._scope(schedule, state, fan_out)
+        return state
+
+    def _scope(self, schedule: Itinerary, state: _State, fan_out: FanOut) -> None:
+        for each in schedule.rounds:
+            if each.programs:
+                with tf.device(str(parse_device(self.mode.devices[0]).host)):
+                    self._towers(each, state, dataclasses.replace(fan_out, programs=each.programs))
+            with tf.name_scope("whole"):
+                self.mode.run(each.work, state.whole, state.kept)
+            for node, bodies in each.spanning:
+                state.put(node.outputs, self._spanning(node, bodies, state, fan_out))
+
+    def _towers(self, each: Round, state: _State, fan_out: FanOut) -> None:
+        layout = next(iter(each.programs.values())).layout
+        if layout.reads:
+            with tf.name_scope("parameters"):
+                for index, values in enumerate(self.mode.read(layout)):
+                    state.towers.get(index, {}).update(values)
+        sent = {name: state.whole[name] for name in each.sent}
+        sent |= {f"variable/{at}": backend_variable(variable).handle for at, variable in enumerate(layout.variables)}
+        results = fan_out.run([sent | state.towers.get(index, {}) for index in range(len(self.mode.devices))])
+        for index, values in results.items():
+            state.towers[index].update((name, values[name]) for name in layout.carried)
+        with tf.name_scope("reduce"):
+            reduced = self.mode.reduce(layout, results, fan_out.across)
+        state.whole |= reduced.totals | reduced.gradients
+        for device, values in reduced.kept.items():
+            state.kept.setdefault(device, {}).update(values)
+
+    def _spanning(self, node: Spanning, bodies: Sequence[Itinerary], state: _State, fan_out: FanOut) -> list[Any]:
+        """Handles stay outside, so that the op belongs to no one device."""
+        is_loop, assert_op = node.type in LOOPS, node.op
+        assert assert_op is not None
+        kinds = [tensor.dtype for tensor in assert_op.source.inputs][not is_loop :]
+        given = state.take(node.inputs[not is_loop :])
+        passed = [at for at, dtype in enumerate(kinds) if dtype != tf.resource]
+
+        def run(body: Itinerary, values: Sequence[Any]) -> list[Any]:
+            inside = _State(dict(state.whole), {index: {} for index in state.towers})
+            inside.put([body.scope.inputs[at] for at in passed], values)
+            self._scope(body, inside, fan_out)
+            return inside.take(body.scope.outputs)
+
+        first = [given[at] for at in passed]
+        if not is_loop:
+            branches = [functools.partial(run, body, first) for body in bodies]
+            chosen = state.whole[node.inputs[0]]
+            return (
+                tf.compat.v1.cond(chosen, *branches, strict=True)
+                if "If" in node.type
+                else tf.switch_case(chosen, branches)
+            )
+
+        def body(*values: Any) -> list[Any]:
+            results = run(bodies[0], values)
+            return [results[at] for at in passed]
+
+        specs = bodies[0].scope.specs
+        shapes = [
+            tf.nest.map_structure(lambda _, at=at: specs[bodies[0].scope.inputs[at]].shape, given[at]) for at in passed
+        ]
+        with tf.device(None):
+            last = tf.while_loop(lambda *values: run(bodies[1], values)[0], body, first, shapes, parallel_iterations=1)
+        return [last[passed.index(at)] if at in passed else value for at, value in enumerate(given)]

@@ -1,0 +1,44 @@
+"""The lists and optionals in which loops and branches keep tensors. One is cut as the tensors in it are."""
+
+from collections.abc import Iterator, Sequence
+
+from towers.step.rows.table.elementwise import MAX_RANK
+from towers.step.rows.table.way import WHOLE, Rule, Use, Way
+
+
+def _rule(alike: Sequence[int], *, stacked: int | None = None, stacks: bool = False, shape: int | None = None) -> Rule:
+    """The inputs `alike` are lists or items. The input `stacked`, or the output if it `stacks`, has one more axis."""
+
+    def rule(use: Use) -> Iterator[Way]:
+        for axis in range(MAX_RANK):
+            inputs = dict.fromkeys(alike, axis) | ({} if stacked is None else {stacked: axis + 1})
+            yield Way(inputs, [axis + stacks] * len(use.outputs), {} if shape is None else {shape: axis})
+
+    return rule
+
+
+def _same_on_all_towers(use: Use) -> Iterator[Way]:
+    return (Way({0: axis}, [WHOLE]) for axis in range(MAX_RANK))
+
+
+def _of_one(rule: Rule) -> Rule:
+    return lambda use: rule(use) if len(use.inputs) == len(use.outputs) == 1 else ()
+
+
+RULES = {
+    "EmptyTensorList": _rule([], shape=0),
+    "TensorListReserve": _rule([], shape=0),
+    "TensorListFromTensor": _rule([], stacked=0, shape=1),
+    "TensorListScatterIntoExistingList": _rule([0], stacked=1),
+    "TensorListSetItem": _rule([0, 2]),
+    "TensorListPushBack": _rule([0, 1]),
+    "TensorListResize": _rule([0]),
+    "TensorListGetItem": _rule([0], shape=2),
+    "TensorListPopBack": _rule([0], shape=1),
+    "TensorListStack": _rule([0], stacks=True, shape=1),
+    "TensorListGather": _rule([0], stacks=True, shape=2),
+    "TensorListLength": _same_on_all_towers,
+    "OptionalNone": _rule([]),
+    "OptionalFromValue": _of_one(_rule([0])),
+    "OptionalGetValue": _of_one(_rule([0])),
+}

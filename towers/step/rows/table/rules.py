@@ -1,0 +1,24 @@
+"""All of the table's rules."""
+
+import tensorflow as tf
+
+from towers.step.rows.table import draws, elementwise, lists, products, reductions, shaping
+from towers.step.rows.table.way import Use, Way
+from towers.step.tracing.shard_sums import SHARD_SUM, sum_over_rows
+
+RULES = elementwise.RULES | reductions.RULES | products.RULES | shaping.RULES | lists.RULES | draws.RULES
+MEASURES = frozenset({"Shape", "ShapeN", "Size", "TensorListElementShape"})
+"""Ops that read only their input's shape, which any tower can work out from its own part."""
+
+
+def ways_of(use: Use) -> list[Way]:
+    if SHARD_SUM in use.op.attrs:
+        return [Way({0: 0}, [0], build=lambda op, rows, value: [sum_over_rows(value)])]
+    tensors = zip([*use.op.source.inputs, *use.op.source.outputs], [*use.inputs, *use.outputs], strict=True)
+    if use.op.type not in RULES or any(fact.shape is None and not is_opaque(item) for item, fact in tensors):
+        return []
+    return list(RULES[use.op.type](use))
+
+
+def is_opaque(tensor: tf.Tensor | tf.TensorSpec) -> bool:
+    return tensor.dtype in (tf.variant, tf.resource)

@@ -1,0 +1,99 @@
+"""The arguments of a call of `function`: which of them are the batch, and which trace can serve them."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.core.splitting import Shards, as_input, length_of
+from towers.step.tracing.signature import SIZES_BEFORE_RELAXING, PythonLeaf, skeleton_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """A call's nest. Each leaf is a spec or a Python value, and `in_batch` if it is a dense tensor to split."""
+
+    skeleton: Hashable
+    leaves: tuple[tf.TypeSpec | PythonLeaf, ...]
+    in_batch: tuple[bool, ...]
+    batch_size: int | None
+    structure: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def read(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Arguments", list[Any]]:
+        """Also returns the dense tensors that the arguments consist of."""
+        values, positional = [as_input(leaf) for leaf in tf.nest.flatten((args, kwargs))], len(tf.nest.flatten(args))
+        leaves = tuple(map(_leaf, values))
+        lengths = {at: length_of(leaf) for at, leaf in enumerate(leaves[:positional]) if _has_rows(leaf)}
+        batch_size = next(iter(lengths.values()), 0)
+        in_batch = tuple(
+            isinstance(leaf, tf.TensorSpec) and lengths.get(at, -1) == batch_size for at, leaf in enumerate(leaves)
+        )
+        tensors = [value for value, leaf in zip(values, leaves, strict=True) if not isinstance(leaf, PythonLeaf)]
+        arguments = cls(skeleton_of((args, kwargs)), leaves, in_batch, batch_size, None)
+        structure = tf.nest.pack_sequence_as((args, kwargs), [None] * len(values))
+        return dataclasses.replace(arguments, structure=structure), tf.nest.flatten(tensors, expand_composites=True)
+
+    @property
+    def specs(self) -> list[tf.TypeSpec]:
+        return [leaf for leaf in self.leaves if not isinstance(leaf, PythonLeaf)]
+
+    @property
+    def is_split(self) -> list[bool]:
+        """For each dense tensor."""
+        pairs = (
+            (leaf, flag)
+            for leaf, flag in zip(self.leaves, self.in_batch, strict=True)
+            if not isinstance(leaf, PythonLeaf)
+        )
+        return [flag for leaf, flag in pairs for _ in tf.nest.flatten(leaf, expand_composites=True)]
+
+    def filled(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments, with one of these values for each spec."""
+        remaining = iter(values)
+        leaves = [leaf.value if isinstance(leaf, PythonLeaf) else next(remaining) for leaf in self.leaves]
+        return tf.nest.pack_sequence_as(self.structure, leaves)
+
+
+class Relaxer:
+    """Opens an axis once it keeps changing."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[Hashable, set[int | None]] = collections.defaultdict(set)
+
+    def relaxed(self, arguments: Arguments) -> Arguments:
+        """The batch's size stays fixed beside ragged and sparse tensors, whose rows only that can tell."""
+        kinds = tuple(
+            (leaf.dtype, leaf.shape.rank) if isinstance(leaf, tf.TensorSpec) else type(leaf)
+            for leaf in arguments.leaves
+        )
+        key: Any = arguments.skeleton, kinds, arguments.in_batch
+        is_dense = all(isinstance(spec, tf.TensorSpec) for spec in arguments.specs)
+        batch_size = self._length((key, "batch"), arguments.batch_size) if is_dense else arguments.batch_size
+        leaves = list(arguments.leaves)
+        for at, leaf in enumerate(leaves):
+            if isinstance(leaf, tf.TensorSpec) and leaf.shape.rank:
+                lengths = [self._length((key, at, axis), length) for axis, length in enumerate(leaf.shape.as_list())]
+                leaves[at] = tf.TensorSpec(
+                    [batch_size if arguments.in_batch[at] else lengths[0], *lengths[1:]], leaf.dtype
+                )
+        return dataclasses.replace(arguments, leaves=tuple(leaves), batch_size=batch_size)
+
+    def _length(self, axis: Hashable, length: int | None) -> int | None:
+        if len(sizes := self._sizes[axis]) <= SIZES_BEFORE_RELAXING:
+            sizes.add(length)
+        return None if len(sizes) > SIZES_BEFORE_RELAXING else length
+
+
+def _leaf(value: Any) -> tf.TypeSpec | PythonLeaf:
+    if isinstance(value, tf.Tensor | Shards):
+        return tf.TensorSpec(value.shape, value.dtype)
+    if isinstance(value, tf.__internal__.CompositeTensor) and not isinstance(value, tf.Variable):
+        return tf.type_spec_from_value(value)
+    return PythonLeaf.of(value)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec) and bool(leaf.shape.rank)

@@ -1,0 +1,26 @@
+"""The line of the user's code that made an op."""
+
+import functools
+import sysconfig
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from towers.step.tracing.nodes import Node
+
+_LIBRARIES = [Path(file).parent for file in (tf.__file__, keras.__file__, Path(__file__).parents[1])]
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+
+
+def line_of(node: Node) -> tuple[str, int]:
+    """The innermost one outside TensorFlow, Keras and towers."""
+    frames = list(node.op.source.traceback or ()) if node.op else []
+    frame = next((frame for frame in reversed(frames) if is_users_file(frame.filename)), None)
+    return (frame.filename, frame.lineno) if frame else ("<unknown>", 0)
+
+
+@functools.cache
+def is_users_file(file: str) -> bool:
+    path = Path(file)
+    return path.parent != _STANDARD and not any(map(path.is_relative_to, _LIBRARIES))

@@ -1,0 +1,53 @@
+"""One kind of call of `function`: its trace, where its rows are, and the step that is built from that."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from towers.errors import TowersError
+from towers.step.graph.calls import Calls
+from towers.step.graph.fan_out import shard_sizes
+from towers.step.graph.rounds import RoundsStep
+from towers.step.modes.interface import mode_of
+from towers.step.options import StepOptions
+from towers.step.passes.order import FoundRows, Randomness, find_rows
+from towers.step.passes.rounds import Setting, schedule
+from towers.step.rows.sharding import Spanning
+from towers.step.tracing.effects import acts_outside
+from towers.step.tracing.whole import WholeTrace
+from towers.step.tuning.choice import Tuning
+
+MAX_ROUNDS_IN_PARTS = 8
+"""Each round of micro-batches starts from the inputs again, so many rounds take the square of the time."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WholeCall:
+    trace: WholeTrace
+    rows: FoundRows
+    devices: Sequence[str]
+    options: StepOptions
+
+    @classmethod
+    def of(cls, trace: WholeTrace, randomness: Randomness, devices: Sequence[str], options: StepOptions) -> "WholeCall":
+        return cls(trace, find_rows(trace, randomness, may_span=options.micro_batches == 1), devices, options)
+
+    def step(self, tuning: Tuning, calls: Calls, may_be_assigned: bool) -> RoundsStep:
+        parts = self.options.micro_batches
+        sizes = shard_sizes(self.trace.batch_size, len(self.devices), parts)
+        setting = Setting(self.devices[0], sizes, parts > 1, tuning.xla, tuning.packed)
+        rounds = schedule(self.rows.sharded, self.trace.variables, setting)
+        if parts > 1 and len(rounds.rounds) - 1 > MAX_ROUNDS_IN_PARTS:
+            raise TowersError(
+                f"The towers have to meet {len(rounds.rounds) - 1} times in this step, and micro_batches would run the "
+                "batch again for each. Use micro_batches=1 or, if batch norm is the cause, batch_norm='local'."
+            )
+        mirrored = rounds.mirrored and dataclasses.replace(rounds.mirrored, may_be_assigned=may_be_assigned)
+        mode = mode_of(self.options, self.devices)(self.devices, self.options, mirrored=mirrored)
+        return RoundsStep(self.trace, rounds, mode, calls)
+
+    @property
+    def can_rehearse(self) -> bool:
+        """Whether the step can run without its effects, as it can if none of them has a result."""
+        nodes = self.rows.sharded.nodes
+        used = {*self.rows.sharded.outputs, *(name for node in nodes for name in node.inputs)}
+        return not any(isinstance(n, Spanning) or (acts_outside(n) and used.intersection(n.outputs)) for n in nodes)
