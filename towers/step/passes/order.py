@@ -18,7 +18,7 @@ from towers.step.passes.weighing import with_total_weight
 from towers.step.rows.analysis import Division, divide
 from towers.step.rows.lengths import BATCH
 from towers.step.rows.sharding import Part, Sharded, named, shard
-from towers.step.rows.survey import Body, Survey
+from towers.step.rows.survey import Region, Survey
 from towers.step.tracing.nodes import Node, prune
 from towers.step.tracing.trace import Trace
 from towers.step.tracing.whole import WholeTrace
@@ -69,7 +69,7 @@ def find_rows(trace: WholeTrace, randomness: Randomness, may_span: bool) -> Foun
     nodes = prune(keyed_as_ops(trace.nodes, randomness, specs), trace.results)
     # 2. The lengths of every value are worked out, and the ways in which every op can be cut.
     rows = [name for name, is_split in zip(trace.arguments, trace.is_split, strict=True) if is_split]
-    survey = Survey(Body(nodes, list(specs), trace.results), specs, rows, trace.batch_size or BATCH)
+    survey = Survey(Region(nodes, list(specs), trace.results), specs, rows, trace.batch_size or BATCH)
     # 3. Each op gets one of its ways, or runs whole.
     division = divide(survey, rows, [name for name in trace.arguments if name not in rows], may_span)
     # 4. Row work is rewritten for a shard, with cuts, joins and sums between it and the rest.

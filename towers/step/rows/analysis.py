@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from towers.step.rows.lengths import Open, holds_rows
-from towers.step.rows.survey import Body, Survey, arguments_of
+from towers.step.rows.survey import Region, Survey, arguments_of
 from towers.step.rows.table.products import HEAVY
 from towers.step.rows.table.reductions import LINEAR
 from towers.step.rows.table.rules import MEASURES
@@ -40,7 +40,7 @@ class Division:
     the batch, as a joined one does.
     """
 
-    scope: Body
+    scope: Region
     forms: dict[str, Form]
     batched: set[str]
     ways: dict[Node, Way] = dataclasses.field(default_factory=dict)
@@ -81,7 +81,7 @@ class _Divider:
         self._nested = functools.cache(self._nested_way)
 
     def divide(
-        self, scope: Body, forms: Mapping[str, Form], batched: set[str], is_local: bool, results: Sequence[Form] = ()
+        self, scope: Region, forms: Mapping[str, Form], batched: set[str], is_local: bool, results: Sequence[Form] = ()
     ) -> Division:
         """Forward, rows lead to rows. Backward, what row work cuts is made on shards: a mask, or a mean's gradient.
 
@@ -243,7 +243,12 @@ class _Divider:
         return forms, results, [self._inside(scope, forms, batched, is_local, results) for scope in scopes]
 
     def _inside(
-        self, scope: Body, forms: Sequence[Form], batched: Sequence[bool], is_local: bool, results: Sequence[Form] = ()
+        self,
+        scope: Region,
+        forms: Sequence[Form],
+        batched: Sequence[bool],
+        is_local: bool,
+        results: Sequence[Form] = (),
     ) -> Division:
         names = {name for name, grows in zip(scope.inputs, batched, strict=True) if grows}
         return self.divide(scope, dict(zip(scope.inputs, forms, strict=True)), names, is_local, results)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from towers.step.rows.analysis import Division, Nested
-from towers.step.rows.survey import Body, Survey
+from towers.step.rows.survey import Region, Survey
 from towers.step.rows.table.products import HEAVY, arithmetic
 from towers.step.rows.table.rules import MEASURES
 from towers.step.tracing.lines import line_of
@@ -91,7 +91,7 @@ def _is_heavy(node: Node) -> bool:
 
 
 def _arithmetic(node: Node, survey: Survey) -> int:
-    bodies: list[Body] = survey.bodies.get(node, [])
+    bodies: list[Region] = survey.bodies.get(node, [])
     if not bodies:
         return arithmetic(survey.use(node))
     return _rounds(node, survey) * sum(_arithmetic(inner, survey) for body in bodies for inner in body.nodes)

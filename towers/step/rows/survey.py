@@ -51,7 +51,7 @@ _STACKS = ("TensorListStack", "TensorListGather")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Body:
+class Region:
     """A function's nodes, with the names of its arguments and results. `graph` is that of a loop's body or a branch."""
 
     nodes: Sequence[Node]
@@ -68,13 +68,13 @@ def arguments_of(node: Node) -> range:
 class Survey:
     """Names are unique over all scopes. A loop's `bodies` are its body and its condition."""
 
-    def __init__(self, scope: Body, specs: Mapping[str, tf.TensorSpec], rows: Sequence[str], batch: Length) -> None:
+    def __init__(self, scope: Region, specs: Mapping[str, tf.TensorSpec], rows: Sequence[str], batch: Length) -> None:
         self.scope, self.batch = scope, batch
         self.dtypes = {name: spec.dtype for name, spec in specs.items()}
         self.facts = {name: _refined(name, spec.shape, None) for name, spec in specs.items()}
         self.facts |= {name: Fact((batch, *(self.facts[name].shape or ())[1:])) for name in rows}
         self.ways: dict[Node, list[Way]] = {}
-        self.bodies: dict[Node, list[Body]] = {}
+        self.bodies: dict[Node, list[Region]] = {}
         self._visit(scope)
 
     def use(self, node: Node) -> Use:
@@ -86,7 +86,7 @@ class Survey:
         dtype = self.dtypes[name]
         return self.facts[name].elements * (8 if dtype in (tf.string, tf.variant, tf.resource) else dtype.size)
 
-    def _visit(self, scope: Body) -> None:
+    def _visit(self, scope: Region) -> None:
         for node in scope.nodes:
             assert node.op is not None
             tensors = dict(zip(node.outputs, node.op.source.outputs, strict=False))
@@ -130,7 +130,7 @@ class Survey:
                 return given
             given = lasting
 
-    def _results(self, body: Body, given: Sequence[Fact]) -> list[Fact]:
+    def _results(self, body: Region, given: Sequence[Fact]) -> list[Fact]:
         assert body.graph is not None
         self.dtypes |= {name: tensor.dtype for name, tensor in zip(body.inputs, body.graph.inputs, strict=True)}
         self.facts |= dict(zip(body.inputs, given, strict=True))
@@ -138,7 +138,7 @@ class Survey:
         return [self.facts[name] for name in body.outputs]
 
 
-def _read_bodies(node: Node) -> list[Body]:
+def _read_bodies(node: Node) -> list[Region]:
     """A handle keeps its name inside, so that its uses there are known as the variable's."""
     assert node.op is not None
     graphs = [graph for attribute in _BODIES[node.type] for graph in node.op.function_graphs(attribute)]
@@ -148,7 +148,7 @@ def _read_bodies(node: Node) -> list[Body]:
         arguments = zip(arguments_of(node), graph.inputs, strict=True)
         inputs = [node.inputs[at] if item.dtype == tf.resource else f"{prefix}argument/{at}" for at, item in arguments]
         nodes, outputs = read_function(graph, inputs, prefix, opens_xla=True)
-        scopes.append(Body(prune(nodes, outputs), inputs, outputs, graph))
+        scopes.append(Region(prune(nodes, outputs), inputs, outputs, graph))
     return scopes
 
 
@@ -195,7 +195,7 @@ def _own_rule(use: Use) -> Sequence[Number] | None:
     if kind == "Tile" and (counts := use.inputs[1].numbers) is not None:
         return list(map(times, use.shape(), counts))
     if kind == "ConcatV2" and (along := use.axes(-1, use.rank())) and (kept := _carried(use)[0].shape):
-        total = functools.reduce(plus, (use.shape(at)[along[0]] for at in range(len(use.inputs) - 1)), 0)  # type: ignore[arg-type]
+        total = functools.reduce(plus, (use.shape(at)[along[0]] for at in range(len(use.inputs) - 1)), 0)
         return [total if axis == along[0] else length for axis, length in enumerate(kept)]
     return None
 
