@@ -1,6 +1,7 @@
 """One kind of call: its traces, and the step that is built from them."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from towers.step.modes.update import Update
 from towers.step.options import StepOptions
 from towers.step.passes.order import Randomness, Target, run_passes
 from towers.step.passes.program import Program
+from towers.step.rows.meetings import Findings, examine, writes_state
+from towers.step.tracing.nodes import Node
 from towers.step.tracing.signature import Signature
 from towers.step.tracing.trace import Shard, Trace, UserFunction, trace_tower
 from towers.step.tuning.choice import Tuning
@@ -49,6 +52,8 @@ class Call:
     signature: Signature
     devices: Sequence[str]
     options: StepOptions
+    function: UserFunction
+    shard: Shard
 
     @classmethod
     def trace(
@@ -70,7 +75,7 @@ class Call:
                 shard.size: trace_tower(function, signature, shard, request.gradients, request.variables)
                 for shard in shards
             }
-        return cls(traces, request, signature, devices, options)
+        return cls(traces, request, signature, devices, options, function, shards[0])
 
     def step(self, tuning: Tuning, randomness: Randomness, calls: Calls) -> Step:
         request, trace, workers = self.request, self.first, current_workers()
@@ -109,8 +114,28 @@ class Call:
         return any(node.exchange for node in self.first.nodes)
 
     @property
+    def has_shards(self) -> bool:
+        """Whether the batch may run as more than one shard."""
+        return self.shard.batch_size != 1 and self.shard.towers * self.options.micro_batches > 1
+
+    @property
+    def meeting(self) -> Node | None:
+        """An op at which rows meet outside `all_sum`, `all_gather`, the loss's own mean and state that is summed."""
+        return self.findings.meeting
+
+    @functools.cached_property
+    def findings(self) -> Findings:
+        return examine(self.traces, self._forward_pass_at)
+
+    @property
     def host(self) -> str:
         return str(parse_device(self.devices[0]).host)
+
+    def _forward_pass_at(self, size: int) -> Trace:
+        """What `all_gather` gives is left open, or its length would seem to grow with the shard."""
+        shard = dataclasses.replace(self.shard, size=size, equal_shards=None)
+        with tf.device(None):
+            return trace_tower(self.function, self.signature, shard, False, self.request.variables)
 
     def _programs(self, tuning: Tuning, randomness: Randomness) -> Programs:
         has_micro_batches = self.options.micro_batches > 1
@@ -121,7 +146,8 @@ class Call:
             )
         packed = tuning.packed or current_workers() is not None  # Between workers, each bucket is a collective.
         target = Target(self.host, randomness, self._weight_per_row(), has_micro_batches, tuning.xla, packed)
-        programs = {size: run_passes(trace, target) for size, trace in self.traces.items()}
+        tallies = self.findings.tallies if self.has_shards and writes_state(self.first) else {}
+        programs = {size: run_passes(trace, target, tallies) for size, trace in self.traces.items()}
         first, *others = map(_outline, programs.values())
         if any(other != first for other in others):
             sizes = " and of ".join(map(str, self.traces))

@@ -122,6 +122,9 @@ class Step:
         totals, rows = reduced.totals, tf.cast(tf.maximum(rows, 1), tf.float64)
         outputs = merge_outputs(self.outputs, totals, rows)
         state = {name: _mean(total, rows) for name, total in totals.items() if name.startswith(("state/", "added/"))}
+        state |= {
+            name: total for name, total in totals.items() if name.startswith("summed/")
+        }  # Written after the rest.
         if "loss" not in totals:
             return Computed(Result(None, None, outputs, None, tf.constant(False)), state, tf.constant(True), {})
         weight = totals["weight"]
@@ -149,9 +152,8 @@ class Step:
         def write(floats: bool) -> None:
             for name, value in state.items():
                 if value.dtype.is_floating == floats:
-                    self.mode.write(
-                        self._program.layout.variables[number_in(name)], value, add=name.startswith("added/")
-                    )
+                    variable = self._program.layout.variables[number_in(name)]
+                    self.mode.write(variable, value, add=not name.startswith("state/"))
 
         write(floats=False)
         if any(value.dtype.is_floating for value in state.values()):

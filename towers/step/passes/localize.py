@@ -1,7 +1,8 @@
 """The pass that gives a tower its own copy of each variable, so that it reads each once and writes none."""
 
 import collections
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,8 @@ from towers.compat.keras.variables import backend_variable, is_random_state, nam
 from towers.compat.tensorflow.graphs import temporary_variable, written_inputs
 from towers.core.averaging import zero_unless
 from towers.errors import TowersError
+from towers.step.rows.growth import key_of
+from towers.step.rows.meetings import Tally
 from towers.step.tracing.nodes import TOWER, Node, alias, compute, constant
 
 _WRITES = {
@@ -24,13 +27,19 @@ _STREAM_STRIDE = 0x9E3779B97F4A7C15 >> 1
 
 
 def localize(
-    nodes: Sequence[Node], variables: Sequence[Any], *, own_streams: bool = True, by_value: Collection[int] = ()
+    nodes: Sequence[Node],
+    variables: Sequence[Any],
+    *,
+    own_streams: bool = True,
+    by_value: Collection[int] = (),
+    tallies: Mapping[int, Tally] | None = None,
 ) -> tuple[list[Node], list[int], list[str]]:
     """Returns nodes that take `value/N`, those numbers N, and the names of the states that the nodes give.
 
     `state/N` is a variable's new value. `added/N` is its change, where it is only added to: that is made in one op,
     so that steps in several threads lose no count. Either is given in the form that the towers add up: a float times
-    the shard's size, or else the first shard's value.
+    the shard's size, or else the first shard's value. For the `tallies`, `summed/N` is what the shard's rows add, and
+    `state/N`, if there is one, is the rest.
     A variable that is only gathered from has no value, unless it is `by_value`: its rows are taken from `variable/N`,
     where it lives. With `own_streams`, each shard draws other numbers from a generator.
     """
@@ -61,7 +70,18 @@ def localize(
             final = f"{handle}/final"
             finals.append(compute(final, _reader(variable), handle, place=TOWER))
         writes = [node for node in users[handle] if _writes(node, handle)]
-        if writes and all(node.type in _SIGNS for node in writes) and not is_random_state(variable):
+        tally = (tallies or {}).get(number)
+        only_adds = bool(writes) and all(node.type in _SIGNS for node in writes) and not is_random_state(variable)
+        if tally and tally.keeps_old and only_adds:
+            states.append(compute(f"summed/{number}", _change(variable, writes), *(node.inputs[1] for node in writes)))
+        elif tally:
+            rest = value
+            if not tally.keeps_old:
+                more, rest = _without_sums(nodes, replaced, tally, final)
+                finals += more
+                states.append(compute(f"state/{number}", _share_of_state(variable), rest, "size", "offset"))
+            states.append(compute(f"summed/{number}", _difference(variable), final, rest))
+        elif only_adds:
             finals.append(compute(f"{handle}/change", _change(variable, writes), *(node.inputs[1] for node in writes)))
             states.append(compute(f"added/{number}", _share_of_state(variable), f"{handle}/change", "size", "offset"))
         elif writes:
@@ -101,6 +121,29 @@ def _as_values(uses: Iterable[Node], value: str, replaced: dict[Node, Node | Non
         else:
             replaced[node] = alias(node.outputs[0], value)
     return value
+
+
+def _without_sums(
+    nodes: Sequence[Node], replaced: Mapping[Node, Node | None], tally: Tally, final: str
+) -> tuple[list[Node], str]:
+    """Nodes that compute the value `final` again with zeros for the tally's sums, and the name of their result."""
+    prefix, copies = f"{final}/rest/", list[Node]()
+    if not tally.summands:
+        return [compute(prefix, tf.zeros_like, final)], prefix
+    renamed: dict[str, str] = {}
+    for node in nodes:
+        new = replaced.get(node, node)
+        if new is None or new.has_effect or new.exchange:
+            continue
+        zeros = {
+            name: f"{prefix}{key_of(node)}/{name}" for name in new.inputs if (key_of(node), name) in tally.summands
+        }
+        inputs = tuple(zeros.get(name) or renamed.get(name, name) for name in new.inputs)
+        if inputs != new.inputs:
+            renamed |= {name: prefix + name for name in new.outputs}
+            copies += [compute(zero, tf.zeros_like, name) for name, zero in zeros.items()]
+            copies.append(dataclasses.replace(new, inputs=inputs, outputs=tuple(map(renamed.__getitem__, new.outputs))))
+    return copies, renamed.get(final, final)
 
 
 def _lookups(
@@ -157,6 +200,11 @@ def _reader(variable: Any) -> Any:
 def _change(variable: Any, writes: Sequence[Node]) -> Any:
     dtype, signs = state_dtype(variable), [_SIGNS[node.type] for node in writes]
     return lambda *terms: tf.add_n([sign * tf.cast(term, dtype) for sign, term in zip(signs, terms, strict=True)])
+
+
+def _difference(variable: Any) -> Any:
+    dtype = state_dtype(variable)
+    return lambda new, old: tf.cast(new, dtype) - tf.cast(old, dtype)
 
 
 def _share_of_state(variable: Any) -> Any:

@@ -5,7 +5,7 @@ which makes each round's program by the same last passes.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -17,6 +17,7 @@ from towers.step.passes.stages import into_stages
 from towers.step.passes.weighing import with_total_weight
 from towers.step.rows.analysis import Division, divide
 from towers.step.rows.lengths import BATCH
+from towers.step.rows.meetings import Tally
 from towers.step.rows.sharding import Part, Sharded, named, shard
 from towers.step.rows.survey import Region, Survey
 from towers.step.tracing.nodes import Node, prune
@@ -39,11 +40,11 @@ class Target:
     packed: bool
 
 
-def run_passes(trace: Trace, target: Target) -> Program:
+def run_passes(trace: Trace, target: Target, tallies: Mapping[int, Tally]) -> Program:
     # 1. Each shard and call draws its own random numbers.
     nodes = prune(target.randomness(trace.nodes), trace.sums | trace.rows)
     # 2. Reads of variables become inputs, and writes become results.
-    nodes, reads, states = localize(nodes, trace.variables)
+    nodes, reads, states = localize(nodes, trace.variables, tallies=tallies)
     # 3. The backward pass learns the whole batch's weight.
     nodes, weighing = with_total_weight(nodes, target.weight_per_row, target.has_micro_batches)
     # 4. Many small results leave the tower as a few buckets.

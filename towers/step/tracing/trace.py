@@ -46,6 +46,20 @@ class Shard:
     equal_shards: int | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Marks:
+    """The names under which the shard enters a trace.
+
+    `rows` are the split inputs. A ragged or sparse one has its values in `entries`, and their places in `partitions`.
+    """
+
+    rows: list[str]
+    entries: list[str]
+    partitions: list[str]
+    size: str
+    batch_size: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
     """One tower, as nodes.
@@ -53,7 +67,7 @@ class Trace:
     They read `input/N`, `variable/N` (a handle), the `captures`, the tower's numbers, `loss_scale` and the batch's
     `total_weight`. They write the names in `sums`, which the towers add up, and in `rows`, which they join.
     Variable N's gradient is `gradient/N`, or `gradient/N/values` and `/indices`, or for a float8 range `largest/N`.
-    `switches` are the variables and layers whose `trainable` decided what is `trained`.
+    `switches` are the variables and layers whose `trainable` decided what is `trained`. `inputs` has all that is read.
     """
 
     nodes: list[Node]
@@ -64,13 +78,15 @@ class Trace:
     returned: Returned
     trained: list[Any]
     switches: list[Any]
+    inputs: dict[str, tf.TensorSpec]
+    marks: Marks
 
 
 def trace_tower(
     function: UserFunction, signature: Signature, shard: Shard, gradients: bool, asked: Sequence[Any] | None
 ) -> Trace:
     """With `gradients`, the backward pass is for the variables `asked`, or else for all that the function uses."""
-    ledger, traces = Ledger(), list[tuple[ExchangingContext, Returned]]()
+    ledger, traces = Ledger(), list[tuple[ExchangingContext, Returned, list[Any]]]()
     ledger.note(asked or ())
 
     def forward(inputs: list[tf.Tensor], given: list[tf.Tensor]) -> None:
@@ -82,15 +98,16 @@ def trace_tower(
             shard.towers, **dict(zip(_NUMBERS, numbers, strict=True)), equal_shards=shard.equal_shards
         )
         args, kwargs = signature.arguments(inputs)
+        positional = tf.nest.flatten(args)
         refusing = tf.variable_creator_scope(_refuse) if traces else contextlib.nullcontext()
         with _as_tower(function, tower, ledger), refusing:
             returned = read_returned(with_autograph(function.fn)(*args, **kwargs), tower.size)
-        traces.append((tower, returned))
+        traces.append((tower, returned, positional))
 
     specs = signature.shard_specs(shard.size)
     scalars = [tf.TensorSpec([], dtype) for dtype in _GIVEN.values()]
     graph = tf.function(forward, autograph=False).get_concrete_function(specs, scalars).graph
-    tower, returned = traces[-1]  # A function that makes variables is traced twice.
+    tower, returned, positional = traces[-1]  # A function that makes variables is traced twice.
     given = dict(zip([*(f"input/{number}" for number in range(len(specs))), *_GIVEN], graph.inputs, strict=False))
 
     handles, sums, rows, trained = _handles(graph, ledger), dict(returned.sums), dict(returned.rows), []
@@ -107,9 +124,19 @@ def trace_tower(
     nodes += [alias(name, name_in_nodes(tensor)) for name, tensor in (sums | rows).items()]
     variables = list(handles.values())
     switches = [*variables, *ledger.layers]
-    return Trace(
-        prune(nodes, sums | rows), variables, captures, _specs(sums), _specs(rows), returned, trained, switches
-    )
+    read = _specs({name_in_nodes(tensor): tensor for tensor in graph.inputs})
+    marks = _marks(signature, positional, tower, name_in_nodes)
+    nodes = prune(nodes, sums | rows)
+    return Trace(nodes, variables, captures, _specs(sums), _specs(rows), returned, trained, switches, read, marks)
+
+
+def _marks(signature: Signature, positional: list[Any], tower: ExchangingContext, name: Callable[..., str]) -> Marks:
+    ragged = [leaf for leaf in positional if isinstance(leaf, tf.RaggedTensor)]
+    sparse = [leaf for leaf in positional if isinstance(leaf, tf.SparseTensor)]
+    entries = [*(leaf.flat_values for leaf in ragged), *(leaf.values for leaf in sparse)]
+    partitions = [*(splits for leaf in ragged for splits in leaf.nested_row_splits), *(leaf.indices for leaf in sparse)]
+    rows = [f"input/{number}" for number, is_split in enumerate(signature.is_split) if is_split]
+    return Marks(rows, list(map(name, entries)), list(map(name, partitions)), name(tower.size), name(tower.batch_size))
 
 
 def _handles(graph: tf.Graph, ledger: Ledger) -> dict[Any, Any]:
