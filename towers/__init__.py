@@ -33,6 +33,7 @@ _HOMES = {
     "tower_fn": "step.tower_fn",
     "join_cluster": "cluster.joining",
     "parallelize": "keras_fit.parallelize",
+    "verify": "keras_fit.parallelize",
     "run": "training.running",
     "warm_start": "training.warm_start.loading",
 }

@@ -12,7 +12,6 @@ from keras import layers
 import towers
 from tests.support.docs import run_page
 from tests.support.reference import assert_close, cpus
-from towers.keras_fit.batch_terms import batch_power
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(16, 4)).astype("float32"), RANDOM.normal(size=(16, 2)).astype("float32")
@@ -200,27 +199,6 @@ def test_an_unbuilt_model_with_its_own_losses_and_metrics_on_single_batches():
     assert all(weight.value.device.endswith("CPU:4") for weight in model.trainable_weights)
 
 
-@pytest.mark.parametrize(
-    ("term", "power"),
-    [
-        (lambda x: 3 * tf.reduce_mean(tf.reduce_sum(x, 1)), 0),
-        (lambda x: tf.reduce_sum(tf.reduce_mean(x, 0)), 0),
-        (lambda x: tf.reduce_mean(tf.reduce_sum(x, 0)), 1),
-        (lambda x: tf.reduce_sum(x / tf.cast(tf.shape(x)[0], x.dtype)), 0),
-        (lambda x: tf.nn.l2_loss(x) / tf.cast(tf.shape(x)[1], x.dtype), 1),
-        (lambda x: keras.losses.MeanSquaredError()(x, 2 * x), 0),
-        (keras.regularizers.L1L2(0.1, 0.2), 1),
-        (lambda x: tf.reduce_mean(x) ** 2, None),
-        (lambda x: tf.reduce_sum(x) / tf.reduce_sum(abs(x)), None),
-        (lambda x: tf.reduce_sum(x) + tf.reduce_mean(x), None),
-        (tf.reduce_max, None),
-    ],
-)
-def test_means_and_sums_over_the_batch_are_told_apart(term, power):
-    with tf.Graph().as_default():
-        assert batch_power(term(tf.compat.v1.placeholder(tf.float32, [None, 4]))) == power
-
-
 def test_labels_that_the_loss_ignores_and_a_frozen_model():
     def use(model):
         compiled(model, keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1))
@@ -283,18 +261,9 @@ def test_the_trial_for_xla_takes_nothing_from_the_data():
 
 
 def test_what_cannot_be_honoured_is_refused():
-    class Stepping(keras.Model):
-        def train_step(self, data):
-            return {}
-
-    class Peak(layers.Layer):
-        def call(self, x):
-            self.add_loss(tf.reduce_max(x))
-            return x
-
-    class Summing(keras.Sequential):
-        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-            return tf.reduce_sum(y_pred)
+    class Looping(keras.Model):
+        def make_train_function(self, force=False):
+            pass
 
     def train(model, loss="mse", run_eagerly=False, **options):
         model = towers.parallelize(model, cpus(2), **options)
@@ -305,13 +274,10 @@ def test_what_cannot_be_honoured_is_refused():
 
     for attempt, message in [
         (lambda: train(distributed), "takes the place of tf.distribute"),
-        (lambda: train(Stepping()), "own train_step.*tower_fn"),
+        (lambda: train(Looping()), "own make_train_function.*towers.function"),
         (lambda: train(layers.Dense(2)), "takes a Keras 3 model"),
         (lambda: train(dense(), run_eagerly=True), "run_eagerly"),
         (lambda: train(dense(), micro_batch=2), "Did you mean 'micro_batches'"),
-        (lambda: train(dense(), "dice", micro_batches=2), "'dice' looks at the whole batch"),
-        (lambda: train(dense(Peak())), "neither a mean nor a sum"),
-        (lambda: train(Summing([layers.Dense(2)])), "compute_loss returns is not a mean"),
     ]:
         with pytest.raises(towers.TowersError, match=message):
             attempt()

@@ -1,298 +1,311 @@
-"""How a function under tower_fn is traced, called and refused."""
+"""`towers.function` returns and writes what `tf.function` does."""
+
+import logging
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 
 import towers
-from tests.support.reference import assert_close, cpus
+from tests.support.reference import assert_close, assert_replicas_equal, cpus, op_types
+from tests.support.twins import integers, normal, same_as_tf_function, training
 
-v1 = tf.compat.v1
-X = np.arange(1, 9, dtype="f")[:, None]
-
-
-def on(count=2, **options):
-    return towers.tower_fn(devices=cpus(count), **{"xla": False, **options})
+MODES = pytest.mark.parametrize("mode", ["central", "replicated"])
+BATCHES = [(normal(size, 4, seed=size), normal(size, 2, seed=size + 1)) for size in (7, 7, 2)]
+X, Y = BATCHES[0]
 
 
-def counting(shapes, count=2):
-    w = tf.Variable(1.0)
-
-    @on(count)
-    def function(x, **_):
-        shapes.append(tuple(x.shape))
-        return w * x
-
-    return function
+def dense(*hidden):
+    return keras.Sequential([keras.Input((4,)), layers.Dense(3, "tanh"), *hidden, layers.Dense(2)])
 
 
-@pytest.mark.parametrize("count", [2, 8])
-def test_one_trace_serves_all_towers_and_steps(count):
-    shapes, optimizer = [], keras.optimizers.SGD()
-    function = counting(shapes, count)
-    for _ in range(3):
-        function.step(optimizer, X)
-    assert shapes == [(8 // count, 1)]
+def squared_error(model, x, y):
+    return tf.reduce_mean((model(x, training=True) - y) ** 2)
 
 
-def test_an_axis_that_keeps_changing_is_relaxed():
-    shapes = []
-    function = counting(shapes)
-    for length in range(1, 9):
-        assert function(np.full((4, length), length, "f")).loss == length
-    assert shapes == [(2, 1), (2, 2), (2, 3), (2, None)]
+def stateless(step):
+    return lambda: (step, list)
 
 
-def test_keywords_and_scalars_go_whole():
-    function = on()(lambda x, scale, *, table, power: {"y": scale * tf.gather(table, x) ** power})
-    for power in (1, 2):
-        y = function(np.array([2, 0, 1]), np.float32(2), table=np.array([1, 2, 3], "f"), power=power).outputs["y"]
-        assert_close(y, 2 * np.array([3, 1, 2]) ** power)
+def spread(fn, count=3, **options):
+    return towers.function(fn, devices=cpus(count), **{"xla": False} | options)
 
 
-def test_changing_trainable_retraces():
-    first, second = (keras.layers.Dense(1, use_bias=False, kernel_initializer="ones") for _ in range(2))
-    first.trainable = False
-    function = on()(lambda x: second(first(x)))
-
-    assert [variable for _, variable in function.gradients(X).gradients] == [second.kernel]
-    first.trainable, second.trainable = True, False
-    [(gradient, variable)] = function.gradients(X).gradients
-    assert variable is first.kernel
-    assert_close(gradient, [[4.5]])
-
-
-def test_an_assign_and_another_functions_update_are_seen():
-    w = tf.Variable(1.0)
-    train, score = (on()(lambda x: w * x) for _ in range(2))
-    assert score(X).loss == 4.5
-    w.assign(2.0)
-    train.step(keras.optimizers.SGD(1 / 4.5), X)
-    assert_close(score(X).loss, 4.5)
+@MODES
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: keras.optimizers.AdamW(0.01, global_clipnorm=0.1, use_ema=True, ema_overwrite_frequency=2),
+        lambda: keras.optimizers.Lamb(0.01, gradient_accumulation_steps=2),
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.RMSprop(), dynamic_growth_steps=2),
+    ],
+)
+def test_optimizers_with_branches_of_their_own(optimizer, mode):
+    step = same_as_tf_function(lambda: training(dense(), squared_error, optimizer()), BATCHES, variable_mode=mode)
+    assert assert_replicas_equal(step.variables) == ({"CPU:1", "CPU:2"} if mode == "replicated" else set())
 
 
-def test_keras_constraints_and_excluded_decay_hold():
-    layer = keras.layers.Dense(1, kernel_initializer="ones", bias_initializer="ones", kernel_constraint="non_neg")
-    optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5)
-    optimizer.exclude_from_weight_decay(var_names=["bias"])
-    on()(layer).step(optimizer, X)
-    assert_close(layer.weights, [[[0]], [0]])
+@MODES
+def test_towers_see_each_write_of_the_same_step(mode):
+    def make():
+        model, optimizer = dense(layers.SpectralNormalization(layers.Dense(3))), tf.compat.v1.train.AdamOptimizer(0.01)
+        weights, scale = [weight.value for weight in model.trainable_weights], tf.Variable(1.0)
+
+        def step(x, y):
+            losses = []
+            for _ in range(2):
+                scale.assign(scale * 0.9)
+                with tf.GradientTape() as tape:
+                    losses.append(scale * squared_error(model, x, y))
+                optimizer.apply_gradients(zip(tape.gradient(losses[-1], weights), weights, strict=True))
+            return losses, model(x)
+
+        return step, lambda: [*model.variables, scale]
+
+    same_as_tf_function(make, BATCHES, variable_mode=mode)
 
 
-def test_new_variables_are_pinned_and_old_ones_stay():
-    with tf.device("/cpu:5"):
-        old = tf.Variable(1.0)
-    layer, optimizer = keras.layers.Dense(1, kernel_initializer="ones"), keras.optimizers.SGD(1.0, momentum=0.5)
-    function = on(variable_device=["/cpu:3", "/cpu:4"])(lambda x: layer(x * old))
+@MODES
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_loop_and_a_branch_that_train(mode, is_open):
+    def make():
+        model, optimizer = dense(layers.BatchNormalization(), layers.Dropout(0.2)), keras.optimizers.SGD(0.05, 0.5)
+        optimizer.build(model.trainable_weights)
+        train, state = training(model, squared_error, optimizer)
 
-    function.step(optimizer, X)
+        def step(x, y):
+            loss = 0.0
+            for turn in tf.range(3):
+                if (turn + tf.cast(optimizer.iterations, tf.int32)) % 3 != 1:
+                    loss += train(x, y)
+                x = tf.tanh(x)
+            return loss, x
 
-    assert [variable.handle.device[-5:] for variable in function.variables] == ["CPU:5", "CPU:3", "CPU:4"]
-    assert [slot.handle.device[-5:] for slot in optimizer.momentums] == ["CPU:5", "CPU:3", "CPU:4"]
-    assert_close(function.variables, [-3.5, [[-3.5]], [-1]])
+        return step, state
 
-
-def test_a_module_can_make_its_variables_in_a_method():
-    class Lazy(tf.Module):
-        w = None
-
-        @on()
-        def loss(self, x):
-            if self.w is None:
-                self.w = tf.Variable(tf.ones(x.shape[1:]))
-            return self.w * x
-
-    one, other = Lazy(), Lazy()
-    one.loss.step(keras.optimizers.SGD(1.0), X)
-    assert_close((one.loss(X).loss, other.loss(X).loss), (-3.5 * 4.5, 4.5))
+    batches = [*BATCHES[:2], (X[:5], Y[:5])]
+    step = same_as_tf_function(make, batches, variable_mode=mode, is_open=is_open, tolerance=1e-4)
+    assert is_open or step.report(X, Y).share > 0.95
 
 
-@pytest.mark.parametrize("in_graph", [False, True])
-def test_bare_slim_has_one_set_of_variables_and_penalties(in_graph):
-    slim = towers.load_slim()
+def test_a_loop_that_runs_until_all_rows_are_done_and_a_switch():
+    def step(x, y):
+        turns = 0
+        while tf.reduce_max(tf.abs(x)) > 0.1:
+            x, turns = x / 2, turns + 1
+        return turns, tf.switch_case(turns % 2, [lambda: x[:, :2] + y, lambda: y - tf.reduce_mean(y, 0)])
 
-    @on()
-    def function(x):
-        v1.get_variable("own", initializer=1.0, regularizer=lambda v: 10 * v)
-        with slim.arg_scope(
-            [slim.fully_connected], weights_initializer=tf.ones_initializer(), weights_regularizer=tf.reduce_sum
-        ):
-            x = slim.fully_connected(slim.fully_connected(x, 1), 1, scope="twice")
-            x = slim.fully_connected(x, 1, scope="twice", reuse=True)
-        return {"loss": 0 * x, "regularization": v1.losses.get_regularization_loss()}
-
-    def results():
-        return [(result.loss, [g for g, _ in result.gradients]) for result in map(function.gradients, (X, X[:3]))]
-
-    if in_graph:
-        with tf.Graph().as_default(), v1.Session(config=towers.session_config()) as session:
-            fetches, variables = results(), function.variables
-            assert (len(v1.trainable_variables()), len(slim.get_model_variables())) == (5, 4)
-            session.run(v1.global_variables_initializer())
-            values = session.run(fetches)
-    else:
-        values, variables = results(), function.variables
-
-    expected = ["own", "fully_connected/weights", "fully_connected/biases", "twice/weights", "twice/biases"]
-    assert sorted(variable.name[:-2] for variable in variables) == sorted(expected)
-    for loss, gradients in values:
-        assert (loss, sorted(float(np.sum(gradient)) for gradient in gradients)) == (12, [0, 0, 1, 1, 10])
+    same_as_tf_function(stateless(step), BATCHES)
 
 
-def test_in_a_session_only_train_op_trains():
-    with tf.Graph().as_default(), v1.Session(config=towers.session_config()) as session:
-        norm, w = keras.layers.BatchNormalization(momentum=0.0), tf.Variable(1.0)
-        x, scale, steps = (
-            v1.placeholder(tf.float32, [None, 1]),
-            v1.placeholder(tf.float32, []),
-            v1.train.create_global_step(),
-        )
-        function = on()(lambda x: {"loss": scale * w * x, "normal": norm(x, training=True)})
-        result = function.step(keras.optimizers.SGD(1.0), x, global_step=steps)
-        state, feed = [w, norm.moving_mean.value, steps], {x: X, scale: 2}
-        session.run(v1.global_variables_initializer())
+def test_an_op_that_the_table_does_not_know_runs_whole_and_is_reported(caplog):
+    weights = tf.constant(normal(4, 64))
 
-        assert session.run(result.loss, feed) == 9
-        assert_close(session.run(state), [1, [0], 0])
-        assert session.run([result.loss, result.train_op], feed)[0] == 9
-        assert_close(session.run(state), [-8, [4.5], 1])
+    def step(x):
+        return tf.linalg.svd(tf.tile(x @ weights, [1, 9]), compute_uv=False)
 
-
-@pytest.mark.parametrize("xla", [False, True])
-def test_recurrent_layers_and_inner_functions(xla):
-    model = keras.Sequential([keras.Input((3,), dtype="int32"), keras.layers.Embedding(5, 2), keras.layers.GRU(2)])
-    x, inner = np.arange(15, dtype="i").reshape(5, 3) % 5, tf.function(model)
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_mean(model(x))
-
-    result = on(xla=xla)(lambda x: inner(x)).gradients(x, variables=model.trainable_variables)
-
-    assert_close([gradient for gradient, _ in result.gradients], tape.gradient(loss, model.trainable_variables))
-    assert isinstance(result.gradients[0][0], tf.IndexedSlices)
-
-
-def test_strings_tables_and_python_run_beside_xla():
-    w = tf.Variable(2.0)
-    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1.0, 3.0]), 0.0)
-
-    @on(xla=True)
-    def function(words):
-        doubled = tf.ensure_shape(tf.numpy_function(lambda v: v * 2, [table.lookup(words)], tf.float32), words.shape)
-        return {"loss": w * doubled, "upper": tf.strings.upper(words)}
-
-    result = function.gradients(np.array(["a", "b"]))
-    assert (result.loss, result.gradients[0][0], list(result.outputs["upper"])) == (8, 4, [b"A", b"B"])
-
-
-def test_assertions_still_fire():
-    @on()
-    def function(x):
-        tf.debugging.assert_less(x, 8.0, "too large")
-        return x
-
-    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
-        function(X)
-
-
-def test_counters_move_once_also_from_a_branch():
-    calls, total = tf.Variable(0), tf.Variable(0.0, trainable=False)
-
-    @on(4)
-    def function(x):
-        calls.assign_add(1)
-        if calls > 1:
-            total.assign_add(tf.reduce_mean(x))
-        return x
-
-    function(X), function(X)
-    assert (calls, total) == (2, 4.5)
-
-
-def test_prepare_trains_nothing():
-    layer, optimizer = keras.layers.Dense(1, kernel_initializer="ones"), keras.optimizers.Adam()
-    function = on()(layer)
-    function.prepare(optimizer, X)
-    assert_close((function.variables, optimizer.iterations), ([[[1]], [0]], 0))
-    assert len(optimizer.variables) == 6
-
-
-@pytest.mark.parametrize("options", [{}, {"micro_batches": 2}], ids=str)
-def test_verify_passes_a_model_with_noise_and_changes_nothing(options):
-    layers = [
-        keras.layers.Dense(4),
-        keras.layers.BatchNormalization(),
-        keras.layers.Dropout(0.5),
-        keras.layers.Dense(1),
+    function = same_as_tf_function(stateless(step), [(X,), (X[:5],)], tolerance=1e-3)
+    report, line = function.report(X), step.__code__.co_firstlineno + 1
+    assert [(join.file, join.line, join.op, join.bytes) for join in report.joins] == [
+        (__file__, line, "Svd", 7 * 576 * 4)
     ]
-    model = keras.Sequential([keras.Input((1,)), *layers])
-    before = [variable.numpy() for variable in model.variables]
-
-    verdict = on(3, **options)(lambda x: (model(x, training=True) + tf.random.normal(x.shape)) ** 2).verify(X)
-
-    assert verdict.ok is True and verdict.max_error < 1e-3
-    assert_close(model.variables, before, tolerance=0)
+    assert str(report).splitlines()[1:] == [
+        f"{'Where':{len(f'{__file__}:{line}')}}  Op    Bytes",
+        f"{__file__}:{line}  Svd  16,128",
+    ]
+    assert not caplog.text
 
 
-def test_verify_finds_a_loss_that_looks_at_its_shard():
-    w = tf.Variable(1.0)
-    verdict = on()(lambda x: (w * x - tf.reduce_mean(x)) ** 2).verify(X)
-    assert verdict.ok is False
-    assert verdict.max_error == pytest.approx(1 - 1.25 / 5.25)
+def test_a_step_that_is_mostly_whole_warns_once_with_the_line(caplog):
+    weights = tf.constant(normal(4, 64))
+
+    def step(x):
+        return tf.map_fn(lambda row: tf.tanh(row[None] @ weights), x)
+
+    with caplog.at_level(logging.WARNING):
+        same_as_tf_function(stateless(step), [(X,), (X[:5],)])
+    assert caplog.text.count("runs on shards") == 1
+    assert f"{__file__}:{step.__code__.co_firstlineno + 1}" in caplog.text
 
 
-def test_running_out_of_memory_suggests_micro_batches():
-    function = on()(lambda x: x + tf.reduce_max(tf.random.uniform([tf.cast(x[0, 0], tf.int64) * 2**56])))
-    with pytest.raises(towers.TowersError, match=r"CPU:\d ran out of memory with a shard of 4 .* micro_batches to 2"):
-        function(X)
+def test_python_runs_as_often_as_under_tf_function(capfd):
+    def counts(decorate):
+        traces, calls, random = [], [], np.random.default_rng(0)
+
+        @decorate
+        def step(x):
+            traces.append(x.shape)
+            tf.print("called")
+            seen = tf.numpy_function(lambda rows: calls.append(rows.shape) or rows.sum(), [x], tf.float32)
+            return x * random.normal() + seen / x.shape[0]
+
+        results = [step(X), step(X), step(X[:2])]
+        return results, (traces, calls, capfd.readouterr().err.count("called"))
+
+    (expected, plain), (actual, own) = counts(tf.function), counts(towers.function(devices=cpus(3)))
+    assert own == plain
+    assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"micro_batch": 2}, "Did you mean 'micro_batches'"),
-        ({"micro_batches": 0}, "micro_batches=0 is not valid"),
-        ({"xla": "sometimes"}, "xla='sometimes' is not valid"),
-        ({"variable_device": "gpu0"}, "not a device name"),
-        ({"batch_norm": "sync", "micro_batches": 2}, "whole batch at once"),
-        ({"seed": "1"}, "seed must be an integer"),
-    ],
-)
-def test_bad_options(options, message):
-    with pytest.raises(towers.TowersError, match=message):
-        towers.tower_fn(**options)
+def test_an_error_shows_the_callers_line_and_shapes():
+    def step(x):
+        return x @ tf.ones([5, 1])
+
+    with pytest.raises(ValueError, match=r"(?s)return x @ tf.ones.*\[7,4\], \[5,1\]"):
+        spread(step)(X)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        spread(lambda x: (tf.debugging.assert_less(x, 1.0, "too large"), x)[1])(X)
 
 
-@pytest.mark.parametrize(
-    ("fn", "message"),
-    [
-        (lambda x: None, "returned no loss"),
-        (lambda x: (x, x), "loss is a tuple"),
-        (lambda x: tf.cast(x, tf.int32), "loss is int32"),
-        (lambda x: {"loss": x, "weight": x[:, 0]}, "'weight' has shape"),
-        (lambda x: {"loss": x, "regularization": x}, "must be a scalar"),
-        (lambda x: {"y": x}, "has no 'loss'"),
-        (lambda x: x, "no trainable variable"),
-        (lambda x: keras.layers.Dense(1)(x), "Create the model once"),
-    ],
-)
-def test_bad_functions(fn, message):
-    with pytest.raises(towers.TowersError, match=message):
-        on()(fn).gradients(X[:3])
+def test_lengths_that_keep_changing_share_a_trace_unless_the_code_looks_at_them():
+    batches = [(normal(size, 3 + size % 5, 2),) for size in (2, 3, 4, 5, 6, 7, 8, 9, 0, 1)]
+    traces = []
+
+    def blind(x):
+        traces.append(None)
+        return tf.nn.softmax(tf.reshape(x, [-1, 2]), 0)
+
+    same_as_tf_function(stateless(blind), batches)
+    assert len(traces) == len(batches) + 6
+    same_as_tf_function(stateless(lambda x: x * (2 if x.shape[0] == 8 else 1)), batches)
+    same_as_tf_function(stateless(lambda x: tf.stack(tf.unstack(x)[::-1])), batches[:-2])
 
 
-def test_bad_optimizers():
-    one, other = tf.Variable(1.0), tf.Variable(1.0, name="other")
-    function, optimizer = on()(lambda x: one * other * x), keras.optimizers.SGD()
-    with pytest.raises(towers.TowersError, match="It comes first"):
-        function.step(X, X)
-    function.step(optimizer, X, variables=[one])
-    with pytest.raises(towers.TowersError, match="built without variable 'other'"):
-        function.step(optimizer, X)
+def test_open_lengths_that_turn_out_not_to_be_a_batch():
+    batches = [(X, X), (X, X[:1]), (X[:0], X[:0]), (X[:1], X), (X[:2], X[:2])]
+    same_as_tf_function(stateless(lambda x, y: (tf.reduce_sum(x * y), x - y)), batches, is_open=True)
 
 
-def test_reference_variables_are_refused():
+def test_arguments_and_results_of_every_kind():
+    ragged, sparse = tf.ragged.constant([[1.0, 2], [], [3]] * 2 + [[4]]), tf.sparse.from_dense(X * (X > 0))
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1.0, 2.0]), 0.0)
+
+    def step(batch, prototypes, rate, name, *, extra):
+        x = batch["x"] * table.lookup(batch["words"])[:, None] + extra
+        return {
+            "scores": rate * x @ tf.transpose(prototypes),
+            "padded": batch["ragged"].to_tensor() + x[:, :1],
+            "rest": (
+                batch["ragged"] * 2,
+                tf.sparse.from_dense(tf.sparse.sparse_dense_matmul(batch["sparse"], prototypes, adjoint_b=True)),
+            ),
+            name: [None, 3, tf.strings.join([batch["words"], "!"])],
+        }
+
+    batch = {"x": X, "words": np.array(list("abcabca")), "ragged": ragged, "sparse": sparse}
+    plain, actual = (f(batch, X[:3], 0.5, "other", extra=X) for f in (tf.function(step), spread(step)))
+    tf.nest.assert_same_structure(actual, plain, expand_composites=True)
+    assert actual["other"][0] is None and actual["other"][2].numpy().tolist() == plain["other"][2].numpy().tolist()
+    numbers = lambda result: tf.nest.flatten([result[key] for key in ("scores", "padded", "rest")], True)  # noqa: E731
+    assert_close(numbers(actual), numbers(plain))
+    assert spread(lambda: tf.constant(2))() == 2
+
+
+def test_draws_do_not_depend_on_the_number_of_towers():
+    def step(x):
+        noise = tf.random.normal(tf.shape(x))
+        return x + noise, tf.reduce_sum(noise), tf.random.shuffle(x), tf.nn.dropout(x, 0.5)
+
+    one, three = (spread(step, count, seed=1) for count in (1, 3))
+    first = three(X)
+    assert_close(first, one(X))
+    assert_close(tf.reduce_sum(first[0] - X), first[1])
+    assert len(np.unique((first[0] - X).numpy().round(4))) == X.size
+    assert not np.allclose(three(X)[0], first[0]) and three.calls == 2
+
+
+def test_replicated_towers_notice_weights_and_slots_that_are_assigned():
+    outcomes = []
+    for decorate in (tf.function, towers.function(devices=cpus(3), variable_mode="replicated", xla=False)):
+        keras.utils.set_random_seed(0)
+        model, optimizer = dense(), keras.optimizers.SGD(0.05, momentum=0.5)
+        step, kernel = decorate(training(model, squared_error, optimizer)[0]), model.weights[0]
+        changes = [
+            lambda: None,
+            lambda kernel=kernel: kernel.assign(kernel[::-1]),
+            lambda kernel=kernel: kernel.assign(-kernel),
+            lambda optimizer=optimizer: optimizer.momentums[0].assign(tf.ones([4, 3])),
+            lambda optimizer=optimizer: optimizer.learning_rate.assign(0.2),
+            lambda: None,
+        ]
+        outcomes.append([(change(), step(X, Y))[1] for change in changes])
+    assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("options", [{"xla": True}, {"xla": "auto"}, {"micro_batches": 2}])
+def test_options_that_change_no_result(options):
+    make = lambda: training(dense(layers.BatchNormalization(), layers.Dropout(0.2)), squared_error)  # noqa: E731
+    same_as_tf_function(make, BATCHES[:2], devices=cpus(2), **options)
+
+
+def test_xla_compiles_the_row_work():
+    step = spread(training(dense(), squared_error)[0], xla=True)
+    graph = tf.function(lambda: step(X, Y)).get_concrete_function().graph.as_graph_def()
+    compiled = [f for f in graph.library.function if f.attr["_XlaMustCompile"].b]
+    assert compiled and all(any(node.op == "MatMul" for node in f.node_def) for f in compiled)
+
+
+def test_a_table_stays_at_home_and_a_loop_on_its_tower():
+    model = keras.Sequential([layers.Embedding(50, 2), layers.SimpleRNN(2)])
+    step = spread(training(model, squared_error, keras.optimizers.SGD())[0])
+    step(tokens := integers(50, 7, 3), Y)
+    assert op_types(lambda: step(tokens, Y)).count("ResourceGather") == 3
+
+
+def test_global_clip_norm():
+    outcomes = []
+    for options, settings in [({}, {"global_clipnorm": 0.1}), ({"global_clip_norm": 0.1}, {})]:
+        keras.utils.set_random_seed(0)
+        step, state = training(dense(), squared_error, keras.optimizers.SGD(1.0, **settings))
+        step = spread(step, **options) if options else tf.function(step)
+        outcomes.append(([step(X, Y) for _ in range(3)], state()))
+    assert_close(*outcomes)
+
+
+def test_a_method_that_calls_another_and_a_tape_around_it(caplog):
+    class Network(tf.Module):
+        def __init__(self):
+            self.kernel = tf.Variable(normal(4, 2))
+
+        @towers.function(devices=cpus(2))
+        def outputs(self, x):
+            return x @ self.kernel
+
+        @towers.function(devices=cpus(2))
+        def loss(self, x):
+            return tf.reduce_sum(self.outputs(x))
+
+    network = Network()
+    assert_close(network.loss(X), np.sum(X @ normal(4, 2)))
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = network.loss(X)
+        return tape.gradient(loss, network.kernel)
+
+    for found in (gradient(), tf.function(gradient)()):
+        assert_close(found, np.tile(X.sum(0)[:, None], 2))
+    assert "under a GradientTape" in caplog.text
+
+
+def test_in_a_session():
     with tf.Graph().as_default():
-        w = v1.Variable(1.0, name="old", use_resource=False)
-        with pytest.raises(towers.TowersError, match="'old' is a reference variable"):
-            on()(lambda x: w * x).gradients(X)
+        total, x = tf.compat.v1.Variable(0.0, use_resource=True), tf.compat.v1.placeholder(tf.float32, [None, 4])
+        result = spread(lambda x: total.assign_add(tf.reduce_sum(x)) * x)(x)
+        with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 3})) as session:
+            session.run(total.initializer)
+            assert_close([session.run(result, {x: X}) for _ in range(2)], [X.sum() * X, 2 * X.sum() * X])
+
+
+def test_what_cannot_be_honoured_is_refused():
+    deep = dense(*(layers.BatchNormalization() for _ in range(4)))
+    for attempt, message in [
+        (lambda: towers.function(cpus(2)), "function takes a function"),
+        (lambda: towers.function(micro_batch=2), "Did you mean 'micro_batches'"),
+        (lambda: spread(tf.square, global_clip_norm=1.0)(X), "calls none"),
+        (lambda: spread(training(deep, squared_error)[0], micro_batches=2)(X, Y), "batch_norm='local'"),
+    ]:
+        with pytest.raises(towers.TowersError, match=message):
+            attempt()

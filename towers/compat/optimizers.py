@@ -32,22 +32,19 @@ _PROBE = Probe("Training with a Keras optimizer", KERAS, _has_its_private_parts)
 
 
 @contextlib.contextmanager
-def fused_and_clipped(limit: float | None, note: Callable[[Any], None]) -> Iterator[None]:
-    """For the optimizers that code calls by itself. Each is `note`d, and its gradients' global norm held to `limit`."""
+def changing_gradients(change: Callable[[Any, Sequence[Any], Any], Sequence[Any]]) -> Iterator[None]:
+    """Inside the block, an optimizer applies `change(optimizer, gradients, variables)`, after any unscaling."""
 
     def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        note(optimizer)
-        if limit:
-            variables = trainable_variables = None if trainable_variables is None else list(trainable_variables)
-            grads = _clipped(list(grads), variables, limit * (optimizer.loss_scale_factor or 1))
-        with fused_updates(optimizer) if _PROBE.allows() else contextlib.nullcontext():
-            return original(optimizer, grads, trainable_variables)
+        variables = None if trainable_variables is None else list(trainable_variables)
+        return original(optimizer, change(optimizer, list(grads), variables), variables)
 
     def apply_gradients(original: Any, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        note(optimizer)
-        gradients, variables = zip(*grads_and_vars, strict=True)
-        gradients = _clipped(gradients, variables, limit) if limit else gradients
-        return original(optimizer, list(zip(gradients, variables, strict=True)), *args, **kwargs)
+        pairs = list(grads_and_vars)
+        gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        return original(
+            optimizer, list(zip(change(optimizer, gradients, variables), variables, strict=True)), *args, **kwargs
+        )
 
     with (
         hooked(keras.optimizers.Optimizer, "apply", apply),
@@ -56,24 +53,72 @@ def fused_and_clipped(limit: float | None, note: Callable[[Any], None]) -> Itera
         yield
 
 
-def _clipped(gradients: Sequence[Any], variables: Sequence[Any] | None, limit: float) -> Any:
-    """Rows with one index are one row of the gradient, and are added before they count."""
+def fusing_updates() -> contextlib.AbstractContextManager[None]:
+    """For the Keras optimizers that code calls by itself."""
+
+    def apply(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with fused_updates(optimizer):
+            return original(optimizer, *args, **kwargs)
+
+    return hooked(keras.optimizers.Optimizer, "apply", apply)
+
+
+@contextlib.contextmanager
+def skipping_unless_finite() -> Iterator[list[tf.Tensor]]:
+    """Inside the block, no Keras optimizer applies a gradient that is not finite. Yields the conditions."""
+    checks: list[tf.Tensor] = []
+    scaled: set[int] = set()
+
+    def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        grads = list(grads)
+        gradients = [getattr(item, "values", item) for item in grads if item is not None]
+        if id(optimizer) in scaled or not gradients:
+            return original(optimizer, grads, trainable_variables)
+        variables = None if trainable_variables is None else list(trainable_variables)
+        Optimizer.of(optimizer).build(variables or [])
+        checks.append(tf.math.is_finite(_squared_norm(gradients)))
+
+        def update() -> None:
+            original(optimizer, grads, variables)
+
+        return tf.cond(checks[-1], update, lambda: None)
+
+    def apply_scaled(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled.add(id(optimizer.inner_optimizer))
+        return original(optimizer, *args, **kwargs)
+
+    with (
+        hooked(keras.optimizers.Optimizer, "apply", apply),
+        hooked(keras.optimizers.LossScaleOptimizer, "apply", apply_scaled),
+    ):
+        yield checks
+
+
+def clipped(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any] | None, limit: float | None) -> Any:
+    """The gradients with their global norm held to `limit`. Rows with one index are added before they count."""
+    if not limit:
+        return gradients
+    limit *= getattr(optimizer, "loss_scale_factor", None) or 1
     pairs = zip(gradients, variables or [None] * len(gradients), strict=True)
     counted = {
         at: item for at, (item, variable) in enumerate(pairs) if item is not None and not is_overwritten(variable)
     }
-    squares = []
-    for gradient in counted.values():
-        if isinstance(gradient, tf.IndexedSlices):
-            unique, positions = tf.unique(gradient.indices)
-            gradient = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(unique))
-        wide = gradient if gradient.dtype.size >= 4 else tf.cast(gradient, tf.float32)
-        squares.append(2 * tf.cast(tf.nn.l2_loss(wide), tf.float64))
-    factor = limit / tf.maximum(tf.sqrt(tf.add_n(squares or [tf.constant(0, tf.float64)])), limit)
+    merged = (_distinct_rows(item) if isinstance(item, tf.IndexedSlices) else item for item in counted.values())
+    factor = limit / tf.maximum(tf.sqrt(_squared_norm(list(merged))), limit)
     return [
         tf.math.scalar_mul(tf.cast(factor, item.dtype), item) if at in counted else item
         for at, item in enumerate(gradients)
     ]
+
+
+def _distinct_rows(gradient: tf.IndexedSlices) -> tf.Tensor:
+    unique, positions = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(unique))
+
+
+def _squared_norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
+    return 2 * tf.add_n([tf.nn.l2_loss(tf.cast(tensor, dtype)) for tensor in tensors] or [tf.zeros([], dtype)])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,23 +2,25 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from towers.cluster.joining import current_workers
-from towers.compat.keras.trainer import PROBE, has_strategy
+from towers.compat.keras import trainer as keras_trainer
 from towers.compat.versions import KERAS
 from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
 from towers.errors import TowersError
-from towers.keras_fit.steps import LossStep, Setup, first_tensor, predict_function, step_function, unpack
-from towers.step.memory import explaining_out_of_memory
+from towers.keras_fit.steps import Setup, StepLoop, model_step, predict_function
+from towers.step.door import Door
 from towers.step.modes.interface import mode_of
 from towers.step.options import parse_options
 from towers.step.tower_fn import tower_fn
+from towers.step.verify import Verification
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -39,6 +41,24 @@ def parallelize(model: Any, devices: Any = None, **options: Any) -> Any:
     return model
 
 
+def verify(model: Any, *batch: Any) -> Verification:
+    """Compares two training steps on the towers with two of plain Keras, and then restores everything.
+
+    Args:
+        model: A model under `parallelize`, or a function under `towers.function` or `tower_fn`.
+        *batch: For a model, `x`, `y` and `sample_weight`, as far as it has them.
+    """
+    if isinstance(model, Door):
+        return model.verify(*batch)
+    hooks = getattr(getattr(getattr(model, "make_train_function", None), "func", None), "__self__", None)
+    if not isinstance(hooks, _Hooks):
+        raise TowersError(
+            f"verify takes a model under parallelize, but this {type(model).__name__} is not. "
+            "Call towers.verify(towers.parallelize(model), x, y)."
+        )
+    return hooks.verify(batch)
+
+
 def _require_plain(model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise TowersError(
@@ -48,17 +68,16 @@ def _require_plain(model: Any) -> None:
     if keras.config.backend() != "tensorflow":
         raise TowersError(f"Keras is using {keras.config.backend()}, not TensorFlow. Set KERAS_BACKEND=tensorflow.")
     KERAS.require()
-    PROBE.require()
-    for name in ("train_step", "test_step", "make_train_function", "make_test_function", "make_predict_function"):
-        is_replaced = name.endswith("_step") and name in vars(model)
-        if is_replaced or getattr(type(model), name) is not getattr(keras.Model, name):
+    keras_trainer.PROBE.require()
+    for name in ("make_train_function", "make_test_function", "make_predict_function"):
+        if getattr(type(model), name) is not getattr(keras.Model, name):
             raise TowersError(
                 f"{type(model).__name__} has its own {name}, which parallelize would have to ignore. "
-                "Put its loss under towers.tower_fn, and call loss.step(optimizer, *batch) in a loop."
+                "Put its work into train_step, or write a loop around a step under towers.function."
             )
     if model.run_eagerly:
         raise TowersError("Towers are traced, so run_eagerly=True cannot hold. Debug without parallelize.")
-    if has_strategy(model):
+    if keras_trainer.has_strategy(model):
         raise TowersError("parallelize takes the place of tf.distribute. Make and fit the model outside its scope.")
     if current_workers():
         raise TowersError("parallelize runs in one process, but this is one of several workers. Use towers.tower_fn.")
@@ -75,7 +94,7 @@ class _Hooks:
         model, kind = self._model, type(self._model)
         makers: dict[str, Callable[[], Any]] = {
             "train_function": self._train_function,
-            "test_function": lambda: step_function(model, LossStep(model, self._setup, training=False)),
+            "test_function": lambda: StepLoop(model, "test_step", self._setup),
             "predict_function": lambda: predict_function(model, self._setup),
         }
         for name, make in makers.items():
@@ -85,6 +104,18 @@ class _Hooks:
             model.fit = functools.wraps(kind.fit.__get__(model))(functools.partial(self._fit))
             model.reset_metrics = self._reset_metrics
 
+    def verify(self, batch: tuple[Any, ...]) -> Verification:
+        model = self._model
+        if not 1 <= len(batch) <= 3:
+            raise TowersError("verify takes a model's batch as x, or x and y, or x, y and sample_weight.")
+        if not model.compiled and type(model).train_step is keras.Model.train_step:
+            raise TowersError(
+                "verify makes training steps, so it needs an optimizer and a loss. Compile the model first."
+            )
+        plain = tf.autograph.experimental.do_not_convert(lambda data: model.train_step(data))
+        data = tf.nest.map_structure(_as_keras_would, batch[0] if len(batch) == 1 else batch)
+        return model_step(model, "train_step", self._setup).verify_against(plain, data)
+
     def _make(self, name: str, make: Callable[[], Any], force: bool = False) -> Any:
         if force or getattr(self._model, name) is None:
             _require_plain(self._model)
@@ -92,24 +123,13 @@ class _Hooks:
         return getattr(self._model, name)
 
     def _train_function(self) -> Callable[[Iterator[Any]], Any]:
-        model, setup = self._model, self._setup
-        step = LossStep(model, setup, training=True)
-        run, rows = step_function(model, step), None
+        loop = StepLoop(self._model, "train_step", self._setup)
 
         def train(batches: Iterator[Any]) -> Any:
-            nonlocal rows
-            source = batches
-            if rows is None:
-                first = list(itertools.islice(batches, model.steps_per_execution))
-                if not first:
-                    raise StopIteration  # How Keras learns that the data has run out.
-                step.prepare(first[0])
-                rows, batches = len(first_tensor(unpack(first[0])[0])), iter(first)
             if self._copies_may_be_stale or self._callbacks_may_assign:
-                step.function.sync()
+                loop.step.sync()
                 self._copies_may_be_stale = False
-            with explaining_out_of_memory(rows, setup.devices, setup.options.micro_batches):
-                return run(batches, source)
+            return loop(batches)
 
         return train
 
@@ -124,6 +144,12 @@ class _Hooks:
         callbacks = keras.tree.flatten(getattr(given, "callbacks", given) or [])
         self._callbacks_may_assign = any(map(_has_own_batch_hook, callbacks))
         return fit(*args, **kwargs)
+
+
+def _as_keras_would(leaf: Any) -> Any:
+    """`fit` gives a model NumPy's floats as its own."""
+    is_wide = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+    return leaf.astype(keras.config.floatx()) if is_wide else leaf
 
 
 def _has_own_batch_hook(callback: Any) -> bool:

@@ -1,25 +1,20 @@
-"""Keras's three steps as users of `tower_fn`. The towers compute; metrics are updated once, on the joined batch."""
+"""A model's own `train_step`, `test_step` and `predict_step` under `towers.function`, as Keras's loops call them."""
 
 import contextlib
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from towers.compat.hooks import hooked
 from towers.compat.keras import trainer as keras_trainer
-from towers.compat.tensorflow.graphs import call
-from towers.compat.tensorflow.handles import for_eager_calls_only
-from towers.core.pinning import pin_variables
-from towers.core.splitting import as_leaf
-from towers.keras_fit.losses import shard_loss, share_of_sum, summed_terms, trace_alone
-from towers.step.modes.interface import variable_home
+from towers.compat.optimizers import skipping_unless_finite
+from towers.step.function import ManagedFunction
+from towers.step.memory import explaining_out_of_memory
 from towers.step.options import StepOptions
-from towers.step.tower_fn import tower_fn
-from towers.step.tracing.signature import Signatures
+from towers.step.tower_fn import TowerFunction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,146 +25,103 @@ class Setup:
     seed: int | None
     options: StepOptions
 
-    def tower_fn(self, fn: Callable[..., Any]) -> Any:
-        unconverted = tf.autograph.experimental.do_not_convert(fn)  # As in Keras's own steps.
-        return tower_fn(unconverted, devices=self.devices, seed=self.seed, **self.options.model_dump())
 
-    def pinning(self) -> contextlib.AbstractContextManager[None]:
-        return pin_variables(variable_home(self.options, self.devices))
+def model_step(model: Any, name: str, setup: Setup) -> ManagedFunction:
+    """As in Keras, AutoGraph leaves the step alone."""
 
+    def step(data: Any) -> Any:
+        with _keeping_what_is_finite(model) if name == "train_step" else contextlib.nullcontext():
+            return getattr(model, name)(data)
 
-class LossStep:
-    """Takes the place of `train_step` or `test_step`, from one `compile` to the next."""
-
-    def __init__(self, model: Any, setup: Setup, training: bool) -> None:
-        self._model, self._setup, self._training = model, setup, training
-        self._are_sums: dict[str, tuple[bool, ...]] = {}
-        self._metrics: dict[str, Any] = {}
-        self.function = setup.tower_fn(self._on_tower)
-
-    def prepare(self, data: Any) -> None:
-        """Settles `xla: auto`, which only an eager call can."""
-        batch = unpack(data)
-        are_sums = self._read_model(batch)
-        if variables := self._model.trainable_weights:
-            self.function.prepare(self._model.optimizer, *batch, variables=variables, are_sums=are_sums)
-
-    def __call__(self, data: Any, is_weighed: bool) -> dict[str, Any]:
-        model = self._model
-        x, y, weights = batch = unpack(data)
-        are_sums = self._read_model(batch)
-        if self._training and model.trainable_weights:
-            result = self.function.step(model.optimizer, *batch, variables=model.trainable_weights, are_sums=are_sums)
-        else:
-            if self._training:
-                warnings.warn("The model does not have any trainable weights.", stacklevel=1)
-            result = self.function(*batch, are_sums=are_sums)
-        outputs, rows = result.outputs, first_tensor(x)
-        self._update_metrics(outputs["updates"], rows.shape[0] if is_weighed else None)
-        keras_trainer.loss_tracker(model).update_state(outputs.get("unreduced", result.loss), tf.shape(rows)[0])
-        predictions = tf.nest.map_structure(keras_trainer.with_mask, outputs["predictions"], outputs["masks"])
-        logs = model.compute_metrics(x, y, predictions, sample_weight=weights)
-        # Keras's loop puts the logs in an Optional, which cannot hold a variable while functions run eagerly.
-        return tf.nest.map_structure(lambda log: log.read_value() if isinstance(log, tf.Variable) else log, logs)
-
-    def _read_model(self, batch: Any) -> tuple[bool, ...]:
-        structure = repr(tf.nest.map_structure(tf.is_tensor, batch))
-        if structure not in self._are_sums:
-            with self._setup.pinning():
-                self._are_sums[structure] = summed_terms(self._model, batch, self._training)
-        return self._are_sums[structure]
-
-    def _on_tower(self, *batch: Any, are_sums: tuple[bool, ...]) -> dict[str, Any]:
-        model, in_parts = self._model, self._setup.options.micro_batches > 1
-        with self._deferring_metrics() as updates:
-            predictions, loss = shard_loss(model, batch, self._training, are_sums, in_parts)
-        is_custom = type(model).compute_metrics is not keras.Model.compute_metrics
-        if not (is_custom or keras_trainer.has_compiled_metrics(model)):
-            predictions = None  # Nothing would read them, and they can be large.
-        masks = tf.nest.map_structure(lambda leaf: None if leaf is None else keras_trainer.mask_of(leaf), predictions)
-        outputs = {"predictions": predictions, "masks": masks, "updates": updates}
-        if loss.shape.rank:  # With reduction=None, Keras descends on the sum and reports the mean.
-            return outputs | {"loss": share_of_sum(tf.reduce_sum(loss)), "unreduced": loss}
-        return outputs | {"loss": loss}
-
-    @contextlib.contextmanager
-    def _deferring_metrics(self) -> Iterator[list[dict[str, Any]]]:
-        """Collects the arguments of `update_state` calls, for the towers to return, and updates nothing."""
-        updates: list[dict[str, Any]] = []
-
-        def defer(_: Any, metric: Any, *args: Any, **kwargs: Any) -> None:
-            self._metrics[str(id(metric))] = metric
-            updates.append({str(id(metric)): (args, kwargs)})
-
-        with contextlib.ExitStack() as stack:
-            for kind in {type(metric) for metric in self._model.metrics}:
-                stack.enter_context(hooked(kind, "update_state", defer))
-            yield updates
-
-    def _update_metrics(self, updates: list[dict[str, Any]], weight: int | None) -> None:
-        trackers = {str(id(metric)) for metric in keras_trainer.output_loss_trackers(self._model)}
-        for key, (args, kwargs) in (item for update in updates for item in update.items()):
-            if key in trackers:  # The towers gave it their shards' sizes.
-                kwargs = {"sample_weight": weight}
-            self._metrics[key].update_state(*args, **kwargs)
+    step.__name__ = f"{type(model).__name__}.{name}"
+    return ManagedFunction(tf.autograph.experimental.do_not_convert(step), setup.devices, setup.seed, setup.options)
 
 
-def step_function(model: Any, step: LossStep) -> Callable[..., Any]:
-    """What `fit` or `evaluate` calls for one execution. `source` is the iterator that a list of batches came from.
+@contextlib.contextmanager
+def _keeping_what_is_finite(model: Any) -> Iterator[None]:
+    """A gradient that is not finite makes no update, and the layers' statistics then stay as they were too."""
+    graph = tf.compat.v1.get_default_graph()
+    state = [weight for weight in model.non_trainable_weights if tf.as_dtype(weight.dtype).is_floating]
+    before = {id(graph.capture(weight.handle)): (weight, tf.identity(weight)) for weight in state}
+    with skipping_unless_finite() as checks:
+        yield
+    assignments = (op for op in graph.get_operations() if op.type.startswith("Assign"))
+    written = {key: before[key] for op in assignments if (key := id(op.inputs[0])) in before}.values()
+
+    def restore() -> None:
+        for weight, value in written:
+            weight.assign(value)
+
+    if written and (own := [check for check in checks if check.graph is graph]):
+        tf.cond(tf.reduce_all(own), lambda: None, restore)
+
+
+class StepLoop:
+    """What `fit` or `evaluate` calls for one execution.
 
     Keras's own way to fetch a batch and find its trace takes half as long as a small model's step. It is left to
     loops over several steps, and to calls from a graph.
     """
-    in_graph = keras_trainer.iterator_function(model, lambda data: step(data, model.steps_per_execution == 1))
-    signatures, traces = Signatures(), {}
 
-    @tf.function(reduce_retracing=True, autograph=False)
-    def one_step(batch: Any, is_weighed: bool) -> dict[str, Any]:
-        for_eager_calls_only()
-        return step(batch, is_weighed)
+    def __init__(self, model: Any, name: str, setup: Setup) -> None:
+        self._model, self._setup, self._rows = model, setup, 0
+        self.step = model_step(model, name, setup)
+        self._in_graph = keras_trainer.iterator_function(model, lambda data: self.step(_without_optionals(data)))
 
-    def run(batches: Iterator[Any], source: Any = None) -> Any:
-        if model.steps_per_execution > 1 or not tf.executing_eagerly() or tf.config.functions_run_eagerly():
-            return in_graph(batches)
-        batch, is_weighed = unpack(next(batches)), keras_trainer.weighs_output_losses(source or batches)
-        signature, tensors = signatures.read(batch, {"is_weighed": is_weighed})
-        if signature.is_relaxed:
-            return one_step(batch, is_weighed)
-        if signature not in traces:
-            traces[signature] = one_step.get_concrete_function(batch, is_weighed)
-        return call(traces[signature], tensors)
+    def __call__(self, batches: Iterator[Any]) -> Any:
+        model, setup, source = self._model, self._setup, batches
+        if not tf.executing_eagerly():
+            return self._in_graph(batches)
+        if not self._rows:
+            batches = self._prepared(batches)
+        if model.steps_per_execution == 1 and not (keras_trainer.has_open_size(source) and self._sizes_show):
+            return self.step(_without_optionals(next(batches)))
+        with explaining_out_of_memory(self._rows, setup.devices, setup.options.micro_batches):
+            return self._as_keras(batches, source)
 
-    return run
+    @property
+    def _sizes_show(self) -> bool:
+        return keras_trainer.reports_each_output(self._model)
+
+    def _prepared(self, batches: Iterator[Any]) -> Iterator[Any]:
+        first = list(itertools.islice(batches, self._model.steps_per_execution))
+        if not first:
+            raise StopIteration  # How Keras learns that the data has run out.
+        self._rows = self.step.prepare(_without_optionals(first[0]))
+        if self._sizes_show:
+            self.step.relax_at_once()
+        return iter(first)
+
+    def _as_keras(self, batches: Iterator[Any], source: Any) -> Any:
+        """The batches that were taken from a dataset to prepare the step get the spec of the others."""
+        if batches is not source and isinstance(source, tf.data.Iterator) and self._sizes_show:
+            taken = tf.data.Dataset.from_generator(lambda: batches, output_signature=source.element_spec)
+            return self._in_graph(iter(taken))
+        return self._in_graph(batches)
 
 
 def predict_function(model: Any, setup: Setup) -> Callable[[list[Any]], Any]:
     """What `predict` calls with the batches of one execution."""
-    function = setup.tower_fn(lambda *batch: {"predictions": model.predict_step(_packed(batch))})
-    is_built = False
+    whole = model_step(model, "predict_step", setup)
+    on_shard = tf.autograph.experimental.do_not_convert(lambda data: {"outputs": model.predict_step(data)})
+    by_shard = TowerFunction(on_shard, setup.devices, setup.seed, setup.options)
+    asks_for_its_tower: list[bool] = []
+
+    def predict_one(data: Any) -> Any:
+        """A model that asks `current_tower()` which rows it has was written for a shard, and gets one."""
+        if not asks_for_its_tower:
+            asks_for_its_tower.append(whole.reads_its_tower(data))
+        return by_shard(data).outputs["outputs"] if asks_for_its_tower[0] else whole(data)
 
     def predict(batches: list[Any]) -> Any:
-        nonlocal is_built
-        if not is_built:
-            with setup.pinning():
-                trace_alone(lambda batch: model.predict_step(_packed(batch)), unpack(batches[0]))
-            is_built = True
-        outputs = [function(*unpack(data)).outputs["predictions"] for data in batches]
-        if len(outputs) == 1:
-            return outputs[0]
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
+        outputs = [predict_one(_without_optionals(data)) for data in batches]
+        return outputs[0] if len(outputs) == 1 else keras.tree.map_structure(keras_trainer.joined, *outputs)
 
     return predict
 
 
-def unpack(data: Any) -> tuple[Any, Any, Any]:
-    """Inputs, labels and weights, as tensors. Keras's data adapters write a missing input as an empty `Optional`."""
-    batch = keras.utils.unpack_x_y_sample_weight(data)
-    return tf.nest.map_structure(lambda x: None if isinstance(x, tf.experimental.Optional) else as_leaf(x), batch)
-
-
-def _packed(batch: Any) -> Any:
-    return keras.utils.pack_x_y_sample_weight(*batch)
-
-
-def first_tensor(x: Any) -> tf.Tensor:
-    return next(leaf for leaf in tf.nest.flatten(x) if leaf is not None)
+def _without_optionals(data: Any) -> Any:
+    """Keras's data adapters write a missing input as an empty `Optional`."""
+    if not any(isinstance(leaf, tf.experimental.Optional) for leaf in tf.nest.flatten(data)):
+        return data
+    return tf.nest.map_structure(lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data)

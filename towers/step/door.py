@@ -58,6 +58,10 @@ class World:
     updated: dict[int, Any] = dataclasses.field(default_factory=dict)
     runners: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def host(self) -> str:
+        return str(parse_device(self.devices[0]).host)
+
 
 class Door(abc.ABC):
     """A decorated function."""
@@ -71,6 +75,9 @@ class Door(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def verify(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -98,8 +105,7 @@ class Door(abc.ABC):
         """Counts the calls that drew random numbers, and keys the next draws. Checkpoint it to resume exactly."""
         world = self._world()
         if world.calls is None:
-            host = str(parse_device(world.devices[0]).host)
-            world.calls = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", host)
+            world.calls = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", world.host)
         return world.calls
 
     @property

@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl import logging
 
 from towers.cluster.joining import current_workers
-from towers.compat.tensorflow.graphs import call, is_taped
+from towers.compat.tensorflow.graphs import call, is_taped, with_autograph
 from towers.compat.tensorflow.shapes import watching_open_lengths
 from towers.errors import TowersError
 from towers.step.door import Door, decorate
@@ -19,12 +19,14 @@ from towers.step.graph.rounds import RoundsStep
 from towers.step.graph.running import Runner
 from towers.step.memory import explaining_out_of_memory
 from towers.step.options import parse_whole_options
+from towers.step.plain import Named, named_results, plain_step
 from towers.step.rows.report import Report, culprit, report
 from towers.step.tracing.arguments import Arguments, Relaxer
 from towers.step.tracing.lines import is_users_file, line_of
-from towers.step.tracing.whole import WholeTrace, is_tracing, trace_whole
+from towers.step.tracing.whole import WholeTrace, is_tracing, rows_in, trace_whole
 from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
+from towers.step.verify import Verification, compare
 from towers.step.whole_call import WholeCall
 
 _MOSTLY_WHOLE = (
@@ -74,12 +76,11 @@ class WholeFunction(Door):
         with world.one_call:
             variant = self._variant(arguments)
             plain = variant.trace.function
-            if tf.executing_eagerly() and is_taped([*tensors, *plain.captured_inputs]):
+            if is_taped(plain, tensors):
                 self._warn_once(_TAPED, self._name)
                 return plain(*tf.nest.pack_sequence_as(arguments.specs, tensors, expand_composites=True))
-            with explaining_out_of_memory(arguments.batch_size or 0, world.devices, self._options.micro_batches):
-                variant.run = variant.run or self._runner(variant, tensors)
-                return variant.run(tensors)
+            with self._explaining_memory(arguments):
+                return self._prepared(variant, tensors)(tensors)
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """How much of a call with these arguments would run on shards, and where rows are joined. Runs nothing."""
@@ -90,6 +91,31 @@ class WholeFunction(Door):
             return Report(0.0, ())
         rows = variant.analyse().rows
         return report(rows.division, rows.survey)
+
+    def verify(self, *args: Any, **kwargs: Any) -> Verification:
+        """Compares two calls with a plain `tf.function`'s, state included and batch norm synced. Changes nothing."""
+        return self._verify(self._fn, args, kwargs)
+
+    def _verify(self, plain_fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
+        world, (arguments, tensors) = self._world(), Arguments.read(args, kwargs)
+        options = self._options.model_copy(update={"batch_norm": "sync"})
+
+        def step(*dense: tf.Tensor) -> Named:
+            args, kwargs = arguments.filled(tf.nest.pack_sequence_as(arguments.specs, dense, expand_composites=True))
+            return named_results(with_autograph(plain_fn)(*args, **kwargs))
+
+        with world.one_call:
+            trace = trace_whole(self._fn, arguments, world.pin, options)
+            specs, run = [trace.specs[name] for name in trace.arguments], functools.partial(call, trace.function)
+            if _has_rows_to_share(trace):
+                analysed = WholeCall.of(trace, self._randomness, world.devices, options)
+                tuning = (self._tuning or Tuning()).within(options)
+                run = Runner(analysed.step(tuning, Calls(), may_be_assigned=False, limits_rounds=False).run, specs)
+            rows = functools.partial(rows_in, arguments)
+            plain = plain_step(
+                step, specs, rows, world.pin, self._randomness, world.devices[0], options.global_clip_norm
+            )
+            return compare(plain, lambda *given: named_results(run(given)), tensors, world.host)
 
     @functools.cached_property
     def _relaxer(self) -> Relaxer:
@@ -131,6 +157,13 @@ class WholeFunction(Door):
                 f"global_clip_norm clips what is given to a Keras 3 or tf.compat.v1.train optimizer, but {self._name} "
                 "calls none while it is traced. Clip in the function, with tf.clip_by_global_norm."
             )
+
+    def _explaining_memory(self, arguments: Arguments) -> contextlib.AbstractContextManager[None]:
+        return explaining_out_of_memory(arguments.batch_size or 0, self._world().devices, self._options.micro_batches)
+
+    def _prepared(self, variant: _Variant, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        variant.run = variant.run or self._runner(variant, tensors)
+        return variant.run
 
     def _runner(self, variant: _Variant, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         trace = variant.trace
@@ -178,6 +211,32 @@ class WholeFunction(Door):
         if not self._has_warned:
             self._has_warned = True
             logging.warning(message, *details)
+
+
+class ManagedFunction(WholeFunction):
+    """One of towers' own, whose owner calls `sync` wherever weights may have been assigned."""
+
+    _may_be_assigned = False
+
+    def prepare(self, *args: Any) -> int:
+        """Makes the variables and runs the trial, which only an eager call can. Returns the batch's size."""
+        arguments, tensors = Arguments.read(args, {})
+        with self._world().one_call, self._explaining_memory(arguments):
+            self._prepared(self._variant(arguments), tensors)
+        return arguments.batch_size or 0
+
+    def relax_at_once(self) -> None:
+        """As `tf.function(reduce_retracing=True)` does."""
+        self._relaxer.patience = 1
+
+    def reads_its_tower(self, *args: Any) -> bool:
+        return self._variant(Arguments.read(args, {})[0]).trace.reads_its_tower
+
+    def verify_against(self, plain: Callable[..., Any], *args: Any) -> Verification:
+        return self._verify(plain, args, {})
+
+    def _check(self, trace: WholeTrace) -> None:
+        """One set of options serves the steps that train, and those that do not."""
 
 
 def _has_rows_to_share(trace: WholeTrace) -> bool:

@@ -1,27 +1,41 @@
 """`tower_fn`: a function of one shard becomes a function of the whole batch."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
+from towers.cluster.joining import alone
 from towers.compat.optimizers import Optimizer
 from towers.core.splitting import length_of
 from towers.errors import TowersError
 from towers.step.call import Call, Request
 from towers.step.door import Door, World, decorate
 from towers.step.graph.calls import Calls
-from towers.step.graph.running import StepRunner
+from towers.step.graph.running import Runner, StepRunner
 from towers.step.graph.step import Step
 from towers.step.memory import explaining_out_of_memory
 from towers.step.options import parse_options
+from towers.step.passes.randomness import without_randomness
+from towers.step.plain import Named, descending, named_step, plain_step
 from towers.step.result import Result
+from towers.step.tracing.lines import line_of
 from towers.step.tracing.signature import Signature, Signatures
 from towers.step.tracing.trace import UserFunction
 from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
-from towers.step.verify import Verification, verify
+from towers.step.verify import Verification, compare
+
+_RATE_TO_VERIFY = 0.01
+
+_ROWS_MEET = (
+    "In %s, the %s at %s:%d works across the rows of one shard, so the result is not the whole batch's. %s"
+    "Use towers.function, which sees the whole batch, or current_tower().all_sum or all_gather."
+)
+_SUM_FOR_A_MEAN = "It is a sum, but a returned float scalar is taken for the shard's mean. "
 
 
 def tower_fn(
@@ -41,6 +55,8 @@ def tower_fn(
 
 class TowerFunction(Door):
     """A function under `tower_fn`. Positional tensors are split; scalars and keywords go whole to each tower."""
+
+    _warns = True
 
     @functools.cached_property
     def _signatures(self) -> Signatures:
@@ -82,11 +98,36 @@ class TowerFunction(Door):
         with self._world().one_call:
             self._runner(request, *self._signatures.read(batch, kwargs))
 
+    @alone()
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
-        """Compares the loss and gradients with one device's, randomness off and batch norm synced. Changes nothing."""
+        """Compares two steps with plain TensorFlow's, randomness off and batch norm synced. Changes nothing."""
         world, (signature, tensors) = self._world(), self._signatures.read(batch, kwargs)
-        tuning = (self._tuning or Tuning()).within(self._options, signature.is_relaxed)
-        return verify(self._function(), signature, tensors, world.devices, self._options, tuning)
+        function, descent = self._function(), tf.compat.v1.train.GradientDescentOptimizer(_RATE_TO_VERIFY)
+        synced, request = dataclasses.replace(function, sync_batch_norm=True), Request(True, optimizer=descent)
+        options = self._options.model_copy(update={"global_clip_norm": 1.0})
+
+        def on_one_device(*tensors: tf.Tensor) -> Named:
+            args, kwargs = signature.arguments(tensors)
+            with function.store.scope():
+                return descending(self._fn, call.first.trained, descent)(*args, **kwargs)
+
+        def on_towers(*tensors: tf.Tensor) -> Named:
+            result = step.run(*tensors)
+            return named_step(result.loss, result.grad_norm, result.gradients or [])
+
+        with world.one_call:
+            call = Call.trace(synced, request, signature, world.devices, options)
+            if call.has_exchanges and options.micro_batches > 1:  # Batch norm cannot be synced over micro-batches.
+                call = Call.trace(
+                    synced, request, signature, world.devices, options.model_copy(update={"micro_batches": 1})
+                )
+            step = call.step(
+                (self._tuning or Tuning()).within(options, signature.is_relaxed), without_randomness, Calls()
+            )
+            rows = lambda tensors: tf.shape(tensors[signature.is_split.index(True)])[0]  # noqa: E731
+            plain = plain_step(on_one_device, signature.specs, rows, world.pin, without_randomness, world.devices[0])
+            runner = Runner(on_towers, signature.specs)
+            return compare(plain, lambda *given: runner(given), tensors, world.host)
 
     def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         with self._world().one_call:
@@ -116,11 +157,17 @@ class TowerFunction(Door):
         call = Call.trace(self._function(), request, signature, world.devices, self._options)
         world.variables |= {id(variable): variable for variable in call.first.variables}
         runner = StepRunner(self._tuned_step(call, tensors), signature.specs)
+        self._warn_if_rows_meet(call)
         if update := runner.step.mode.update:
             self._note_updated(update.variables.values())
         if not call.captures_callers_tensors:
             variants.append((call, call.trainable, runner))
         return runner
+
+    def _warn_if_rows_meet(self, call: Call) -> None:
+        if self._warns and call.has_shards and (node := call.meeting):
+            self._warns = False
+            logging.warning(_ROWS_MEET, self._name, node.type, *line_of(node), _SUM_FOR_A_MEAN * call.findings.is_sum)
 
     def _tuned_step(self, call: Call, tensors: Sequence[tf.Tensor]) -> Step:
         """The first eager call with gradients runs the trial."""

@@ -31,12 +31,12 @@ class WholeCall:
     def of(cls, trace: WholeTrace, randomness: Randomness, devices: Sequence[str], options: StepOptions) -> "WholeCall":
         return cls(trace, find_rows(trace, randomness, may_span=options.micro_batches == 1), devices, options)
 
-    def step(self, tuning: Tuning, calls: Calls, may_be_assigned: bool) -> RoundsStep:
+    def step(self, tuning: Tuning, calls: Calls, may_be_assigned: bool, limits_rounds: bool = True) -> RoundsStep:
         parts = self.options.micro_batches
         sizes = shard_sizes(self.trace.batch_size, len(self.devices), parts)
         setting = Setting(self.devices[0], sizes, parts > 1, tuning.xla, tuning.packed)
         rounds = schedule(self.rows.sharded, self.trace.variables, setting)
-        if parts > 1 and len(rounds.rounds) - 1 > MAX_ROUNDS_IN_PARTS:
+        if limits_rounds and parts > 1 and len(rounds.rounds) - 1 > MAX_ROUNDS_IN_PARTS:
             raise TowersError(
                 f"The towers have to meet {len(rounds.rounds) - 1} times in this step, and micro_batches would run the "
                 "batch again for each. Use micro_batches=1 or, if batch norm is the cause, batch_norm='local'."

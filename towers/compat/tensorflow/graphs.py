@@ -56,10 +56,10 @@ def is_stateful(op_type: str) -> bool:
     return definition is None or definition.is_stateful
 
 
-def is_taped(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether a `GradientTape` would record an op on these."""
-    return record.could_possibly_record() and (
-        record.should_record_backprop(list(tensors)) or not tf.executing_eagerly()
+def is_taped(function: Any, arguments: Sequence[tf.Tensor]) -> bool:
+    """Whether a `GradientTape` may record this call of a concrete function."""
+    return record.could_possibly_record() and bool(
+        function.trainable_variables or record.should_record_backprop([*arguments, *function.captured_inputs])
     )
 
 
@@ -173,6 +173,11 @@ def call(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Te
     """Calls a concrete function on flat tensors, unseen by any tape, and without binding its signature again."""
     with record.stop_recording():
         return function._call_flat(list(arguments), function.captured_inputs if captures is None else captures)
+
+
+def as_returned(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """A concrete function's flat results, in the nest in which it returns them."""
+    return function._build_call_outputs(list(tensors))
 
 
 def eager_mode() -> contextlib.AbstractContextManager[Any]:

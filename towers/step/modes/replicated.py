@@ -162,7 +162,9 @@ class Replicated(Central):
             for variable in work.mirrored_variables.values():
                 catch_up(variable, devices)
             refresh(work.settings)  # So that a new learning rate needs no sync.
-        super().run(work, values, kept)
+            emit(work.nodes, values)  # Just as on the replicas, so that all round alike.
+        else:
+            super().run(work, values, kept)
         for device in devices:
             handles = {name: copy_on(item, device).handle for name, item in work.mirrored_variables.items()}
             emit(work.mirrored, collections.ChainMap(kept.setdefault(device, {}), handles, values), device)

@@ -58,9 +58,10 @@ class Arguments:
 
 
 class Relaxer:
-    """Opens an axis once it keeps changing."""
+    """Opens an axis once it has had more than `patience` lengths."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: int = SIZES_BEFORE_RELAXING) -> None:
+        self.patience = patience
         self._sizes: dict[Hashable, set[int | None]] = collections.defaultdict(set)
 
     def relaxed(self, arguments: Arguments) -> Arguments:
@@ -82,9 +83,9 @@ class Relaxer:
         return dataclasses.replace(arguments, leaves=tuple(leaves), batch_size=batch_size)
 
     def _length(self, axis: Hashable, length: int | None) -> int | None:
-        if len(sizes := self._sizes[axis]) <= SIZES_BEFORE_RELAXING:
+        if len(sizes := self._sizes[axis]) <= self.patience:
             sizes.add(length)
-        return None if len(sizes) > SIZES_BEFORE_RELAXING else length
+        return None if len(sizes) > self.patience else length
 
 
 def _leaf(value: Any) -> tf.TypeSpec | PythonLeaf:

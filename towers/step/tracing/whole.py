@@ -11,10 +11,11 @@ import tensorflow as tf
 from towers.compat.batch_norm import batch_norm_by_shard, spelled_out_batch_norm
 from towers.compat.keras.layer_norm import short_layer_norm
 from towers.compat.ledger import Ledger
-from towers.compat.optimizers import fused_and_clipped
-from towers.compat.tensorflow.graphs import with_autograph
+from towers.compat.optimizers import changing_gradients, clipped, fusing_updates
+from towers.compat.tensorflow.graphs import as_returned, with_autograph
 from towers.core.context import TowerContext, inside
 from towers.core.pinning import Pin
+from towers.core.splitting import Count
 from towers.step.options import StepOptions
 from towers.step.tracing.arguments import Arguments
 from towers.step.tracing.nodes import LOOPS, Node, prune, read_function
@@ -38,7 +39,7 @@ class _OnlyTower(TowerContext):
 class WholeTrace:
     """The nodes read the dense `arguments`, the handles of the `variables` and the `captures`, and give the `results`.
 
-    `function` is what they were read from. `updates` counts the optimizers' updates in it.
+    `function` is what they were read from. It `updates` if it calls an optimizer.
     """
 
     function: Any
@@ -49,7 +50,7 @@ class WholeTrace:
     variables: dict[str, Any]
     captures: dict[str, tf.Tensor]
     results: list[str]
-    updates: int
+    updates: bool
     reads_its_tower: bool
 
     @property
@@ -64,20 +65,29 @@ class WholeTrace:
 
     def returned(self, tensors: Sequence[tf.Tensor]) -> Any:
         """What the function returns, made of its dense results."""
-        remaining, structure = iter(tensors), self.function.structured_outputs
-        leaves = tf.nest.flatten(structure, expand_composites=True)
-        filled = [leaf if leaf is None else next(remaining) for leaf in leaves]
-        return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)
+        return as_returned(self.function, tensors)
 
 
 def trace_whole(fn: Callable[..., Any], arguments: Arguments, pin: Pin, options: StepOptions) -> WholeTrace:
     ledger, towers, updates = Ledger(), list[TowerContext](), list[Any]()
 
+    def clip(optimizer: Any, gradients: Sequence[Any], variables: Any) -> Sequence[Any]:
+        updates.append(optimizer)
+        return clipped(optimizer, gradients, variables, options.global_clip_norm)
+
     def traced(*values: Any) -> Any:
         args, kwargs = arguments.filled(values)
-        towers.append(_only_tower(arguments, values))
-        updates.clear()
-        with ledger.noting_handles(), inside(towers[-1]), pin.scope(), _as_a_step(options, updates):
+        towers.append(only_tower(rows_in(arguments, tf.nest.flatten(values, expand_composites=True))))
+        with (
+            ledger.noting_handles(),
+            inside(towers[-1]),
+            pin.scope(),
+            tracing_a_step(),
+            short_layer_norm(),
+            batch_norm_by_shard(shard_sum) if options.batch_norm == "local" else spelled_out_batch_norm(),
+            fusing_updates(),
+            changing_gradients(clip),
+        ):
             return with_autograph(fn)(*args, **kwargs)
 
     with tf.device(None):
@@ -99,7 +109,7 @@ def trace_whole(fn: Callable[..., Any], arguments: Arguments, pin: Pin, options:
         variables,
         {name: item for name, item in captures.items() if name not in variables},
         results,
-        len(updates),
+        bool(updates),
         any(number.consumers() for number in (tower.index, tower.size, tower.offset)),
     )
 
@@ -108,23 +118,21 @@ def _input_names(arguments: int, count: int) -> list[str]:
     return [f"argument/{at}" if at < arguments else f"capture/{at}" for at in range(count)]
 
 
-def _only_tower(arguments: Arguments, values: Sequence[Any]) -> TowerContext:
-    dense = zip(tf.nest.flatten(values, expand_composites=True), arguments.is_split, strict=True)
-    first = next((tensor for tensor, is_split in dense if is_split), None)
-    rows = tf.constant(arguments.batch_size or 0) if first is None else tf.shape(first)[0]
-    return _OnlyTower(1, tf.constant(0), tf.identity(rows), tf.constant(0), rows)
+def rows_in(arguments: Arguments, tensors: Sequence[tf.Tensor]) -> Count:
+    """The batch's size, given the arguments' dense tensors."""
+    batch = [tensor for tensor, is_split in zip(tensors, arguments.is_split, strict=True) if is_split]
+    return tf.shape(batch[0])[0] if batch else arguments.batch_size or 0
+
+
+def only_tower(rows: Count) -> TowerContext:
+    return _OnlyTower(1, tf.constant(0), tf.identity(rows), tf.constant(0), tf.convert_to_tensor(rows))
 
 
 @contextlib.contextmanager
-def _as_a_step(options: StepOptions, updates: list[Any]) -> Iterator[None]:
+def tracing_a_step() -> Iterator[None]:
     token = is_tracing.set(True)
     try:
-        with (
-            short_layer_norm(),
-            batch_norm_by_shard(shard_sum) if options.batch_norm == "local" else spelled_out_batch_norm(),
-            fused_and_clipped(options.global_clip_norm, updates.append),
-        ):
-            yield
+        yield
     finally:
         is_tracing.reset(token)
 
