@@ -34,10 +34,9 @@ _ADDITIONS = _types("Add AddN AddV2 Sub")
 _SELECTIONS = _types("Select SelectV2")
 _STACKS = _types("ConcatV2 Pack TensorListConcatV2 TensorListGather TensorListStack")
 _REDUCTIONS = frozenset(MERGES) | _types("Mean ArgMax ArgMin EuclideanNorm")
-_MIXING = (_REDUCTIONS | _PRODUCTS | frozenset(ELEMENTWISE)) | _types(
-    """Softmax LogSoftmax TopKV2 NthElement Roll ReverseV2 Cumsum Cumprod CumulativeLogsumexp UniqueWithCounts
-    SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"""
-)
+_SLICES = _types("Slice StridedSlice")
+_WITH_AXES = _REDUCTIONS | _types("Cumprod Cumsum CumulativeLogsumexp ReverseV2 Roll")
+_MIXING = _WITH_AXES | _PRODUCTS | _types("Softmax LogSoftmax TopKV2 NthElement UniqueWithCounts")
 """Ops that mix the rows wherever the table has no way to keep them apart."""
 
 _TERMS = {
@@ -211,7 +210,8 @@ class Follower:
             is_stack = node.type in _STACKS
             return [self._guessed(node, name, SOMEHOW) if is_stack else SOMEHOW for name in node.outputs]
         at, first = next(iter(rows.items()))
-        kept = scale.but(has_rows=True, axis=first.axis, is_sure=first.is_sure)
+        is_count = all(each.is_count for each in inputs if each.has_rows)
+        kept = scale.but(has_rows=True, axis=first.axis, is_sure=first.is_sure, is_count=is_count)
         length = self._length(node.inputs[at], first.axis)
         if node.type == "Where":
             self._counts.symbols[unknown(node.outputs[0], 0).symbols[0]] = node
@@ -221,40 +221,53 @@ class Follower:
         if way := self._way(node, {at: each.axis for at, each in rows.items()}):
             if node.type in _PRODUCTS and isinstance(way.outputs[0], int):
                 kept = kept.but(powers=FIXED.powers, is_doubtful=False)
+            is_moved = first.axis != 0 if node.type == "Reshape" else (node.type, way.outputs[0]) == ("Sum", ADDED)
+            if self._survey.batch == 1 and is_moved:  # Shapes and gradients treat all axes of length 1 alike.
+                kept = kept.but(is_sure=False)
             return [
                 kept.but(axis=form) if isinstance(form, int) else self._pooled(node, kept, length) if form else FIXED
                 for form in way.outputs
             ]
         if node.type.startswith("FusedBatchNorm"):
             return [kept, *[FIXED] * (len(node.outputs) - 1)]
-        if first.is_sure and self._mixes(node, first):
+        if first.is_sure and self._mixes(node, list(rows.values())):
             return [Growth(met=node)] * len(node.outputs)
+        if node.type == "ConcatV2":
+            return [kept.but(is_sure=all(each.is_sure and each.axis == first.axis for each in inputs[:-1]))]
         return [self._guessed(node, name, kept, length) for name in node.outputs]
 
     def _way(self, node: Node, axes: Mapping[int, int | None]) -> Way | None:
         ways = self._survey.ways[node]
-        if self._survey.batch == 1 and (node.type in ELEMENTWISE or node.type in _PRODUCTS):
+        if self._survey.batch == 1 and (node.type in ELEMENTWISE or node.type in _MIXING):
             use = self._survey.use(node)  # The table would take an axis of one row for one that is stretched.
             facts = [
-                Fact(fact.shape and tuple(BATCH if axis == axes.get(at) else n for axis, n in enumerate(fact.shape)))
+                Fact(tuple(BATCH if axis == axes[at] else n for axis, n in enumerate(fact.shape)))
+                if fact.shape and at in axes
+                else fact
                 for at, fact in enumerate(use.inputs)
             ]
             ways = ways_of(Use(use.op, facts, use.outputs, use.batch))
         return next((way for way in ways if all(way.inputs.get(at) == axis for at, axis in axes.items())), None)
 
-    def _mixes(self, node: Node, rows: Growth) -> bool:
+    def _mixes(self, node: Node, rows: Sequence[Growth]) -> bool:
         use = self._survey.use(node)
         if any(fact.shape is None for fact in (*use.inputs, *use.outputs)):
             return False
-        if node.type in ("Slice", "StridedSlice") and rows.axis is not None and use.rank() == len(use.result):
-            length = use.result[rows.axis]
+        if node.type in ELEMENTWISE:
+            return len(rows) > 1
+        if node.type in _WITH_AXES and use.inputs[-1].integers is None:
+            return False
+        if node.type in _SLICES and (axis := rows[0].axis) is not None and use.rank() == len(use.result):
+            length = use.result[axis]
             is_part = isinstance(length, int) and not use.holds_rows(length)
             return is_part and self._survey.dtypes[node.outputs[0]].is_floating
         return node.type in _MIXING and not _made_in(node, _ROW_BOOKKEEPING)
 
     def _pooled(self, node: Node, rows: Growth, length: object) -> Growth:
         """The result of an op that loses the rows' axis."""
-        if _made_in(node, _BATCH_NORM):
+        if rows.is_count and node.type == "Sum":
+            return Growth(rows.powers, pool=self._counts.picker(length), is_count=True).grown(1)
+        if rows.is_count or _made_in(node, _BATCH_NORM):
             return FIXED
         if node.type in _REDUCTIONS - {ADDED, "Mean"} or self._rounds(node):
             return Growth(met=node) if rows.is_sure and not _made_in(node, _ROW_BOOKKEEPING) else SOMEHOW
@@ -289,10 +302,10 @@ class Follower:
     def _pads(self, node: Node, inputs: list[Growth]) -> bool:
         """Whether ragged rows are padded to the longest of them."""
         shape = self._survey.facts[node.outputs[0]].shape or ()
-        is_fixed = -1 not in (self._survey.facts[node.inputs[0]].numbers or [-1, -1])[1:2] and inputs[0].met is None
+        asked = self._survey.facts[node.inputs[0]].numbers or ()
+        is_longest = len(asked) == 1 or -1 in asked[1:2]
         is_open = any(isinstance(length, Open) for length in shape[1:2])
-        is_given = is_fixed and self._survey.facts[node.inputs[0]].rank == 1
-        return is_open and not is_given and any(growth.axis is not None for growth in inputs[1:])
+        return is_longest and is_open and any(growth.axis is not None for growth in inputs[1:])
 
     def _guessed(self, node: Node, name: str, rows: Growth, length: object = None) -> Growth:
         """Where the rows are after an op of which only the shapes are known. Before it, their axis had this length."""
@@ -301,10 +314,16 @@ class Follower:
             return SOMEHOW
         if shape is None:
             return rows.but(axis=0, is_sure=False)
-        if node.type == "Unpack" or (node.type == "StridedSlice" and self._survey.use(node).attr("shrink_axis_mask")):
+        takes_a_row = node.type in (*_SLICES, "GatherV2", "Unpack") and len(shape) < self._survey.use(node).rank()
+        if takes_a_row or node.type.endswith("CandidateSampler"):
             return SOMEHOW
+        if node.type in _SLICES and rows.axis is not None:
+            return rows
         if rows.axis == 0 and (shape[0] == length or (isinstance(shape[0], Open) and node.type != "Reshape")):
             return rows
+        keeps_rank = len(shape) == self._survey.use(node).rank() and batch not in shape
+        if keeps_rank and isinstance(self._length(name, rows.axis), Open):
+            return rows.but(is_sure=False)
         if batch in shape:
             is_sure = shape[0] == batch and shape.count(batch) == 1 and batch != 1 and node.type not in _STACKS
             return rows.but(axis=shape.index(batch), is_sure=is_sure)
@@ -319,7 +338,8 @@ class Follower:
         elif self._counts.is_sure and not growth.is_local and self._survey.dtypes[name] != tf.variant:
             for axis, length in enumerate(self._survey.facts[name].shape or ()):
                 if self._holds_rows(length) or self._counts.picker(length):
-                    return Growth(growth.changed().powers or FIXED.powers, has_rows=True, axis=axis, is_sure=False)
+                    powers = growth.changed().powers or FIXED.powers
+                    return Growth(powers, is_count=True, has_rows=True, axis=axis, is_sure=False)
         return growth
 
     def _write(self, node: Node, handles: Sequence[str]) -> list[Growth]:

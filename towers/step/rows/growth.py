@@ -113,7 +113,8 @@ def either(growths: Sequence[Growth]) -> Growth:
     rows = [growth for growth in rows if growth.is_sure] or rows
     if len({growth.axis for growth in rows}) > 1:
         return SOMEHOW
-    return rows[0].but(powers=common.powers, over=common.over, is_doubtful=common.is_doubtful)
+    is_count = all(growth.is_count for growth in rows)
+    return rows[0].but(powers=common.powers, is_count=is_count, over=common.over, is_doubtful=common.is_doubtful)
 
 
 def multiplied(one: Growth, other: Growth) -> Growth:
