@@ -21,7 +21,7 @@ from towers.step.modes.update import Update
 from towers.step.options import StepOptions
 from towers.step.passes.order import Randomness, Target, run_passes
 from towers.step.passes.program import Program
-from towers.step.rows.meetings import Findings, examine, writes_state
+from towers.step.rows.meetings import RowFindings, examine, writes_state
 from towers.step.tracing.nodes import Node
 from towers.step.tracing.signature import Signature
 from towers.step.tracing.trace import Shard, Trace, UserFunction, trace_tower
@@ -124,7 +124,7 @@ class Call:
         return self.findings.meeting
 
     @functools.cached_property
-    def findings(self) -> Findings:
+    def findings(self) -> RowFindings:
         return examine(self.traces, self._forward_pass_at)
 
     @property

@@ -32,7 +32,7 @@ class Tally:
 
 
 @dataclasses.dataclass(frozen=True)
-class Findings:
+class RowFindings:
     """The `tallies` by their variables' numbers, and an op at which rows meet. `is_sum` if it is taken for a mean."""
 
     tallies: Mapping[int, Tally] = dataclasses.field(default_factory=dict)
@@ -44,16 +44,16 @@ def writes_state(trace: Trace) -> bool:
     return any(_written(trace, trace.nodes))
 
 
-def examine(traces: Mapping[int | None, Trace], trace_at: Callable[[int], Trace]) -> Findings:
+def examine(traces: Mapping[int | None, Trace], trace_at: Callable[[int], Trace]) -> RowFindings:
     """Reads the first of the traces, which are by size. It calls `trace_at` only if written state is in doubt."""
     try:
         return _examine(traces, trace_at)
     except Exception:
         logging.debug("The rows of a function could not be followed.", exc_info=True)
-        return Findings()
+        return RowFindings()
 
 
-def _examine(traces: Mapping[int | None, Trace], trace_at: Callable[[int], Trace]) -> Findings:
+def _examine(traces: Mapping[int | None, Trace], trace_at: Callable[[int], Trace]) -> RowFindings:
     size, trace = next(iter(traces.items()))
     reading = _Reading(trace, size)
     doubtful = [handle for handle, growth in reading.state.items() if _is_in_doubt(growth, size)]
@@ -103,14 +103,14 @@ class _Reading:
         self._growths, self.writers = follower.growths, follower.writers
         self.state = {handle: follower.growths[handle] for handle in _written(trace, nodes) if handle in self.writers}
 
-    def findings(self, tallies: Mapping[int, Tally], inexact: Node | None) -> Findings:
+    def findings(self, tallies: Mapping[int, Tally], inexact: Node | None) -> RowFindings:
         results = {name: self._growths[source] for name, source in self._results.items()}
         if met := next(filter(None, (growth.met or growth.over for growth in results.values())), None):
-            return Findings(tallies, met)
+            return RowFindings(tallies, met)
         for name in self.trace.returned.sums:  # A mean has been multiplied by the shard's size here.
             if (growth := results[name]).is_pooled and growth.is_sure and max(growth.powers, default=0) > 1:
-                return Findings(tallies, growth.pool, is_sum=True)
-        return Findings(tallies, inexact)
+                return RowFindings(tallies, growth.pool, is_sum=True)
+        return RowFindings(tallies, inexact)
 
 
 def _is_in_doubt(growth: Growth, size: int | None) -> bool:
