@@ -71,8 +71,7 @@ class Division:
 def divide(survey: Survey, rows: Collection[str], data: Collection[str], may_span: bool) -> Division:
     """`rows` are the inputs that the towers have parts of, and `data` the others that may grow with the batch."""
     forms: dict[str, Form] = {name: 0 if name in rows else WHOLE for name in survey.scope.inputs}
-    division = _Divider(survey, may_span).divide(survey.scope, forms, set(data), is_local=False)
-    return dataclasses.replace(division, results=[WHOLE] * len(survey.scope.outputs))
+    return _Divider(survey, may_span).divide(survey.scope, forms, set(data), False, [WHOLE] * len(survey.scope.outputs))
 
 
 class _Divider:
@@ -141,7 +140,8 @@ class _Divider:
         if not parts or any(map(division.is_cut, node.inputs)) or not (is_local or node.type in _KEEPING_PARTS):
             return None
         linear = parts[:1] if node.type == "Mul" else list(range(len(node.inputs))[LINEAR.get(node.type, slice(0))])
-        is_rounded = node.type in ("Cast", "Mean") and not self._survey.dtypes[node.outputs[0]].is_floating
+        dtypes = (self._survey.dtypes[name] for name in (node.inputs[0], node.outputs[0]))
+        is_rounded = node.type in ("Cast", "Mean", "RealDiv") and not all(dtype.is_floating for dtype in dtypes)
         if is_rounded or not (set(parts) <= set(linear) if is_local else parts == linear):
             return None
         return Way(dict.fromkeys(linear, ADDED), [ADDED] * len(node.outputs))
@@ -177,16 +177,14 @@ class _Divider:
 
     def _to_cut(self, needs: Iterator[tuple[str, Form]], division: Division) -> dict[str, int]:
         """The whole values that these needs would cut, and that could be made in parts instead."""
-
-        def can_be_cut(name: str, axis: int) -> bool:
-            shape = self._survey.facts[name].shape or ()
-            return self._is_opaque(name) or (axis < len(shape) and holds_rows(shape[axis], self._survey.batch))
-
         return {
             name: form
             for name, form in needs
-            if isinstance(form, int) and division.forms[name] is WHOLE and can_be_cut(name, form)
+            if isinstance(form, int) and division.forms[name] is WHOLE and self._can_be_cut(name, form)
         }
+
+    def _can_be_cut(self, name: str, axis: int) -> bool:
+        return self._is_opaque(name) or self._survey.facts[name].has_rows(axis, self._survey.batch)
 
     def _stuck(self, division: Division) -> set[Node]:
         """The ops that must run whole after all, since a list or private state is neither cut nor joined."""
@@ -219,12 +217,12 @@ class _Divider:
     ) -> tuple[list[Form], list[Form], list[Division]]:
         """A loop's variable keeps one form. It is whole only if no round gives it another, or would cut it."""
         body, condition = self._survey.bodies[node]
-        batched = list(batched)
+        forms, batched = list(map(self._lasting, body.inputs, forms)), list(batched)
         while True:
             asked = [form if isinstance(form, int) else WHOLE for form in forms]
             division = self._inside(body, forms, batched, is_local, asked)
             kept = [self._kept(division.forms[name], is_local) for name in body.outputs]
-            found = [_first(*each) for each in zip(forms, kept, self._wanted_inputs(division), strict=True)]
+            found = list(map(self._lasting, body.inputs, forms, kept, self._wanted_inputs(division)))
             grown = [was or name in division.batched for was, name in zip(batched, body.outputs, strict=True)]
             if (found, grown) == (forms, batched):
                 division = dataclasses.replace(division, results=forms)
@@ -239,7 +237,7 @@ class _Divider:
         forms = [_first(*each) for each in zip(forms, *map(self._wanted_inputs, bodies), strict=True)]
         bodies = [self._inside(scope, forms, batched, is_local) for scope in scopes]
         kept = ([self._kept(body.forms[name], is_local) for name in body.scope.outputs] for body in bodies)
-        results = [_first(*column) for column in zip(*kept, strict=True)]
+        results = list(map(self._lasting, node.outputs, *kept))
         return forms, results, [self._inside(scope, forms, batched, is_local, results) for scope in scopes]
 
     def _inside(
@@ -263,6 +261,10 @@ class _Divider:
     def _kept(self, form: Form, is_local: bool) -> Form:
         """The form in which a value leaves a scope."""
         return form if isinstance(form, int) or (is_local and form == ADDED) else WHOLE
+
+    def _lasting(self, name: str, *forms: Form) -> Form:
+        """The first of these forms that suits a value in every round or branch, where its length may be another."""
+        return _first(*(form for form in forms if not isinstance(form, int) or self._can_be_cut(name, form)))
 
     def _can_run(self, body: Division, is_local: bool) -> bool:
         if is_local:

@@ -62,6 +62,9 @@ class Fact:
         """A guess, where a length is open."""
         return math.prod(map(guess, self.shape or ()))
 
+    def has_rows(self, axis: int, batch: Length) -> bool:
+        return self.shape is not None and axis < len(self.shape) and holds_rows(self.shape[axis], batch)
+
 
 NOTHING = Fact(None)
 """The fact of an empty list."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.step.rows.lengths import Number, Open, broadcast, holds_rows, plus, product, quotient, times
+from towers.step.rows.lengths import BATCH, Number, Open, broadcast, holds_rows, plus, product, quotient, times
 from towers.step.rows.table.reductions import Perhaps
 from towers.step.rows.table.way import Use
 
@@ -37,7 +37,13 @@ def numbers_of(use: Use) -> list[np.ndarray] | None:
     else:
         return None
     arrays = None if found is None else [np.array(item, dtype=object) for item in found]
-    return arrays if arrays and all(array.size <= MAX_NUMBERS for array in arrays) else None
+    return arrays if arrays and all(_fits(array, outputs[0].dtype) for array in arrays) else None
+
+
+def _fits(array: np.ndarray, dtype: tf.DType) -> bool:
+    """TensorFlow's integers wrap around, and Python's do not."""
+    factors = (item.factor if isinstance(item, Open) else item for item in array.flat)
+    return array.size <= MAX_NUMBERS and all(dtype.min <= n <= dtype.max for n in factors if isinstance(n, int))
 
 
 def _array(value: np.ndarray | None, shape: tf.TensorShape) -> np.ndarray | None:
@@ -58,8 +64,9 @@ def _each(fixed: Callable[[int, int], int | None], open_: Callable[[Number, Numb
 
 
 def _at_least_one(one: Number, other: Number) -> Number:
-    """Gradients guard their divisions by a length with this. Where the length is 0, their results are empty anyway."""
-    return one if other in (1, one) and isinstance(one, Open) else None
+    """Gradients guard their divisions by a length with this. Only the batch is sure not to be empty."""
+    is_positive = isinstance(one, Open) and set(one.symbols) == set(BATCH.symbols)
+    return one if one == other or (is_positive and other == 1) else None
 
 
 def _fixed(value: np.ndarray) -> Any:
@@ -71,8 +78,9 @@ def _strided_slice(use: Use, value: np.ndarray, *bounds: np.ndarray) -> list[Any
     if value.ndim != 1 or use.attr("ellipsis_mask") or use.attr("new_axis_mask"):
         return None
     (begin,), (end,), (stride,) = map(_fixed, bounds)
-    begin, end = None if use.attr("begin_mask") else begin, None if use.attr("end_mask") else end
-    return [value[begin or 0] if use.attr("shrink_axis_mask") else value[begin:end:stride]]
+    if use.attr("shrink_axis_mask") & 1:
+        return [value[begin]]
+    return [value[None if use.attr("begin_mask") & 1 else begin : None if use.attr("end_mask") & 1 else end : stride]]
 
 
 def _slice(use: Use, value: np.ndarray, begin: np.ndarray, size: np.ndarray) -> list[Any]:
@@ -159,7 +167,7 @@ _FROM_VALUES: dict[str, Callable[..., list[Any] | None]] = {
     "FloorMod": _each(lambda one, other: one % other if other else None),
     "Maximum": _each(max, _at_least_one),
     "Minimum": _each(min),
-    "Cast": lambda use, value: [value] if all(not isinstance(n, int) or abs(n) < 2**31 for n in value.flat) else None,
+    "Cast": lambda use, value: [value],
     "StridedSlice": _strided_slice,
     "Slice": _slice,
     "Pack": lambda use, *values: [np.stack(values, use.attr("axis"))],

@@ -11,8 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
+from towers.core.splitting import Count
 from towers.step.rows.analysis import Division, Nested
-from towers.step.rows.lengths import BATCH, Fact, Open, quotient
+from towers.step.rows.lengths import BATCH, Fact, Length, Number, Open, quotient
 from towers.step.rows.survey import Survey, arguments_of
 from towers.step.rows.table.reductions import MERGES
 from towers.step.rows.table.rules import MEASURES
@@ -264,21 +265,13 @@ class _Sharder:
 
     def _own_shape(self, name: str, element: int) -> str:
         """A shape argument for the tower's part."""
-        result, fact, dtype, batch = (
-            f"{name}@length{element}",
-            self._survey.facts[name],
-            self._survey.dtypes[name],
-            self._survey.batch,
-        )
+        result, fact, dtype = f"{name}@length{element}", self._survey.facts[name], self._survey.dtypes[name]
         if result in self._made:
             return result
-        if (lengths := fact.integers) is not None and isinstance(batch, int):
-
-            def build(size: int) -> list[tf.Tensor]:
-                own = [n // batch * size if at == element and n > 0 else n for at, n in enumerate(lengths)]
-                return [tf.constant(own, dtype, fact.value.shape)]  # type: ignore[union-attr]
-
-            self._add(Part(build, (), (result,)))
+        if fact.numbers == [-1]:  # A list's items may have any shape, which TensorFlow must see as a constant.
+            self._add(Part(lambda size: [tf.constant(-1, dtype, fact.static_shape)], (), (result,)))
+        elif fact.rank == 1 and (lengths := _of_shard(fact.numbers or [], element, self._survey.batch)):
+            self._add_with_rows(lambda size, rows: [_packed(lengths(rows.size), dtype)], [], [result])
         else:
             rescaled = lambda size, rows, whole: [_rescaled(whole, element, rows.batch_size, rows.size)]  # noqa: E731
             self._add_with_rows(rescaled, [self._as(name, WHOLE)], [result])
@@ -319,6 +312,22 @@ def _formula(fact: Fact, dtype: tf.DType, batch_size: tf.Tensor) -> tf.Tensor:
     return fixed + per_row * tf.cast(batch_size, dtype)
 
 
+def _of_shard(numbers: Sequence[Number], element: int, batch: Length) -> Callable[[Count], list[Any]] | None:
+    """A shape as a function of the shard's size, if it depends on nothing else."""
+    before, after = numbers[:element], numbers[element + 1 :]
+    if element >= len(numbers) or not all(isinstance(number, int) for number in (*before, *after)):
+        return None
+    if numbers[element] == -1:
+        return lambda size: list(numbers)
+    per_row = quotient(numbers[element], batch)
+    return (lambda size: [*before, per_row * size, *after]) if isinstance(per_row, int) else None
+
+
+def _packed(lengths: Sequence[Count], dtype: tf.DType) -> tf.Tensor:
+    """In this form, TensorFlow's shape inference sees the fixed ones."""
+    return tf.convert_to_tensor([tf.cast(n, dtype) if tf.is_tensor(n) else n for n in lengths], dtype)
+
+
 def _rescaled(lengths: tf.Tensor, element: int, before: Any, after: Any) -> tf.Tensor:
     """A shape with one length changed from that for `before` rows. A negative one, which means "any", stays."""
     is_it = tf.reshape(tf.equal(tf.range(tf.size(lengths)), element), tf.shape(lengths))
@@ -327,16 +336,14 @@ def _rescaled(lengths: tf.Tensor, element: int, before: Any, after: Any) -> tf.T
 
 
 def _cut(whole: tf.Tensor, fact: Fact, axis: int, rows: Rows) -> tf.Tensor:
-    """An open length may turn out to be 1, and be stretched. One that fits no batch fails in the last shard."""
+    """An open length may turn out to be 1, and be stretched. Any other that does not fit the batch fails here."""
     assert fact.shape is not None
     before, after = [0] * axis, [0] * (len(fact.shape) - axis - 1)
     length: Any = fact.shape[axis] if isinstance(fact.shape[axis], int) else tf.shape(whole)[axis]
     per_row = length // rows.batch_size
     start, count = rows.offset * per_row, rows.size * per_row
     if not isinstance(count, int):
-        count = tf.where(
-            tf.equal(per_row, 0) | tf.equal(rows.offset + rows.size, rows.batch_size), length - start, count
-        )
+        count = tf.where(tf.equal(length % rows.batch_size, 0), count, tf.where(tf.equal(length, 1), 1, length + 1))
     return tf.slice(whole, [*before, start, *after], [*[-1] * len(before), count, *[-1] * len(after)])
 
 

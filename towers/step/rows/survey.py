@@ -5,15 +5,18 @@ The trace is the one that `tf.function` would make. Nothing is traced at a size 
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from towers.step.rows.lengths import (
+    BATCH,
     NOTHING,
     Fact,
     Length,
     Number,
+    Open,
     broadcast,
     common,
     plus,
@@ -48,6 +51,7 @@ _KEEPING_SHAPE = frozenset(
 )
 _STORES = {"TensorListSetItem": 2, "TensorListPushBack": 1}
 _STACKS = ("TensorListStack", "TensorListGather")
+_READS = (*_STACKS, "TensorListGetItem", "TensorListPopBack")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,6 +79,8 @@ class Survey:
         self.facts |= {name: Fact((batch, *(self.facts[name].shape or ())[1:])) for name in rows}
         self.ways: dict[Node, list[Way]] = {}
         self.bodies: dict[Node, list[Region]] = {}
+        self._settled = set(BATCH.symbols)
+        self._settle(specs)
         self._visit(scope)
 
     def use(self, node: Node) -> Use:
@@ -92,10 +98,12 @@ class Survey:
             tensors = dict(zip(node.outputs, node.op.source.outputs, strict=False))
             self.dtypes |= {name: tensor.dtype for name, tensor in tensors.items()}
             self.facts |= {name: _declared(name, tensor) for name, tensor in tensors.items()}
-            found = self._through(node) if node.type in _BODIES else self._derived(node)
+            found = self._through(node) if _has_bodies(node) else self._derived(node)
             for (name, tensor), fact in zip(tensors.items(), found, strict=False):
                 self.facts[name] = fact if is_opaque(tensor) else _refined(name, tensor.shape, fact.shape, fact)
             self.ways[node] = ways_of(self.use(node))
+            if scope is self.scope and node.type not in LOOPS:
+                self._settle(node.outputs)
 
     def _derived(self, node: Node) -> Sequence[Fact]:
         use = self.use(node)
@@ -103,14 +111,32 @@ class Survey:
             is_count_sure = node.type != "BroadcastGradientArgs"
             return [Fact(array.shape if is_count_sure else (unknown(node.outputs[0], 0),), array) for array in arrays]
         if node.type in lists.RULES or (node.inputs and self.dtypes[node.inputs[0]] == tf.variant):
-            return _held(use, node.outputs[0]) if node.outputs else []
+            held = _held(use, node.outputs[0]) if node.outputs else []
+            return list(map(self._taken_out, node.outputs, held)) if node.type in _READS else held
         if node.type.endswith("SoftmaxCrossEntropyWithLogits"):
-            return [_carried(use)[0], Fact(use.inputs[0].shape)]
+            return [_carried(use)[0], Fact(_stretched(use, [0] if node.type.startswith("Sparse") else [0, 1]))]
         if (lengths := _own_rule(use)) is not None:
             return [_refined(node.outputs[0], tf.TensorShape(None), lengths)]
         if all(fact.static_shape.is_fully_defined() for fact in use.outputs):
             return use.outputs
         return _carried(use)
+
+    def _taken_out(self, name: str, fact: Fact) -> Fact:
+        """An unknown from inside a loop, or one that stands for several items' lengths, is another for each item."""
+        if fact.shape is None or self.dtypes[name] == tf.variant:
+            return fact
+
+        def settled(number: Number) -> Number:
+            return None if isinstance(number, Open) and not self._settled.issuperset(number.symbols) else number
+
+        numbers = None if fact.value is None else np.vectorize(settled, [object])(fact.value)
+        return _refined(name, tf.TensorShape(None), list(map(settled, fact.shape)), Fact(fact.shape, numbers))
+
+    def _settle(self, names: Iterable[str]) -> None:
+        """Notes the unknowns of tensors that are made only once."""
+        for name in names:
+            if self.dtypes[name] != tf.variant:
+                self._settled.update(unknown(name, axis).symbols[0] for axis in range(self.facts[name].rank or 0))
 
     def _through(self, node: Node) -> list[Fact]:
         """A loop's facts are those that hold in every round."""
@@ -136,6 +162,11 @@ class Survey:
         self.facts |= dict(zip(body.inputs, given, strict=True))
         self._visit(body)
         return [self.facts[name] for name in body.outputs]
+
+
+def _has_bodies(node: Node) -> bool:
+    """Only traced control flow has this attribute. The loops in `tf.nn.ctc_loss` call TF1 functions, with no graph."""
+    return node.op is not None and node.type in _BODIES and "_read_only_resource_inputs" in node.op.attrs
 
 
 def _read_bodies(node: Node) -> list[Region]:
@@ -180,24 +211,35 @@ def _own_rule(use: Use) -> Sequence[Number] | None:
         if kind == "Reshape" and -1 in lengths and use.inputs[0].shape is not None:
             lengths[lengths.index(-1)] = quotient(product(use.shape()), product(n for n in lengths if n != -1))
         return lengths
+    if kind == "BroadcastTo" and use.outputs[0].shape is not None:  # An open length may be 1, and be stretched.
+        return use.result
     if kind == "Range" and (use.inputs[0].numbers, use.inputs[2].numbers) == ([0], [1]):
         return [length if not isinstance(length, int) else max(length, 0) for length in use.inputs[1].numbers or [None]]
     if not use.inputs or any(fact.shape is None for fact in use.inputs):
         return None
     if kind in ELEMENTWISE or kind == "AddN":
-        rank = max(fact.rank or 0 for fact in use.inputs)
-        columns = zip(*((1,) * (rank - use.rank(at)) + use.shape(at) for at in range(len(use.inputs))), strict=True)
-        return [functools.reduce(functools.partial(broadcast, batch=use.batch), column) for column in columns]
+        return _stretched(use, range(len(use.inputs)))
     if kind in _KEEPING_SHAPE:
         return use.shape()
     if kind in MERGES or kind == "Mean":
         return reduced_shape(use)
+    if kind.startswith("UnsortedSegment") and use.rank(2) == 0:
+        return [*(use.inputs[2].numbers or [None]), *use.shape()[use.rank(1) :]]
     if kind == "Tile" and (counts := use.inputs[1].numbers) is not None:
         return list(map(times, use.shape(), counts))
     if kind == "ConcatV2" and (along := use.axes(-1, use.rank())) and (kept := _carried(use)[0].shape):
         total = functools.reduce(plus, (use.shape(at)[along[0]] for at in range(len(use.inputs) - 1)), 0)
         return [total if axis == along[0] else length for axis, length in enumerate(kept)]
     return None
+
+
+def _stretched(use: Use, positions: Sequence[int]) -> tuple[Length, ...] | None:
+    """The shape that these inputs broadcast to."""
+    if any(use.inputs[at].shape is None for at in positions):
+        return None
+    rank = max(map(use.rank, positions))
+    columns = zip(*((1,) * (rank - use.rank(at)) + use.shape(at) for at in positions), strict=True)
+    return tuple(functools.reduce(functools.partial(broadcast, batch=use.batch), column) for column in columns)
 
 
 def _carried(use: Use) -> list[Fact]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from towers.step.rows.table.way import Rule, Use, Way, entries
+from towers.step.rows.table.way import WHOLE, Rule, Use, Way, entries
 
 MAX_RANK = 8
 """The axes that are offered for a list whose elements have no known rank."""
@@ -14,7 +14,8 @@ def broadcasting(use: Use, inner: int = 0) -> Iterator[Way]:
     for axis in range(rank - inner):
         own = {position: axis - rank + use.rank(position) for position in range(len(use.inputs))}
         cut = {position: at for position, at in own.items() if at >= 0 and use.shape(position)[at] != 1}
-        yield Way(cut, [axis] * len(use.outputs))
+        if cut and rank == len(use.result):  # Equal gives a scalar for shapes that do not fit.
+            yield Way(cut, [axis] * len(use.outputs))
 
 
 def _alike(use: Use) -> Iterator[Way]:
@@ -43,8 +44,22 @@ def channel_axis(use: Use) -> int:
 
 
 def _cross_entropy(use: Use) -> Iterator[Way]:
-    """Dense labels may be one row that serves all."""
-    yield use.along(0, *(position for position in (0, 1) if use.rank(position) == 2 and use.shape(position)[0] != 1))
+    """Dense labels may be one row that serves all. TensorFlow then takes an open batch for one row too."""
+    cut = [position for position in (0, 1) if use.rank(position) == 2 and use.shape(position)[0] != 1]
+    if cut and use.result != (1,):
+        yield use.along(0, *cut)
+
+
+def _spectrum(use: Use) -> Iterator[Way]:
+    """Vectors that are not asked for are empty tensors."""
+    has_vectors = use.attr("compute_v") or use.attr("compute_uv")
+    for axis in range(use.rank() - 2):
+        yield Way({0: axis}, [axis, *[axis if has_vectors else WHOLE] * (len(use.outputs) - 1)])
+
+
+def _ensure_shape(use: Use) -> Iterator[Way]:
+    """A shard cannot check the length of its axis."""
+    return (use.along(axis) for axis, length in enumerate(use.shape()) if length == use.result[axis])
 
 
 def _bitcast(use: Use) -> Iterator[Way]:
@@ -74,11 +89,13 @@ RULES = {
     **entries(_but_last(1), "Softmax LogSoftmax TopKV2 FFT IFFT RFFT IRFFT RGBToHSV HSVToRGB"),
     **entries(
         _but_last(2),
-        "MatrixBandPart Cholesky MatrixInverse MatrixDeterminant LogMatrixDeterminant Qr SelfAdjointEigV2 FFT2D IFFT2D",
+        "MatrixBandPart Cholesky MatrixInverse MatrixDeterminant LogMatrixDeterminant Qr FFT2D IFFT2D",
     ),
     **entries(_but_last(2, 0, 1), "MatrixSolve"),
     **entries(_but_last(3), "AdjustContrastv2 AdjustHue AdjustSaturation"),
     "MatrixTriangularSolve": lambda use: broadcasting(use, inner=2),
+    **entries(_spectrum, "SelfAdjointEigV2 Svd"),
+    "EnsureShape": _ensure_shape,
     "Select": _select,
     "BiasAdd": _bias_add,
     "Bitcast": _bitcast,

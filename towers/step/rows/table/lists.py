@@ -2,19 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 
+import tensorflow as tf
+
 from towers.step.rows.table.elementwise import MAX_RANK
 from towers.step.rows.table.way import WHOLE, Rule, Use, Way
 
 
 def _rule(alike: Sequence[int], *, stacked: int | None = None, stacks: bool = False, shape: int | None = None) -> Rule:
-    """The inputs `alike` are lists or items. The input `stacked`, or the output if it `stacks`, has one more axis."""
+    """The inputs `alike` are lists or items. The input `stacked`, or the output if it `stacks`, has one more axis.
+
+    Nothing makes a list's items equally long, so each that goes in must have rows of its own.
+    """
 
     def rule(use: Use) -> Iterator[Way]:
         for axis in range(MAX_RANK):
             inputs = dict.fromkeys(alike, axis) | ({} if stacked is None else {stacked: axis + 1})
-            yield Way(inputs, [axis + stacks] * len(use.outputs), {} if shape is None else {shape: axis})
+            if all(_has_rows(use, *pair) for pair in inputs.items()):
+                yield Way(inputs, [axis + stacks] * len(use.outputs), {} if shape is None else {shape: axis})
 
     return rule
+
+
+def _has_rows(use: Use, position: int, axis: int) -> bool:
+    return use.op.source.inputs[position].dtype == tf.variant or use.inputs[position].has_rows(axis, use.batch)
 
 
 def _same_on_all_towers(use: Use) -> Iterator[Way]:

@@ -33,7 +33,8 @@ def _product(use: Use) -> Iterator[Way]:
         if all(term.count(label) <= 1 for term in (output, *inputs)):
             axes = {position: term.index(label) for position, term in enumerate(inputs) if label in term}
             cut = {position: axis for position, axis in axes.items() if use.shape(position)[axis] != 1}
-            yield Way(cut, [output.index(label) if label in output else ADDED])
+            if cut:
+                yield Way(cut, [output.index(label) if label in output else ADDED])
 
 
 def _images(*positions: int, sizes: int | None = None) -> Rule:
@@ -49,11 +50,14 @@ def _images(*positions: int, sizes: int | None = None) -> Rule:
 
 
 def _recurrent(use: Use) -> Iterator[Way]:
-    """cuDNN's layer. Its states are `[layers, batch, units]`, or batch first with the sequences. A GRU has one."""
+    """cuDNN's layer. Its states are `[layers, batch, units]`, or batch first with the sequences. A GRU has one.
+
+    The two buffers that it keeps for its gradient have no known rank.
+    """
     axis, states = int(use.attr("time_major")), 2 if use.attr("rnn_mode") == "lstm" else 1
     own = [axis if state < states else None for state in range(2)]
     inputs = {0: axis, 4: 0} | dict.fromkeys(range(1, 1 + states), axis)
-    if use.attr("dropout"):
+    if use.attr("dropout") or any(use.inputs[position].shape is None for position in inputs):
         return
     if use.op.type == "CudnnRNNV3":
         yield Way(inputs, [axis, *own, 0, 0], private=[3, 4])
@@ -69,8 +73,8 @@ _TO_FILTER = entries(
     lambda use: [Way({0: 0, 2: 0}, [ADDED])],
     "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
 )
-_RECURRENT = entries(_recurrent, "CudnnRNNV3 CudnnRNNBackpropV3")
-HEAVY = _PRODUCTS | _FORWARD | _TO_INPUT | _TO_FILTER | _RECURRENT
+RECURRENT = entries(_recurrent, "CudnnRNNV3 CudnnRNNBackpropV3")
+HEAVY = _PRODUCTS | _FORWARD | _TO_INPUT | _TO_FILTER | RECURRENT
 
 RULES = {
     **HEAVY,
@@ -79,8 +83,8 @@ RULES = {
         """AvgPool AvgPool3D MaxPool MaxPool3D DepthToSpace SpaceToDepth ExtractImagePatches LRN ResizeArea
         ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate""",
     ),
-    **entries(_images(0, 1), "ResizeBicubicGrad ResizeBilinearGrad"),
-    **entries(_images(0, 1, 2), "LRNGrad MaxPoolGrad MaxPoolGradGrad MaxPool3DGrad"),
+    **entries(_images(0, 1), "ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad"),
+    **entries(_images(0, 1, 2), "LRNGrad MaxPoolGrad MaxPoolGradGrad MaxPool3DGrad MaxPool3DGradGrad"),
     **entries(_images(1, sizes=0), "AvgPoolGrad AvgPool3DGrad"),
     "ImageProjectiveTransformV3": lambda use: [use.along(0, 0, *[1] * (use.shape(1)[0] != 1))],
 }
@@ -96,7 +100,7 @@ def arithmetic(use: Use) -> int:
         for position, term in enumerate(_labels(use)[0]):
             lengths |= {label: length for label, length in zip(term, use.shape(position), strict=True) if length != 1}
         return 2 * math.prod(map(guess, lengths.values()))
-    if kind in _RECURRENT:
+    if kind in RECURRENT:
         return 2 * math.prod(map(guess, use.shape()[:2])) * use.inputs[3].elements
     kernel, pixels = use.outputs[0] if kind in _TO_FILTER else use.inputs[1], facts[2]
     channels = (pixels.shape or (1,))[1 if use.attr("data_format").startswith("NC") else -1]

@@ -8,6 +8,7 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.step.rows.lengths import Length
 from towers.step.rows.table.elementwise import channel_axis
+from towers.step.rows.table.lookups import own_segments, scattering_own_rows
 from towers.step.rows.table.way import ADDED, Rows, Use, Way, entries
 
 MERGES = {
@@ -78,11 +79,13 @@ def _segments(use: Use) -> Iterator[Way]:
     if use.outputs[0].elements <= use.inputs[0].elements:
         yield from (Way({0: axis, 1: axis}, [use.op.type.removeprefix("UnsortedSegment")]) for axis in range(indexed))
     yield from (Way({0: axis}, [axis - indexed + 1]) for axis in range(indexed, use.rank()))
+    yield from own_segments(use)
 
 
 def _scatter(use: Use) -> Iterator[Way]:
-    if use.outputs[0].elements <= use.inputs[1].elements:
+    if use.outputs[0].elements <= use.inputs[1].elements and use.op.source.outputs[0].dtype.is_numeric:
         yield from (Way({0: axis, 1: axis}, [ADDED]) for axis in range(use.rank(0) - 1))
+    yield from scattering_own_rows(use)
 
 
 RULES = {

@@ -15,7 +15,8 @@ def ways_of(use: Use) -> list[Way]:
     if SHARD_SUM in use.op.attrs:
         return [Way({0: 0}, [0], build=lambda op, rows, value: [sum_over_rows(value)])]
     tensors = zip([*use.op.source.inputs, *use.op.source.outputs], [*use.inputs, *use.outputs], strict=True)
-    if use.op.type not in RULES or any(fact.shape is None and not is_opaque(item) for item, fact in tensors):
+    has_ranks = all(fact.shape is not None or is_opaque(item) for item, fact in tensors)
+    if use.op.type not in RULES or not (has_ranks or use.op.type in products.RECURRENT):
         return []
     return list(RULES[use.op.type](use))
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.step.rows.lengths import product
+from towers.step.rows.table.lookups import gathering_own_rows
 from towers.step.rows.table.way import Rows, Rule, Use, Way, entries
 
 
@@ -142,6 +143,7 @@ def _gather_nd(use: Use) -> Iterator[Way]:
     yield from (use.along(axis, 1) for axis in range(use.rank(1) - 1))
     if isinstance(depth := use.shape(1)[-1], int):
         yield from (Way({0: axis}, [axis - depth + use.rank(1) - 1]) for axis in range(depth, use.rank()))
+    yield from gathering_own_rows(use)
 
 
 def _diagonal(use: Use) -> Iterator[Way]:
