@@ -1,0 +1,36 @@
+"""Any step returns and writes under `towers.function` what it does under `tf.function`."""
+
+import numpy as np
+import pytest
+
+from tests.step.rows.programs import batch, program
+from tests.support.reference import cpus
+from tests.support.twins import same_as_tf_function
+
+QUICK, ALL = 10, 250
+SIZES = [2, 3, 4, 5, 8]
+"""Some are also the width, the number of classes, the number of steps or the length of a shape."""
+
+
+def check(seed):
+    rng = np.random.default_rng(seed)
+    make, is_open = program(rng), seed % 2 == 1
+    if is_open:
+        sizes, steps = [*rng.choice(SIZES, 2, replace=False), 1], rng.choice([[2, 2, 2], [4, 1, 3]])
+    else:
+        sizes, steps = [rng.choice(SIZES)] * 3, [rng.choice([2, 3, 4])] * 3
+    same_as_tf_function(
+        make,
+        [batch(rng, *lengths) for lengths in zip(sizes, steps, strict=True)],
+        devices=cpus(rng.choice([1, 2, 3, 4], p=[0.05, 0.4, 0.4, 0.15])),
+        is_open=is_open,
+        tolerance=1e-8,
+        variable_mode=str(rng.choice(["central", "replicated"])),
+        micro_batches=1 + int(rng.random() < 0.2),
+    )
+
+
+@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, ALL))])
+def test_a_random_step(seed, monkeypatch):
+    monkeypatch.setattr("towers.step.whole_call.MAX_ROUNDS_IN_PARTS", 99)
+    check(seed)
