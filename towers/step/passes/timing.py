@@ -93,11 +93,15 @@ def _runs_anywhere(node: Node, variables: Mapping[str, Any]) -> bool:
 def _from_first_tower(name: str, specs: dict[str, tf.TensorSpec]) -> list[_Step]:
     """For a whole value that only the towers can work out, such as the shape of a tensor of theirs."""
     sent, joined, spec = f"{name}@sent", f"{name}/joined", specs[name]
+    send, receive = tf.identity, tf.identity
+    if spec.dtype == tf.variant:  # TensorFlow cannot concatenate lists.
+        send, receive = tf.io.serialize_tensor, lambda text: tf.io.parse_tensor(text, tf.variant)
+        spec = tf.TensorSpec([], tf.string)
     specs[sent] = tf.TensorSpec(tf.TensorShape([None]).concatenate(spec.shape), spec.dtype)
     return [
-        (compute(sent, lambda value: tf.expand_dims(value, 0), name, place=HOST), True),
+        (compute(sent, lambda value: tf.expand_dims(send(value), 0), name, place=HOST), True),
         (dataclasses.replace(alias(joined, sent), exchange=GATHER), False),
-        (compute(name, lambda values: tf.gather(values, 0), joined, place=HOST), False),
+        (compute(name, lambda values: receive(tf.gather(values, 0)), joined, place=HOST), False),
     ]
 
 
