@@ -128,7 +128,7 @@ def test_primitives_build_a_keras_model_on_first_use_inside_a_function():
 
 
 def test_a_python_number_that_keeps_changing_is_pointed_out(caplog, monkeypatch):
-    monkeypatch.setattr("towers.step.tower_fn._SUSPICIOUS_TRACES", 3)
+    monkeypatch.setattr("towers.step.door._SUSPICIOUS_TRACES", 3)
     function = towers.tower_fn(lambda x, scale: x * scale, devices=cpus(1))
     for scale in range(4):
         function(X, scale)

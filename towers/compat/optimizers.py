@@ -71,12 +71,12 @@ def skipping_unless_finite() -> Iterator[list[tf.Tensor]]:
 
     def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
         grads = list(grads)
-        gradients = [getattr(item, "values", item) for item in grads if item is not None]
+        gradients = [item for item in grads if item is not None]
         if id(optimizer) in scaled or not gradients:
             return original(optimizer, grads, trainable_variables)
         variables = None if trainable_variables is None else list(trainable_variables)
         Optimizer.of(optimizer).build(variables or [])
-        checks.append(tf.math.is_finite(_squared_norm(gradients)))
+        checks.append(tf.math.is_finite(squared_norm(gradients)))
 
         def update() -> None:
             original(optimizer, grads, variables)
@@ -104,7 +104,7 @@ def clipped(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any] |
         at: item for at, (item, variable) in enumerate(pairs) if item is not None and not is_overwritten(variable)
     }
     merged = (_distinct_rows(item) if isinstance(item, tf.IndexedSlices) else item for item in counted.values())
-    factor = limit / tf.maximum(tf.sqrt(_squared_norm(list(merged))), limit)
+    factor = limit / tf.maximum(tf.sqrt(squared_norm(list(merged))), limit)
     return [
         tf.math.scalar_mul(tf.cast(factor, item.dtype), item) if at in counted else item
         for at, item in enumerate(gradients)
@@ -116,7 +116,8 @@ def _distinct_rows(gradient: tf.IndexedSlices) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(unique))
 
 
-def _squared_norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+def squared_norm(gradients: Sequence[Any]) -> tf.Tensor:
+    tensors = [item.values if isinstance(item, tf.IndexedSlices) else item for item in gradients]
     dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
     return 2 * tf.add_n([tf.nn.l2_loss(tf.cast(tensor, dtype)) for tensor in tensors] or [tf.zeros([], dtype)])
 

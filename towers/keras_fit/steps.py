@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from towers.compat.keras import trainer as keras_trainer
+from towers.compat.keras.statistics import Statistics
 from towers.compat.optimizers import skipping_unless_finite
 from towers.step.function import ManagedFunction
 from towers.step.memory import explaining_out_of_memory
@@ -40,20 +41,11 @@ def model_step(model: Any, name: str, setup: Setup) -> ManagedFunction:
 @contextlib.contextmanager
 def _keeping_what_is_finite(model: Any) -> Iterator[None]:
     """A gradient that is not finite makes no update, and the layers' statistics then stay as they were too."""
-    graph = tf.compat.v1.get_default_graph()
-    state = [weight for weight in model.non_trainable_weights if tf.as_dtype(weight.dtype).is_floating]
-    before = {id(graph.capture(weight.handle)): (weight, tf.identity(weight)) for weight in state}
+    graph, statistics = tf.compat.v1.get_default_graph(), Statistics(model.non_trainable_weights)
     with skipping_unless_finite() as checks:
         yield
-    assignments = (op for op in graph.get_operations() if op.type.startswith("Assign"))
-    written = {key: before[key] for op in assignments if (key := id(op.inputs[0])) in before}.values()
-
-    def restore() -> None:
-        for weight, value in written:
-            weight.assign(value)
-
-    if written and (own := [check for check in checks if check.graph is graph]):
-        tf.cond(tf.reduce_all(own), lambda: None, restore)
+    if own := [check for check in checks if check.graph is graph]:
+        statistics.restore_unless(tf.reduce_all(own))
 
 
 class StepLoop:

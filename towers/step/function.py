@@ -9,9 +9,10 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from towers.cluster.joining import current_workers
+from towers.cluster.joining import alone, current_workers
 from towers.compat.tensorflow.graphs import call, is_taped, with_autograph
 from towers.compat.tensorflow.shapes import watching_open_lengths
+from towers.core.splitting import Shards
 from towers.errors import TowersError
 from towers.step.door import Door, decorate
 from towers.step.graph.calls import Calls
@@ -71,9 +72,12 @@ class WholeFunction(Door):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_tracing.get():
             return self._fn(*args, **kwargs)
-        arguments, tensors = Arguments.read(args, kwargs)
-        world = self._world()
-        with world.one_call:
+        if current_workers():
+            raise TowersError("function runs in one process, but this is one of several workers. Use towers.tower_fn.")
+        return self._call(*Arguments.read(args, kwargs))
+
+    def _call(self, arguments: Arguments, tensors: Sequence[Any]) -> Any:
+        with self._world().one_call:
             variant = self._variant(arguments)
             plain = variant.trace.function
             if is_taped(plain, tensors):
@@ -92,6 +96,7 @@ class WholeFunction(Door):
         rows = variant.analyse().rows
         return report(rows.division, rows.survey)
 
+    @alone()
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Compares two calls with a plain `tf.function`'s, state included and batch norm synced. Changes nothing."""
         return self._verify(self._fn, args, kwargs)
@@ -106,7 +111,8 @@ class WholeFunction(Door):
 
         with world.one_call:
             trace = trace_whole(self._fn, arguments, world.pin, options)
-            specs, run = [trace.specs[name] for name in trace.arguments], functools.partial(call, trace.function)
+            specs = trace.own_specs
+            run: Callable[[Sequence[Any]], Any] = functools.partial(call, trace.function)
             if _has_rows_to_share(trace):
                 analysed = WholeCall.of(trace, self._randomness, world.devices, options)
                 tuning = (self._tuning or Tuning()).within(options)
@@ -124,7 +130,7 @@ class WholeFunction(Door):
     def _variant(self, arguments: Arguments) -> _Variant:
         """A trace with open lengths serves only code that never looks at them, and so cannot tell."""
         known = self._world().runners
-        if arguments not in known and (arguments.batch_size or 0) > 1:
+        if arguments not in known and (arguments.batch_size or 0) > 1 and not current_workers():
             relaxed = self._relaxer.relaxed(arguments)
             if relaxed != arguments and relaxed not in known:
                 variant = None
@@ -139,8 +145,6 @@ class WholeFunction(Door):
         world = self._world()
         if variant := world.runners.get(arguments):
             return variant
-        if current_workers():
-            raise TowersError("function runs in one process, but this is one of several workers. Use towers.tower_fn.")
         self._warn_if_retracing()
         trace = trace_whole(self._fn, arguments, world.pin, self._options)
         self._check(trace)
@@ -168,16 +172,16 @@ class WholeFunction(Door):
     def _runner(self, variant: _Variant, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         trace = variant.trace
         whole = functools.partial(call, trace.function)
-        if not _has_rows_to_share(trace):
+        is_split_already = current_workers() or any(isinstance(tensor, Shards) for tensor in tensors)
+        if not (is_split_already or _has_rows_to_share(trace)):
             return whole
         analysed = variant.analyse()
         self._warn_if_mostly_whole(analysed)
         step = self._tuned_step(analysed, variant.is_relaxed, tensors)
         if mirrored := step.mode.mirrored:
             self._note_updated(mirrored.variables)
-        specs = [trace.specs[name] for name in trace.arguments]
-        if trace.batch_size or variant.is_relaxed:
-            return Runner(step.run, specs)
+        if trace.batch_size or variant.is_relaxed or is_split_already:
+            return Runner(step.run, trace.own_specs)
 
         def checked(*tensors: tf.Tensor) -> Any:
             """Open lengths may turn out to differ, or to be 0."""
@@ -186,7 +190,7 @@ class WholeFunction(Door):
             branches = (lambda: step.run(*tensors)), (lambda: whole(tensors))
             return tf.compat.v1.cond(is_batch, *branches, strict=True)
 
-        return Runner(checked, specs)
+        return Runner(checked, trace.own_specs)
 
     def _tuned_step(self, analysed: WholeCall, is_relaxed: bool, tensors: Sequence[Any]) -> RoundsStep:
         """The first eager call that trains runs the trial."""
@@ -195,6 +199,9 @@ class WholeFunction(Door):
         is_open = is_relaxed or not all(spec.shape.is_fully_defined() for spec in trace.specs.values())
         if self._tuning is not None or not trace.updates or not tf.executing_eagerly() or not analysed.can_rehearse:
             return build((self._tuning or Tuning()).within(self._options, is_open))
+        if current_workers():  # No worker can rehearse a step whose joins need the others.
+            self._tuning = Tuning().within(self._options)
+            return build(self._tuning)
         sharded = analysed.rows.sharded
         sums = [sharded.specs[node.inputs[0]] for node in sharded.nodes if node.exchange]
         tunings = list(candidates(trace.nodes, trace.captures.values(), sums, self._options, analysed.devices, is_open))
@@ -218,12 +225,21 @@ class ManagedFunction(WholeFunction):
 
     _may_be_assigned = False
 
-    def prepare(self, *args: Any) -> int:
+    def on_share(self, *args: Any, share_of: int | None) -> Any:
+        """A call in which each worker gives its own rows of a batch, whose size is `share_of` unless that varies."""
+        return self._call(*self._read(args, share_of))
+
+    def prepare(self, *args: Any, share_of: int | None = None) -> int:
         """Makes the variables and runs the trial, which only an eager call can. Returns the batch's size."""
-        arguments, tensors = Arguments.read(args, {})
+        arguments, tensors = self._read(args, share_of)
         with self._world().one_call, self._explaining_memory(arguments):
             self._prepared(self._variant(arguments), tensors)
         return arguments.batch_size or 0
+
+    def step_of(self, *args: Any) -> tuple[RoundsStep, list[tf.Tensor]]:
+        """The step behind a call, and the tensors that it takes."""
+        arguments, tensors = Arguments.read(args, {})
+        return self._tuned_step(self._traced(arguments, is_relaxed=False).analyse(), False, tensors), tensors
 
     def relax_at_once(self) -> None:
         """As `tf.function(reduce_retracing=True)` does."""
@@ -234,6 +250,10 @@ class ManagedFunction(WholeFunction):
 
     def verify_against(self, plain: Callable[..., Any], *args: Any) -> Verification:
         return self._verify(plain, args, {})
+
+    def _read(self, args: tuple[Any, ...], share_of: int | None) -> tuple[Arguments, list[Any]]:
+        arguments, tensors = Arguments.read(args, {})
+        return arguments.as_share_of(share_of) if current_workers() else arguments, tensors
 
     def _check(self, trace: WholeTrace) -> None:
         """One set of options serves the steps that train, and those that do not."""

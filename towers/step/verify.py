@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -75,7 +76,8 @@ class _Comparison:
         found = self._distances(expected, self._run(lambda: self._on_towers(*self._tensors)))
         noises = [
             self._distances(
-                expected, self._run(lambda s=sign: self._plain.run(self._tensors, s * rounding / 4), sign * rounding)
+                expected,
+                self._run(functools.partial(self._plain.run, self._tensors, sign * rounding / 4), sign * rounding),
             )
             for sign in (1, -1)
         ]

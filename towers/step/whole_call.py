@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from towers.cluster.joining import current_workers
 from towers.errors import TowersError
 from towers.step.graph.calls import Calls
 from towers.step.graph.fan_out import shard_sizes
@@ -29,12 +30,15 @@ class WholeCall:
 
     @classmethod
     def of(cls, trace: WholeTrace, randomness: Randomness, devices: Sequence[str], options: StepOptions) -> "WholeCall":
-        return cls(trace, find_rows(trace, randomness, may_span=options.micro_batches == 1), devices, options)
+        may_span = options.micro_batches == 1 and not current_workers()
+        return cls(trace, find_rows(trace, randomness, may_span), devices, options)
 
     def step(self, tuning: Tuning, calls: Calls, may_be_assigned: bool, limits_rounds: bool = True) -> RoundsStep:
-        parts = self.options.micro_batches
-        sizes = shard_sizes(self.trace.batch_size, len(self.devices), parts)
-        setting = Setting(self.devices[0], sizes, parts > 1, tuning.xla, tuning.packed)
+        parts, own_rows, workers = self.options.micro_batches, self.trace.own_rows, current_workers()
+        sizes = shard_sizes(None if own_rows is None else max(own_rows, 1), len(self.devices), parts)
+        if workers:
+            workers.start_from_chief(self.trace.variables.values())
+        setting = Setting(self.devices[0], sizes, parts > 1, tuning.xla, tuning.packed or workers is not None)
         rounds = schedule(self.rows.sharded, self.trace.variables, setting)
         if limits_rounds and parts > 1 and len(rounds.rounds) - 1 > MAX_ROUNDS_IN_PARTS:
             raise TowersError(
@@ -43,7 +47,7 @@ class WholeCall:
             )
         mirrored = rounds.mirrored and dataclasses.replace(rounds.mirrored, may_be_assigned=may_be_assigned)
         mode = mode_of(self.options, self.devices)(self.devices, self.options, mirrored=mirrored)
-        return RoundsStep(self.trace, rounds, mode, calls)
+        return RoundsStep(self.trace, rounds, mode, calls, workers)
 
     @property
     def can_rehearse(self) -> bool:

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from towers.data.splits import Position
 from towers.step.graph.running import dry_run
-from towers.step.tower_fn import step_of
 from towers.training.config.schema import Config
 from towers.training.job import Job, open_job
 from towers.training.learner import Learner
@@ -68,11 +67,11 @@ def _measure(job: Job, seconds: float, trace: Path | None) -> Run:
     first_step_s = time.perf_counter() - started
 
     batches = _full_batches(job, sample.size)
-    step, tensors = step_of(learner.function, learner.optimizer, sample.rows, job.trainable)
+    step, tensors = learner.stepper.parts(sample.rows)
     times = _milliseconds(
         {
             "compute": dry_run(step.towers_only, tensors),
-            "reduction": dry_run(step.compute, tensors),
+            "reduction": dry_run(step.rehearse, tensors),
             "update": lambda: learner.step(*sample.rows),
             "input": lambda: learner.step(*next(batches)),
         },

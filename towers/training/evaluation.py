@@ -9,20 +9,21 @@ import tensorflow as tf
 from towers.data.splits import Position
 from towers.errors import TowersError
 from towers.settings import describe
+from towers.step.function import ManagedFunction
 from towers.step.graph.workers import calling_workers
 from towers.step.memory import explaining_out_of_memory
-from towers.step.tower_fn import tower_fn
+from towers.step.options import StepOptions
 from towers.training.job import Job
 
 
 class Evaluator:
     def __init__(self, job: Job) -> None:
         self.job = job
-        options = {"xla": False, "micro_batches": job.config.step.micro_batches}
-        function = tower_fn(job.objective.scoring, devices=job.devices, seed=job.config.train.seed, **options)
+        options = StepOptions(xla=False, micro_batches=job.config.step.micro_batches)
+        function = ManagedFunction(job.objective.scoring, job.devices, job.config.train.seed, options)
 
         def sums(batch: Any) -> tf.Tensor:
-            return function(*batch).outputs["sums"]
+            return function.on_share(*batch, share_of=None)
 
         if split := job.data.eval:
             try:  # Traced now, so that data which does not fit is found before the training and not after it.

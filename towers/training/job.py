@@ -44,6 +44,11 @@ class Job:
         return self.team.share(len(self.devices))
 
     @property
+    def has_factories(self) -> bool:
+        """Whether the model or the loss is the user's own code."""
+        return bool(self.config.model.factory or self.config.loss.factory)
+
+    @property
     def classes(self) -> int | None:
         """How many classes there are, if the labels are class numbers."""
         labels = self.data.train.spec[1]

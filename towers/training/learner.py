@@ -15,10 +15,10 @@ from towers.models.model import by_name
 from towers.step.graph.workers import calling_workers
 from towers.step.memory import explaining_out_of_memory
 from towers.step.modes.interface import variable_home
-from towers.step.tower_fn import tower_fn
 from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.recipe.optimizers import make_optimizer
+from towers.training.steppers import Stepped, make_stepper
 
 
 class Outcome(NamedTuple):
@@ -34,9 +34,8 @@ class Learner:
         self.job = job
         with fresh_keras_state("float32"), pin_variables(variable_home(config.step, job.devices)):
             self.optimizer, self.schedule = make_optimizer(config.optimizer, total_steps, config.train.precision)
-        self.function = tower_fn(
-            job.objective.training, devices=job.devices, seed=config.train.seed, **config.step.model_dump()
-        )
+        self.stepper = make_stepper(job, self.optimizer)
+        self.function = self.stepper.function
         self._rate = tf.function(self.schedule.__call__, [tf.TensorSpec([], tf.int64)], autograph=False)
         self._updates = Optimizer.of(self.optimizer).inner.iterations  # Keras 3.8's loss scaler does not count them.
         self._loops: dict[int | None, Any] = {}
@@ -52,16 +51,15 @@ class Learner:
             self.function.tuning = tuning
         sample = self.job.data.train.sample()
         with fresh_keras_state("float32"):
-            self.function.prepare(
-                self.optimizer, *self.job.share.take(sample.rows, sample.size), variables=self.job.trainable
-            )
+            self.stepper.prepare(self.job.share.take(sample.rows, sample.size), self._fixed(sample.size))
 
     def last_rate(self) -> float:
         """The learning rate of the latest update."""
         return float(self._rate(max(int(self._updates.numpy()) - 1, 0)))
 
-    def step(self, *batch: Any) -> Any:
-        result = self.function.step(self.optimizer, *batch, variables=self.job.trainable)
+    def step(self, *batch: Any, size: int | None = None) -> Stepped:
+        """A worker gets its share of a batch of `size` rows."""
+        result = self.stepper.step(batch, size)
         if self.job.averages.pairs:
             self.job.averages.update(self._updates, result.skipped)
         return result
@@ -84,7 +82,7 @@ class Learner:
         Every step runs the same loop body, so how the steps are grouped into calls changes no bit.
         """
         config, share = self.job.config, self.job.share
-        loop, start = self.loop(self._own_size(size)), share.before(row, config.train.batch_size)
+        loop, start = self.loop(self._fixed(size)), share.before(row, config.train.batch_size)
         with (
             explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.micro_batches),
             calling_workers(),
@@ -94,7 +92,7 @@ class Learner:
 
     def warm_up(self, block: Block, size: int) -> None:
         """Traces and places the loop for a new batch size, so that this is not timed as training."""
-        if self._own_size(size) not in self._loops:
+        if self._fixed(size) not in self._loops:
             self.run(block, 0, size, count=0, failures=0)
 
     def loop(self, size: int | None) -> Any:
@@ -110,21 +108,23 @@ class Learner:
     def _is_prefetched(self, size: int) -> bool:
         return size == self.job.config.train.batch_size and self.prefetches
 
-    def _own_size(self, size: int) -> int | None:
-        return None if self.job.data.train.batched else self.job.share.of(size).size
+    def _fixed(self, size: int) -> int | None:
+        return None if self.job.data.train.batched else size
 
     def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor, failures: tf.Tensor) -> Outcome:
+        own = None if size is None else self.job.share.of(size).size
+
         def cut(leaf: Any, start: tf.Tensor) -> Any:
             if isinstance(leaf, list):
                 return prefetch.batch_of(leaf, start // size, self.job.devices)
             with tf.device("/cpu:0"):
-                return leaf if size is None else tf.ensure_shape(leaf[start : start + size], [size, *leaf.shape[1:]])
+                return leaf if own is None else tf.ensure_shape(leaf[start : start + own], [own, *leaf.shape[1:]])
 
         def body(done: tf.Tensor, outcome: Outcome) -> tuple[tf.Tensor, Outcome]:
-            start = row + done * (size or 0)
+            start = row + done * (own or 0)
             leaves = rows if size and self._is_prefetched(size) else tf.nest.flatten(rows)
             batch = tf.nest.pack_sequence_as(self.job.data.train.spec, [cut(leaf, start) for leaf in leaves])
-            result = self.step(*batch)
+            result = self.step(*batch, size=size)
             failed = tf.not_equal(result.weight, 0) & (result.skipped | ~tf.math.is_finite(result.loss))
             streak = (outcome.failures + 1) * tf.cast(failed, tf.int64)
             return done + 1, Outcome(tf.cast(result.loss, tf.float32), streak)

@@ -177,7 +177,7 @@ def call(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Te
 
 def as_returned(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """A concrete function's flat results, in the nest in which it returns them."""
-    return function._build_call_outputs(list(tensors))
+    return function.function_type.pack_output(list(tensors))
 
 
 def eager_mode() -> contextlib.AbstractContextManager[Any]:

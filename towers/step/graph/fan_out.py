@@ -50,7 +50,7 @@ class _Tower:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FanOut:
-    """One batch on its way to the towers."""
+    """One batch on its way to the towers. Unless it `counts`, it only stands in for a share without rows."""
 
     programs: Programs
     devices: Sequence[str]
@@ -59,6 +59,7 @@ class FanOut:
     batch: Span
     micro_batches: int
     across: Across | None = None
+    counts: bool = True
 
     @property
     def rows(self) -> Count:
@@ -97,7 +98,7 @@ class FanOut:
             if tf.is_tensor(span.size):
                 yield _Tower(index, device, span.or_last_row_of(self.batch), span.size > 0, values)
             elif span.size:
-                yield _Tower(index, device, span, None, values)
+                yield _Tower(index, device, span, None if self.counts else tf.constant(False), values)
 
     def _start(self, tower: _Tower, part: Span) -> tuple[list[Node], Values]:
         """The nodes and first values for a part of the tower's shard."""

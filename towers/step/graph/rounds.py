@@ -7,11 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.cluster.workers import Workers
 from towers.compat.keras.variables import backend_variable
 from towers.core.splitting import Span, whole_batch
 from towers.devices.names import parse_device
 from towers.step.graph.calls import Calls
 from towers.step.graph.fan_out import FanOut
+from towers.step.graph.workers import Across, outline_of, with_a_row
 from towers.step.modes.interface import VariableMode
 from towers.step.passes.rounds import Itinerary, Round
 from towers.step.rows.sharding import Spanning, is_part
@@ -21,11 +23,16 @@ from towers.step.tracing.whole import WholeTrace
 
 @dataclasses.dataclass(eq=False)
 class _State:
-    """The values of a scope so far: the whole ones, each tower's own, and the mode's."""
+    """The values of a scope so far: the whole ones, each tower's own, and the mode's.
+
+    The `sums` of all rounds and the towers' `latest` results are kept for rehearsals.
+    """
 
     whole: Values
     towers: dict[int, Values]
     kept: dict[str, Values] = dataclasses.field(default_factory=dict)
+    sums: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    latest: dict[int, Values] = dataclasses.field(default_factory=dict)
 
     def take(self, names: Sequence[str]) -> list[Any]:
         """A part is a list, with one tensor for each tower."""
@@ -48,6 +55,7 @@ class RoundsStep:
     schedule: Itinerary
     mode: VariableMode
     calls: Calls
+    workers: Workers | None
 
     def run(self, *tensors: tf.Tensor) -> Any:
         state = self._run(self.schedule, tensors)
@@ -57,41 +65,55 @@ class RoundsStep:
 
     def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor:
         """The step without its effects, and so without its update. The result depends on all that the towers give."""
+        state = self._run(self._without_effects, tensors)
+        firsts = (tf.reduce_sum(tf.cast(tf.reshape(total, [-1])[:1], tf.float32)) for total in state.sums)
+        return tf.add_n([tf.constant(0.0), *firsts])
+
+    def towers_only(self, *tensors: tf.Tensor) -> dict[int, Values]:
+        """The part of `rehearse` before the last reduction."""
+        return self._run(self._without_effects, tensors).latest
+
+    @property
+    def _without_effects(self) -> Itinerary:
         rounds = [dataclasses.replace(each, work=each.work.without_effects()) for each in self.schedule.rounds]
-        state = self._run(dataclasses.replace(self.schedule, rounds=rounds), tensors)
-        layouts = (program.layout for each in rounds for program in each.programs.values())
-        sums = [
-            state.whole[bucket.names[0] if bucket in layout.totals else bucket.name]
-            for layout in layouts
-            for bucket in layout.sums
-        ]
-        return tf.add_n(
-            [tf.constant(0.0), *(tf.cast(tf.reduce_sum(tf.reshape(each, [-1])[:1]), tf.float32) for each in sums)]
-        )
+        return dataclasses.replace(self.schedule, rounds=rounds)
 
     @functools.cached_property
     def _is_random(self) -> bool:
         return any("calls" in node.inputs for node in self.schedule.scope.nodes)
 
+    @property
+    def _host(self) -> str:
+        return str(parse_device(self.mode.devices[0]).host)
+
     def _run(self, schedule: Itinerary, tensors: Sequence[tf.Tensor]) -> _State:
-        trace, devices = self.trace, self.mode.devices
-        with tf.device(str(parse_device(devices[0]).host)):
-            rows = [tensor for tensor, is_split in zip(tensors, trace.is_split, strict=True) if is_split]
-            batch = (
-                Span(0, trace.batch_size) if trace.batch_size else Span(0, tf.convert_to_tensor(whole_batch(rows).size))
-            )
-            fan_out = FanOut({}, devices, tensors, trace.is_split, batch, self.mode.options.micro_batches)
+        trace = self.trace
+        with tf.device(self._host):
+            fan_out = self._split(tensors)
             whole = dict(zip(trace.arguments, tensors, strict=True)) | trace.captures | {"batch_size": fan_out.rows}
             whole |= {name: backend_variable(variable).handle for name, variable in trace.variables.items()}
             whole |= {"calls": self.calls.so_far()} if self._is_random else {}
-            state = _State(whole, {index: {} for index in fan_out.working})
+        state = _State(whole, {index: {} for index in fan_out.working})
         self._scope(schedule, state, fan_out)
         return state
+
+    def _split(self, tensors: Sequence[tf.Tensor]) -> FanOut:
+        """A worker without rows still joins every collective."""
+        devices, is_split, size, across = self.mode.devices, self.trace.is_split, self.trace.own_rows, None
+        rows = [tensor for tensor, is_in_batch in zip(tensors, is_split, strict=True) if is_in_batch]
+        batch = Span(0, tf.convert_to_tensor(whole_batch(rows).size) if size is None else size)
+        if self.workers:
+            outline = [outline_of(next(iter(each.programs.values()))) for each in self.schedule.rounds[1:]]
+            across = Across.meet(self.workers, batch.size, len(devices), outline)
+            if not size:
+                tensors = [with_a_row(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
+        batch = Span(0, 1) if size == 0 else batch
+        return FanOut({}, devices, tensors, is_split, batch, self.mode.options.micro_batches, across, counts=size != 0)
 
     def _scope(self, schedule: Itinerary, state: _State, fan_out: FanOut) -> None:
         for each in schedule.rounds:
             if each.programs:
-                with tf.device(str(parse_device(self.mode.devices[0]).host)):
+                with tf.device(self._host):
                     self._towers(each, state, dataclasses.replace(fan_out, programs=each.programs))
             with tf.name_scope("whole"):
                 self.mode.run(each.work, state.whole, state.kept)
@@ -111,15 +133,17 @@ class RoundsStep:
             state.towers[index].update((name, values[name]) for name in layout.carried)
         with tf.name_scope("reduce"):
             reduced = self.mode.reduce(layout, results, fan_out.across)
-        state.whole |= reduced.totals | reduced.gradients
+        state.whole |= (merged := reduced.totals | reduced.gradients)
+        state.sums += [merged.get(bucket.name, merged.get(bucket.names[0])) for bucket in layout.sums]
+        state.latest = results
         for device, values in reduced.kept.items():
             state.kept.setdefault(device, {}).update(values)
 
     def _spanning(self, node: Spanning, bodies: Sequence[Itinerary], state: _State, fan_out: FanOut) -> list[Any]:
         """Handles stay outside, so that the op belongs to no one device."""
-        is_loop, assert_op = node.type in LOOPS, node.op
-        assert assert_op is not None
-        kinds = [tensor.dtype for tensor in assert_op.source.inputs][not is_loop :]
+        assert node.op is not None
+        is_loop = node.type in LOOPS
+        kinds = [tensor.dtype for tensor in node.op.source.inputs][not is_loop :]
         given = state.take(node.inputs[not is_loop :])
         passed = [at for at, dtype in enumerate(kinds) if dtype != tf.resource]
 

@@ -52,6 +52,7 @@ class Across:
         """A tower's numbers among all workers' towers, given those among this worker's."""
         with tf.device(HOST):
             index, offset = self.first_tower + numbers["index"], self.offset + numbers["offset"]
+            offset = tf.maximum(tf.minimum(offset, self.batch_size - 1), 0)  # A stand-in's too lies in the batch.
         return {**numbers, "index": index, "offset": offset, "batch_size": self.batch_size}
 
     def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -66,6 +67,8 @@ class Across:
         return unpack_all(loads, sums)
 
     def join(self, own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        if not own:
+            return {}
         return dict(zip(own, self.workers.ring.concat(self._next(), list(own.values())), strict=True))
 
     def exchange(self, kind: str, parts: Sequence[tf.Tensor], are_real: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -44,4 +45,10 @@ class AllReduce:
                         input=part, reduction="sum", num_devices=len(self.devices), shared_name=group
                     )
                 )
-        return sums
+        with tf.control_dependencies(sums):  # One that ran without the others would wait for them for ever.
+            return [_on(device, tf.identity, total) for device, total in zip(self.devices, sums, strict=True)]
+
+
+def _on(device: str, make: Callable[..., tf.Tensor], *inputs: Any) -> tf.Tensor:
+    with tf.device(device):
+        return make(*inputs)

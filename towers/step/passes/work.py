@@ -12,7 +12,7 @@ from towers.step.passes.program import home_of
 from towers.step.rows.sharding import Once, Spanning
 from towers.step.rows.table.products import HEAVY
 from towers.step.tracing.effects import only_uses_variables, written_handles
-from towers.step.tracing.nodes import HOST, TOWER, Node, ancestors
+from towers.step.tracing.nodes import HOST, TOWER, Node, ancestors, read_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,5 +113,15 @@ def devices_of(
             device = first_tower if node.op and isinstance(node, Once) and not is_at_home else asked
         devices[node] = device
         wanted |= dict.fromkeys(node.inputs, device)
+        if len(set(homes)) > 1 and node.type == "If":  # An update under a condition, of variables that are spread.
+            wanted |= _wanted_by_branches(node, variables, first_tower)
         at_homes.update(node.inputs if is_at_home else ())
     return devices
+
+
+def _wanted_by_branches(node: Node, variables: Mapping[str, Any], first_tower: str) -> dict[str, str]:
+    assert node.op is not None
+    graphs = (graph for attribute in ("then_branch", "else_branch") for graph in node.op.function_graphs(attribute))
+    inner = [each for at, graph in enumerate(graphs) for each in read_function(graph, node.inputs[1:], f"{at}/")[0]]
+    devices = devices_of(inner, (), variables, first_tower)
+    return {name: devices[each] for each in inner for name in each.inputs if name in node.inputs}

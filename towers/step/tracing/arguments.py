@@ -13,12 +13,16 @@ from towers.step.tracing.signature import SIZES_BEFORE_RELAXING, PythonLeaf, ske
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """A call's nest. Each leaf is a spec or a Python value, and `in_batch` if it is a dense tensor to split."""
+    """A call's nest. Each leaf is a spec or a Python value, and `in_batch` if it is a dense tensor to split.
+
+    The specs are the whole batch's. A worker is given only its `own_rows` of it.
+    """
 
     skeleton: Hashable
     leaves: tuple[tf.TypeSpec | PythonLeaf, ...]
     in_batch: tuple[bool, ...]
     batch_size: int | None
+    own_rows: int | None
     structure: Any = dataclasses.field(compare=False)
 
     @classmethod
@@ -32,9 +36,18 @@ class Arguments:
             isinstance(leaf, tf.TensorSpec) and lengths.get(at, -1) == batch_size for at, leaf in enumerate(leaves)
         )
         tensors = [value for value, leaf in zip(values, leaves, strict=True) if not isinstance(leaf, PythonLeaf)]
-        arguments = cls(skeleton_of((args, kwargs)), leaves, in_batch, batch_size, None)
+        arguments = cls(skeleton_of((args, kwargs)), leaves, in_batch, batch_size, batch_size, None)
         structure = tf.nest.pack_sequence_as((args, kwargs), [None] * len(values))
         return dataclasses.replace(arguments, structure=structure), tf.nest.flatten(tensors, expand_composites=True)
+
+    def as_share_of(self, batch_size: int | None) -> "Arguments":
+        leaves = tuple(
+            tf.TensorSpec([batch_size, *leaf.shape[1:]], leaf.dtype)
+            if in_batch and isinstance(leaf, tf.TensorSpec)
+            else leaf
+            for leaf, in_batch in zip(self.leaves, self.in_batch, strict=True)
+        )
+        return dataclasses.replace(self, leaves=leaves, batch_size=batch_size, own_rows=batch_size and self.own_rows)
 
     @property
     def specs(self) -> list[tf.TypeSpec]:
@@ -80,7 +93,7 @@ class Relaxer:
                 leaves[at] = tf.TensorSpec(
                     [batch_size if arguments.in_batch[at] else lengths[0], *lengths[1:]], leaf.dtype
                 )
-        return dataclasses.replace(arguments, leaves=tuple(leaves), batch_size=batch_size)
+        return dataclasses.replace(arguments, leaves=tuple(leaves), batch_size=batch_size, own_rows=batch_size)
 
     def _length(self, axis: Hashable, length: int | None) -> int | None:
         if len(sizes := self._sizes[axis]) <= self.patience:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,21 +48,25 @@ class WholeTrace:
     arguments: list[str]
     is_split: list[bool]
     batch_size: int | None
+    own_rows: int | None
     variables: dict[str, Any]
     captures: dict[str, tf.Tensor]
     results: list[str]
     updates: bool
     reads_its_tower: bool
 
-    @property
+    @functools.cached_property
     def specs(self) -> dict[str, tf.TensorSpec]:
         """Those of all that the nodes read from outside."""
         tensors = self.function.graph.inputs
-        return {self._names[at]: tf.TensorSpec(item.shape, item.dtype) for at, item in enumerate(tensors)}
+        names = _input_names(len(self.arguments), len(tensors))
+        return {name: tf.TensorSpec(item.shape, item.dtype) for name, item in zip(names, tensors, strict=True)}
 
     @property
-    def _names(self) -> list[str]:
-        return _input_names(len(self.arguments), len(self.function.graph.inputs))
+    def own_specs(self) -> list[tf.TensorSpec]:
+        """Those of the dense tensors that this process is given."""
+        specs = zip(map(self.specs.__getitem__, self.arguments), self.is_split, strict=True)
+        return [tf.TensorSpec([self.own_rows, *s.shape[1:]], s.dtype) if is_split else s for s, is_split in specs]
 
     def returned(self, tensors: Sequence[tf.Tensor]) -> Any:
         """What the function returns, made of its dense results."""
@@ -106,6 +111,7 @@ def trace_whole(fn: Callable[..., Any], arguments: Arguments, pin: Pin, options:
         names[:count],
         arguments.is_split,
         arguments.batch_size,
+        arguments.own_rows,
         variables,
         {name: item for name, item in captures.items() if name not in variables},
         results,

@@ -1,4 +1,4 @@
-"""The functions that one tower runs: the training loss, and the scores of an evaluation."""
+"""What is computed on a batch, or on a shard of it: the training loss, and the scores of an evaluation."""
 
 import dataclasses
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from towers.core.averaging import zero_unless
 from towers.errors import TowersError
 from towers.models.model import Model
 from towers.settings import call_with, choose, describe, load_function
@@ -31,8 +32,20 @@ class Objective:
             result["regularization"] = tf.add_n([tf.reduce_sum(term) for term in forward.penalties])
         return result
 
-    def scoring(self, inputs: Any, labels: Any, weights: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
-        """`sums[example, measure]` is a weighted sum and its weight, for the loss and then each metric."""
+    def mean(self, *batch: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """A whole batch's loss, and its total weight."""
+        terms = self.training(*batch)
+        losses = tf.cast(terms["loss"], tf.float64 if terms["loss"].dtype == tf.float64 else tf.float32)
+        if "weight" in terms:
+            weights = tf.stop_gradient(tf.cast(terms["weight"], losses.dtype))
+            losses, weight = zero_unless(tf.not_equal(weights, 0), losses) * weights, tf.reduce_sum(weights)
+        else:
+            weight = tf.cast(tf.size(losses), losses.dtype)
+        penalty = tf.cast(terms.get("regularization", 0), losses.dtype)
+        return tf.math.divide_no_nan(tf.reduce_sum(losses), weight) + penalty, weight
+
+    def scoring(self, inputs: Any, labels: Any, weights: tf.Tensor | None = None) -> tf.Tensor:
+        """For each example and measure, a weighted sum and its weight, for the loss and then each metric."""
         outputs = self.model.call(inputs, False).outputs
         sums = []
         for measure in (self.loss, *self.metrics.values()):
@@ -40,7 +53,7 @@ class Objective:
             weight = tf.ones_like(values) if weights is None else _weights_for(values, weights)
             pair = tf.stack([tf.math.multiply_no_nan(values, weight), weight], -1)
             sums.append(tf.reduce_sum(pair, list(range(1, values.shape.rank))))
-        return {"loss": sums[0][:, 0], "sums": tf.stack(sums, 1)}
+        return tf.stack(sums, 1)
 
 
 def make_objective(config: Config, model: Model, batch: tuple[Any, ...]) -> Objective:
