@@ -220,7 +220,7 @@ case("Einsum", "ia.k,bk>abi", [f(3, 3, 1, 3), f(3, 3)], equation="i...k,...k->..
 case("Einsum", "a..,->a", [f(3, 3, 3), f(3)], equation="aii,i->a")
 case("Einsum", "a.>a..", [f(3, 3)], equation="ai->aii")
 
-# Images. The last two axes of a kernel could be cut, but never hold rows.
+# Images. Gradients have dashes, since their kernels in TensorFlow 2.18 crash on shapes that do not fit.
 ONES, TWOS = [1, 1, 1, 1], [1, 2, 2, 1]
 SAME, SAME_3D = {"strides": ONES, "padding": "SAME"}, {"strides": [1] * 5, "padding": "SAME"}
 PADDED = {"strides": TWOS, "padding": "EXPLICIT", "explicit_paddings": [0, 0, 1, 0, 0, 1, 0, 0]}
@@ -232,18 +232,18 @@ case("Conv2D", "a...>a...", IMAGES, f(3, 3, 3, 3), **PADDED)
 case("Conv2D", "a...>a...", IMAGES, f(2, 2, 3, 3), dilations=TWOS, **SAME)
 case("DepthwiseConv2dNative", "a...>a...", IMAGES, f(3, 3, 3, 1), **SAME)
 case("Conv3D", "a....>a....", VOLUMES, f(2, 2, 2, 3, 3), **SAME_3D)
-case("Conv2DBackpropInput", ",,a...>a...", [3, 6, 6, 3], f(3, 3, 3, 3), IMAGES, **SAME)
-case("Conv2DBackpropInput", ",,a...>a...", [6, 6], f(3, 3, 3, 3), IMAGES, **SAME)
-case("Conv2DBackpropInput", ",,a...>a...", [3, 6, 6, 3], f(3, 3, 3, 3), f(3, 3, 3, 3), **PADDED)
-case("DepthwiseConv2dNativeBackpropInput", ",,a...>a...", [3, 6, 6, 3], f(3, 3, 3, 1), IMAGES, **SAME)
-case("Conv3DBackpropInputV2", ",,a....>a....", [3] * 5, f(2, 2, 2, 3, 3), VOLUMES, **SAME_3D)
-case("Conv2DBackpropFilter", "a...,,a...>....", IMAGES, [3, 3, 3, 3], f(3, 6, 6, 3), **SAME)
-case("DepthwiseConv2dNativeBackpropFilter", "a...,,a...>....", IMAGES, [3, 3, 3, 1], f(3, 6, 6, 3), **SAME)
-case("Conv3DBackpropFilterV2", "a....,,a....>.....", VOLUMES, [2, 2, 2, 3, 3], f(3, 3, 3, 3, 3), **SAME_3D)
+case("Conv2DBackpropInput", ",,a--->a...", [3, 6, 6, 3], f(3, 3, 3, 3), IMAGES, **SAME)
+case("Conv2DBackpropInput", ",,a--->a...", [6, 6], f(3, 3, 3, 3), IMAGES, **SAME)
+case("Conv2DBackpropInput", ",,a--->a...", [3, 6, 6, 3], f(3, 3, 3, 3), f(3, 3, 3, 3), **PADDED)
+case("DepthwiseConv2dNativeBackpropInput", ",,a--->a...", [3, 6, 6, 3], f(3, 3, 3, 1), IMAGES, **SAME)
+case("Conv3DBackpropInputV2", ",,a---->a....", [3] * 5, f(2, 2, 2, 3, 3), VOLUMES, **SAME_3D)
+case("Conv2DBackpropFilter", "a---,,a--->....", IMAGES, [3, 3, 3, 3], f(3, 6, 6, 3), **SAME)
+case("DepthwiseConv2dNativeBackpropFilter", "a---,,a--->....", IMAGES, [3, 3, 3, 1], f(3, 6, 6, 3), **SAME)
+case("Conv3DBackpropFilterV2", "a----,,a---->.....", VOLUMES, [2, 2, 2, 3, 3], f(3, 3, 3, 3, 3), **SAME_3D)
 case("AvgPool MaxPool", "a--->a...", IMAGES, **POOL)
 case("AvgPool3D MaxPool3D", "a---->a....", VOLUMES, **POOL_3D)
-case("AvgPoolGrad", ",a...>a...", [3, 6, 6, 3], POOLED, **POOL)
-case("AvgPool3DGrad", ",a....>a....", [3] * 5, POOLED_3D, **POOL_3D)
+case("AvgPoolGrad", ",a--->a...", [3, 6, 6, 3], POOLED, **POOL)
+case("AvgPool3DGrad", ",a---->a....", [3] * 5, POOLED_3D, **POOL_3D)
 for ops, x, y, options in [("MaxPool", IMAGES, POOLED, POOL), ("MaxPool3D", VOLUMES, POOLED_3D, POOL_3D)]:
     case(f"{ops}Grad", "a-,a-,a->a", x, y, f(*y.shape), **options)
     case(f"{ops}GradGrad", "a-,a-,a->a", x, y, f(*x.shape), **options)

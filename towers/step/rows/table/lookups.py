@@ -42,7 +42,7 @@ def _has_depth(use: Use, position: int) -> bool:
 
 def _gather(op: OpRecord, rows: Rows, part: tf.Tensor, indices: tf.Tensor) -> list[tf.Tensor]:
     own, is_foreign = _own_coordinates(indices, rows, tf.shape(part)[0])
-    return [_zeroed(*op.copy(part, own), is_foreign)]
+    return [_zeroed(op.copy(part, own)[0], is_foreign)]
 
 
 def _scatter(op: OpRecord, rows: Rows, indices: tf.Tensor, updates: tf.Tensor, shape: tf.Tensor) -> list[tf.Tensor]:
