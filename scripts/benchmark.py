@@ -23,7 +23,7 @@ from pathlib import Path
 
 WORK = ["mlp:2", "deep:2", "deep:8", "cnn:2", "resnet:2", "embedding:2"]
 PEERS = ["central", "mirrored", "by_hand"]
-DEFAULT = ["towers", "parallelize", *PEERS, "keras_fit", "one_device"] + ["torch"] * bool(
+DEFAULT = ["towers", "function", "parallelize", *PEERS, "keras_fit", "one_device"] + ["torch"] * bool(
     importlib.util.find_spec("torch")
 )
 EXTRA = ["towers_no_xla", "towers_replicated", "towers_100k"]

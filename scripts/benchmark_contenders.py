@@ -47,6 +47,21 @@ def with_towers(name, devices, batch_size, **options):
     return run
 
 
+def with_function(name, devices, batch_size, **options):
+    with towers.pin_variables(devices[0]):
+        model, optimizer, batch = build(name, batch_size)
+
+    @towers.function(devices=devices, **options)
+    def step(x, y):
+        loss, found = gradients(model, x, y, batch_size)
+        optimizer.apply(found, model.trainable_variables)
+        return loss
+
+    run = timed(lambda: step(*batch))
+    run.note = lambda: step.tuning
+    return run
+
+
 def without(module, *arguments):
     """`towers_no_xla`, with one speed-up off as if its probe had failed."""
     found = importlib.import_module(f"towers.compat.{module}")
@@ -144,6 +159,7 @@ def parallelize(name, devices, batch_size):
 
 CONTENDERS = {
     "towers": with_towers,
+    "function": with_function,
     "towers_no_xla": functools.partial(with_towers, xla=False),
     "towers_replicated": functools.partial(with_towers, variable_mode="replicated"),
     "towers_100k": lambda name, *rest: with_towers(f"{name}_100k", *rest),  # Beside `embedding`, in the same run.

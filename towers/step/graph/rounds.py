@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from towers.cluster.workers import Workers
 from towers.compat.keras.variables import backend_variable
+from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.core.splitting import Span, whole_batch
 from towers.devices.names import parse_device
 from towers.step.graph.calls import Calls
@@ -139,6 +140,15 @@ class RoundsStep:
         for device, values in reduced.kept.items():
             state.kept.setdefault(device, {}).update(values)
 
+    def _on_their_towers(self, values: Sequence[Any]) -> list[Any]:
+        """A loop or a branch keeps each of its values on the device that it came from."""
+
+        def placed(part: tf.Tensor, device: str) -> tf.Tensor:
+            with tf.device(self._host if part.dtype == tf.string else device):
+                return tf.identity(part)
+
+        return [list(map(placed, value, self.mode.devices)) if isinstance(value, list) else value for value in values]
+
     def _spanning(self, node: Spanning, bodies: Sequence[Itinerary], state: _State, fan_out: FanOut) -> list[Any]:
         """Handles stay outside, so that the op belongs to no one device."""
         assert node.op is not None
@@ -151,9 +161,11 @@ class RoundsStep:
             inside = _State(dict(state.whole), {index: {} for index in state.towers})
             inside.put([body.scope.inputs[at] for at in passed], values)
             self._scope(body, inside, fan_out)
-            return inside.take(body.scope.outputs)
+            results = self._on_their_towers(inside.take(body.scope.outputs))
+            leave_results_in_place()
+            return results
 
-        first = [given[at] for at in passed]
+        first = self._on_their_towers([given[at] for at in passed])
         if not is_loop:
             branches = [functools.partial(run, body, first) for body in bodies]
             chosen = state.whole[node.inputs[0]]

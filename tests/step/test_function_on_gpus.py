@@ -1,0 +1,88 @@
+"""`towers.function` on four simulated GPUs."""
+
+import gc
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import towers
+from tests.support.reference import assert_replicas_equal
+from tests.support.running_gpus import GPUS, on_gpus, take_peaks, take_traffic
+from tests.support.twins import integers, normal, same_as_tf_function, training
+from tests.support.whole_models import MODELS, classifying, matching
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("convolutional", "auto"), ("transformer", "central"), ("recurrent", "auto"), ("contrastive", "central")],
+)
+@on_gpus
+def test_a_model_trains_as_on_one_card(name, mode):
+    make, loss, batch = MODELS[name]
+    batches = [batch(10, seed) for seed in range(3)]
+    step = same_as_tf_function(
+        lambda: training(make(), loss), batches, devices=GPUS, variable_mode=mode, tolerance=1e-4
+    )
+    assert assert_replicas_equal(step.variables) == ({"GPU:1", "GPU:2", "GPU:3"} if mode == "auto" else set())
+
+
+def convolutional():
+    """Depthwise, since the CPU's kernels for other convolutions take 30 MB of scratch space for any batch."""
+    kinds = (lambda: layers.DepthwiseConv2D(3), lambda: layers.Dense(8), layers.BatchNormalization, layers.ReLU)
+    blocks = [make() for _ in range(3) for make in kinds]
+    return keras.Sequential([keras.Input((32, 32, 1)), *blocks, layers.GlobalAveragePooling2D(), layers.Dense(3)])
+
+
+def transformer():
+    tokens = keras.Input((128,), dtype="int32")
+    x = layers.Embedding(11, 8)(tokens)
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4, dropout=0.1)(x, x))
+    return keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+
+
+def recurrent():
+    return keras.Sequential([keras.Input((128, 2)), layers.LSTM(32, use_cudnn=False), layers.Dense(3)])
+
+
+LARGE = {
+    "convolutional": (convolutional, classifying, (normal(64, 32, 32, 1), integers(3, 64))),
+    "transformer": (transformer, classifying, (integers(11, 64, 128), integers(3, 64))),
+    "recurrent": (recurrent, classifying, (normal(256, 128, 2), integers(3, 256))),
+    "contrastive": (convolutional, matching, (normal(64, 32, 32, 1), normal(64, 32, 32, 1, seed=1))),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+@on_gpus
+def test_each_card_holds_its_share_of_the_activations(name):
+    make, loss, batch = LARGE[name]
+    peaks = []
+    for decorate in (tf.function, towers.function(devices=GPUS, xla=False)):
+        step = decorate(training(make(), loss)[0])
+        step(*batch)
+        gc.collect()
+        take_peaks()
+        held = take_peaks()
+        step(*batch)
+        peaks.append([peak - before for peak, before in zip(take_peaks(), held, strict=True)])
+    assert max(peaks[1]) <= 0.4 * peaks[0][0], peaks
+    assert step.report(*batch).share >= 0.95
+
+
+@on_gpus
+def test_a_loop_in_which_the_towers_meet_keeps_their_rows_on_their_cards():
+    def step(x):
+        for _ in tf.range(5):
+            x = tf.tanh(x - tf.reduce_mean(x))
+        return tf.reduce_sum(x**2)
+
+    with tf.device("/cpu:0"):
+        x = tf.constant(normal(8, 25_000))
+    function = same_as_tf_function(lambda: (step, list), [(x,)], devices=GPUS, tolerance=1e-3)
+    take_traffic()
+    function(x)
+    moved = {direction: sum(card.bytes for card in cards) for direction, cards in take_traffic().items()}
+    assert sum(moved.values()) < 1.1 * 4 * 8 * 25_000, moved
