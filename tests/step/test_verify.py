@@ -41,9 +41,7 @@ def test_it_passes_under_adam_with_gradients_that_are_only_rounding_and_changes_
 def test_it_finds_a_fault_in_the_engine_that_shows_only_in_state(monkeypatch):
     monkeypatch.setitem(rules.RULES, "Cumsum", lambda use: [use.along(0)])
     total = tf.Variable(tf.zeros(4), name="running")
-    step = towers.function(
-        lambda x: total.assign_add(tf.reduce_sum(tf.cumsum(x), 0))[:0], devices=cpus(2)
-    )
+    step = towers.function(lambda x: total.assign_add(tf.reduce_sum(tf.cumsum(x), 0))[:0], devices=cpus(2))
     found = step.verify(X)
     assert not found.ok and found.worst == "running" and found.max_error > 0.1
     assert not total.numpy().any()

@@ -66,7 +66,8 @@ def length_of(tensor: Any) -> Any:
 def as_input(value: Any) -> Any:
     """An input leaf with arrays made tensors: dense, ragged or sparse. Python values are left as they are."""
     if isinstance(value, np.ndarray | np.generic):
-        return tf.convert_to_tensor(value)
+        with tf.device("/cpu:0" if tf.executing_eagerly() else ""):  # Or all of it would go to the first GPU, and back.
+            return tf.convert_to_tensor(value)
     if is_scipy_sparse(value):
         entries = value.tocoo(copy=True)
         entries.sum_duplicates()  # To SciPy, entries at one index add up. This also puts them in order.

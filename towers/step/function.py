@@ -22,7 +22,7 @@ from towers.step.memory import explaining_out_of_memory
 from towers.step.options import parse_whole_options
 from towers.step.plain import Named, named_results, plain_step
 from towers.step.rows.report import Report, culprit, report
-from towers.step.tracing.arguments import Arguments, Relaxer
+from towers.step.tracing.arguments import ArgumentReader, Arguments
 from towers.step.tracing.lines import is_users_file, line_of
 from towers.step.tracing.whole import WholeTrace, is_tracing, rows_in, trace_whole
 from towers.step.tuning.choice import Tuning
@@ -74,7 +74,7 @@ class WholeFunction(Door):
             return self._fn(*args, **kwargs)
         if current_workers():
             raise TowersError("function runs in one process, but this is one of several workers. Use towers.tower_fn.")
-        return self._call(*Arguments.read(args, kwargs))
+        return self._call(*self._reader.read(args, kwargs))
 
     def _call(self, arguments: Arguments, tensors: Sequence[Any]) -> Any:
         with self._world().one_call:
@@ -88,7 +88,7 @@ class WholeFunction(Door):
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """How much of a call with these arguments would run on shards, and where rows are joined. Runs nothing."""
-        arguments, _ = Arguments.read(args, kwargs)
+        arguments, _ = self._reader.read(args, kwargs)
         with self._world().one_call:
             variant = self._traced(arguments, is_relaxed=False)
         if not _has_rows_to_share(variant.trace):
@@ -102,7 +102,7 @@ class WholeFunction(Door):
         return self._verify(self._fn, args, kwargs)
 
     def _verify(self, plain_fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
-        world, (arguments, tensors) = self._world(), Arguments.read(args, kwargs)
+        world, (arguments, tensors) = self._world(), self._reader.read(args, kwargs)
         options = self._options.model_copy(update={"batch_norm": "sync"})
 
         def step(*dense: tf.Tensor) -> Named:
@@ -124,14 +124,14 @@ class WholeFunction(Door):
             return compare(plain, lambda *given: named_results(run(given)), tensors, world.host)
 
     @functools.cached_property
-    def _relaxer(self) -> Relaxer:
-        return Relaxer()
+    def _reader(self) -> ArgumentReader:
+        return ArgumentReader()
 
     def _variant(self, arguments: Arguments) -> _Variant:
         """A trace with open lengths serves only code that never looks at them, and so cannot tell."""
         known = self._world().runners
         if arguments not in known and (arguments.batch_size or 0) > 1 and not current_workers():
-            relaxed = self._relaxer.relaxed(arguments)
+            relaxed = self._reader.relaxed(arguments)
             if relaxed != arguments and relaxed not in known:
                 variant = None
                 with contextlib.suppress(Exception), watching_open_lengths(is_users_file) as lookers:
@@ -184,9 +184,9 @@ class WholeFunction(Door):
             return Runner(step.run, trace.own_specs)
 
         def checked(*tensors: tf.Tensor) -> Any:
-            """Open lengths may turn out to differ, or to be 0."""
+            """Open lengths may turn out to differ, or to be too short to share."""
             first, *others = (tf.shape(t)[0] for t, is_split in zip(tensors, trace.is_split, strict=True) if is_split)
-            is_batch = tf.reduce_all([first > 0, *(tf.equal(other, first) for other in others)])
+            is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
             branches = (lambda: step.run(*tensors)), (lambda: whole(tensors))
             return tf.compat.v1.cond(is_batch, *branches, strict=True)
 
@@ -238,21 +238,21 @@ class ManagedFunction(WholeFunction):
 
     def step_of(self, *args: Any) -> tuple[RoundsStep, list[tf.Tensor]]:
         """The step behind a call, and the tensors that it takes."""
-        arguments, tensors = Arguments.read(args, {})
+        arguments, tensors = self._reader.read(args, {})
         return self._tuned_step(self._traced(arguments, is_relaxed=False).analyse(), False, tensors), tensors
 
     def relax_at_once(self) -> None:
         """As `tf.function(reduce_retracing=True)` does."""
-        self._relaxer.patience = 1
+        self._reader.patience = 1
 
     def reads_its_tower(self, *args: Any) -> bool:
-        return self._variant(Arguments.read(args, {})[0]).trace.reads_its_tower
+        return self._variant(self._reader.read(args, {})[0]).trace.reads_its_tower
 
     def verify_against(self, plain: Callable[..., Any], *args: Any) -> Verification:
         return self._verify(plain, args, {})
 
     def _read(self, args: tuple[Any, ...], share_of: int | None) -> tuple[Arguments, list[Any]]:
-        arguments, tensors = Arguments.read(args, {})
+        arguments, tensors = self._reader.read(args, {})
         return arguments.as_share_of(share_of) if current_workers() else arguments, tensors
 
     def _check(self, trace: WholeTrace) -> None:

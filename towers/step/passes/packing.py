@@ -1,12 +1,13 @@
 """Flat buckets: many tensors cross between devices as a few."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from towers.step.tracing.nodes import TOWER, Node, alias
+from towers.step.tracing.nodes import TOWER, Node, alias, compute
 
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
@@ -112,6 +113,28 @@ def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bu
 def packing_nodes(buckets: Iterable[Bucket], xla: bool) -> list[Node]:
     """Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside."""
     return [dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None) for bucket in buckets]
+
+
+def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: Collection[str]) -> list[Node]:
+    """Where the squares of all items are added up, as for a global norm, takes those of the buckets instead."""
+    sources = {node.outputs[0]: node.inputs[0] for node in nodes if node.is_alias}
+    squared = {node.outputs[0]: sources.get(node.inputs[0]) for node in nodes if node.type == "L2Loss"}
+    readers = collections.Counter([*needed, *(name for node in nodes for name in node.inputs)])
+    replaced: dict[str, Node | None] = {}
+    for node in (node for node in nodes if node.type == "AddN"):
+        terms = {squared[name]: name for name in node.inputs if name in squared and readers[name] == 1}
+        for bucket in (bucket for bucket in buckets if terms.keys() >= set(bucket.names)):
+            first, *others = (terms[name] for name in bucket.names)
+            replaced |= dict.fromkeys(others) | {first: compute(first, tf.nn.l2_loss, bucket.name, place=node.place)}
+
+    def rewritten(node: Node) -> Node | None:
+        if node.type == "AddN" and (kept := [name for name in node.inputs if replaced.get(name, node)]) != list(
+            node.inputs
+        ):
+            return compute(node.outputs[0], lambda *terms: tf.add_n(terms), *kept, place=node.place)
+        return replaced.get(node.outputs[0], node) if node.outputs else node
+
+    return list(filter(None, map(rewritten, nodes)))
 
 
 def unpack_all(buckets: Iterable[Bucket], flat: Mapping[str, tf.Tensor], at_home: bool = True) -> dict[str, tf.Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from towers.devices.names import parse_device
 from towers.step.passes.localize import localize
-from towers.step.passes.packing import Bucket, Item, make_buckets, packing_nodes
+from towers.step.passes.packing import Bucket, Item, make_buckets, norms_of_buckets, packing_nodes
 from towers.step.passes.program import Layout, Program, number_in
 from towers.step.passes.randomness import draws_outside_xla
 from towers.step.passes.stages import arrival, into_stages
@@ -203,6 +203,7 @@ class _Scheduler:
         exchanges = [node for node in nodes if node.exchange]
         ordered = [*exchanges, *(node for node in nodes if not node.exchange)]
         placed = [*unpacking, *(dataclasses.replace(node, place=devices[node]) for node in ordered)]
+        shorter = functools.partial(norms_of_buckets, buckets=layout.gradients, needed=needed)
         summed = {name for node in unpacking for name in node.outputs}
         chosen = [n for n in ordered if mirrored and (n in mirrored.nodes or (n.exchange and n.inputs[0] in summed))]
         used = {name: variables[name] for node in chosen for name in node.inputs if name in variables}
@@ -212,10 +213,10 @@ class _Scheduler:
         }
         made = (name for node in nodes for name in node.outputs)
         return Work(
-            placed,
+            shorter(placed),
             {name: specs.get(name) for name in made if name in needed or name in for_replicas},
             list(written.values()),
-            [dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)],
+            shorter([dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)]),
             used,
             [variable for name, variable in used.items() if name not in written],
         )

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import tensorflow as tf
 
 from towers.core.splitting import Shards, as_input, length_of
 from towers.step.tracing.signature import SIZES_BEFORE_RELAXING, PythonLeaf, skeleton_of
+
+_REMEMBERED = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,20 +28,13 @@ class Arguments:
     own_rows: int | None
     structure: Any = dataclasses.field(compare=False)
 
-    @classmethod
-    def read(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Arguments", list[Any]]:
-        """Also returns the dense tensors that the arguments consist of."""
-        values, positional = [as_input(leaf) for leaf in tf.nest.flatten((args, kwargs))], len(tf.nest.flatten(args))
-        leaves = tuple(map(_leaf, values))
-        lengths = {at: length_of(leaf) for at, leaf in enumerate(leaves[:positional]) if _has_rows(leaf)}
-        batch_size = next(iter(lengths.values()), 0)
-        in_batch = tuple(
-            isinstance(leaf, tf.TensorSpec) and lengths.get(at, -1) == batch_size for at, leaf in enumerate(leaves)
-        )
-        tensors = [value for value, leaf in zip(values, leaves, strict=True) if not isinstance(leaf, PythonLeaf)]
-        arguments = cls(skeleton_of((args, kwargs)), leaves, in_batch, batch_size, batch_size, None)
-        structure = tf.nest.pack_sequence_as((args, kwargs), [None] * len(values))
-        return dataclasses.replace(arguments, structure=structure), tf.nest.flatten(tensors, expand_composites=True)
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A spec takes long to hash."""
+        return hash((self.skeleton, self.leaves, self.own_rows))
 
     def as_share_of(self, batch_size: int | None) -> "Arguments":
         leaves = tuple(
@@ -70,12 +66,26 @@ class Arguments:
         return tf.nest.pack_sequence_as(self.structure, leaves)
 
 
-class Relaxer:
-    """Opens an axis once it has had more than `patience` lengths."""
+class ArgumentReader:
+    """Reads one function's calls, and opens an axis once it has had more than `patience` lengths."""
 
     def __init__(self, patience: int = SIZES_BEFORE_RELAXING) -> None:
         self.patience = patience
         self._sizes: dict[Hashable, set[int | None]] = collections.defaultdict(set)
+        self._known: dict[Hashable, Arguments] = {}
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, list[Any]]:
+        """Also returns the dense tensors that the arguments consist of."""
+        values = [as_input(leaf) for leaf in tf.nest.flatten((args, kwargs))]
+        key = skeleton_of((args, kwargs)), *map(_key, values)
+        if (arguments := self._known.get(key)) is None:
+            arguments = _described(values, args, kwargs)
+            if len(self._known) < _REMEMBERED:
+                self._known[key] = arguments
+        tensors = [
+            value for value, leaf in zip(values, arguments.leaves, strict=True) if not isinstance(leaf, PythonLeaf)
+        ]
+        return arguments, tf.nest.flatten(tensors, expand_composites=True)
 
     def relaxed(self, arguments: Arguments) -> Arguments:
         """The batch's size stays fixed beside ragged and sparse tensors, whose rows only that can tell."""
@@ -99,6 +109,19 @@ class Relaxer:
         if len(sizes := self._sizes[axis]) <= self.patience:
             sizes.add(length)
         return None if len(sizes) > self.patience else length
+
+
+def _described(values: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    leaves, positional = tuple(map(_leaf, values)), len(tf.nest.flatten(args))
+    lengths = {at: length_of(leaf) for at, leaf in enumerate(leaves[:positional]) if _has_rows(leaf)}
+    size = next(iter(lengths.values()), 0)
+    in_batch = tuple(isinstance(leaf, tf.TensorSpec) and lengths.get(at, -1) == size for at, leaf in enumerate(leaves))
+    structure = tf.nest.pack_sequence_as((args, kwargs), [None] * len(values))
+    return Arguments(skeleton_of((args, kwargs)), leaves, in_batch, size, size, structure)
+
+
+def _key(value: Any) -> Hashable:
+    return (value.dtype, value.shape) if isinstance(value, tf.Tensor) and tf.executing_eagerly() else _leaf(value)
 
 
 def _leaf(value: Any) -> tf.TypeSpec | PythonLeaf:
