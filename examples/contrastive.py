@@ -1,9 +1,9 @@
-"""A contrastive loss whose negatives come from every tower.
+"""A contrastive loss, written as for one device.
 
     python examples/contrastive.py
 
-An encoder learns to match two noisy views of a point. Each view is compared with the whole batch, not only with its
-tower's shard, so the loss does not depend on the number of towers.
+An encoder learns to match two noisy views of a point. Each view is compared with the whole batch, so the loss does not
+depend on the number of towers.
 """
 
 import keras
@@ -21,31 +21,25 @@ def two_views(random: tf.random.Generator, size: int) -> list[tf.Tensor]:
 
 
 def main(devices: list[str] | None = None, steps: int = 300, batch_size: int = 64, **options) -> dict[str, float]:
-    devices = devices or towers.configure_devices(count=2, virtual=True)
     keras.utils.set_random_seed(0)
-    with towers.pin_variables():
-        layers = [keras.layers.Dense(64, "tanh"), keras.layers.Dense(16), keras.layers.UnitNormalization()]
-        encoder = keras.Sequential([keras.Input((SIGNAL + NOISE,)), *layers])
+    layers = [keras.layers.Dense(64, "tanh"), keras.layers.Dense(16), keras.layers.UnitNormalization()]
+    encoder, optimizer = keras.Sequential([keras.Input((SIGNAL + NOISE,)), *layers]), keras.optimizers.Adam(0.01)
 
-    @towers.tower_fn(devices=devices, **options)
-    def loss(left, right):
-        tower = towers.current_tower()
-        logits = tf.matmul(encoder(left), tower.all_gather(encoder(right)), transpose_b=True) / TEMPERATURE
-        partners = tower.offset + tf.range(tower.size)  # This shard's rows within the whole batch.
-        matched = tf.argmax(logits, 1, tf.int32) == partners
-        return {
-            "loss": tf.nn.sparse_softmax_cross_entropy_with_logits(partners, logits),
-            "accuracy": tf.reduce_mean(tf.cast(matched, tf.float32)),
-        }
+    @towers.function(devices=devices, **options)  # By default, every GPU.
+    def train_step(left, right):
+        partners = tf.range(tf.shape(left)[0])
+        with tf.GradientTape() as tape:
+            logits = tf.matmul(encoder(left), encoder(right), transpose_b=True) / TEMPERATURE
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(partners, logits))
+        optimizer.apply(tape.gradient(loss, encoder.trainable_weights), encoder.trainable_weights)
+        return loss, tf.reduce_mean(tf.cast(tf.argmax(logits, 1, tf.int32) == partners, tf.float32))
 
-    random, optimizer = tf.random.Generator.from_seed(0), keras.optimizers.Adam(0.01)
-    check = loss.verify(*two_views(random, batch_size))
-    print(f"Largest relative difference from one device: {check.max_error:.1e}")
+    random = tf.random.Generator.from_seed(0)
     for step in range(1, steps + 1):
-        result = loss.step(optimizer, *two_views(random, batch_size))
+        loss, accuracy = train_step(*two_views(random, batch_size))
         if step % 50 == 0:
-            print(f"step {step}: loss {result.loss:.3f}, {result.outputs['accuracy']:.0%} matched")
-    return {"max_error": check.max_error, "accuracy": float(result.outputs["accuracy"])}
+            print(f"step {step}: loss {loss:.3f}, {accuracy:.0%} matched")
+    return {"loss": float(loss), "accuracy": float(accuracy)}
 
 
 if __name__ == "__main__":

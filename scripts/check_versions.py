@@ -30,13 +30,20 @@ VERSIONS = {
 SHORT = [
     "tests/compat/test_hooks.py",
     "tests/compat/test_ledger.py",
-    "tests/keras_fit",
+    "tests/keras_fit/test_hub.py",
+    "tests/keras_fit/test_parallelize.py",
     "tests/release/test_run_folders.py",
     "tests/step/test_cases.py",
 ]
 FULL = [
     *SHORT,
     "tests/compat/keras",
+    "tests/keras_fit/test_rows_that_meet.py",
+    "tests/step/rows",
+    "tests/step/test_function.py",
+    "tests/step/test_meetings.py",
+    "tests/step/test_verify.py",
+    "tests/step/test_whole_models.py",
     "tests/step/test_exactness.py",
     "tests/step/test_scale.py",
     "tests/step/tracing",

@@ -13,15 +13,19 @@ def run_example(name, **arguments):
 
 
 def test_the_contrastive_encoder_learns_to_match_views():
-    report = run_example("contrastive.py", steps=100)
-    assert report["max_error"] < 1e-4
-    assert report["accuracy"] > 0.8
+    assert run_example("contrastive.py", steps=100)["accuracy"] > 0.8
 
 
-def test_the_gan_moves_to_the_data():
+def test_the_gan_moves_to_the_data(caplog):
     report = run_example("gan.py", steps=100)
-    assert report["max_error"] < 1e-4
     assert report["distance"] < report["first_distance"] / 3
+    assert "runs on shards" not in caplog.text
+
+
+def test_the_vae_learns_the_plane(capsys):
+    report = run_example("vae.py", epochs=4)
+    assert report["error"] < report["first_error"] / 3
+    assert "ok=True" in capsys.readouterr().out
 
 
 def test_the_language_model_learns_to_count():

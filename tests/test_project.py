@@ -93,7 +93,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in pages[1:]} <= set(links[pages[0]])
 
 
-@pytest.mark.parametrize("page", ["../README.md", "primitives.md", "tower_fn.md", "speed.md"])
+@pytest.mark.parametrize("page", ["../README.md", "function.md", "primitives.md", "tower_fn.md", "speed.md"])
 def test_the_manuals_examples_run(page, tmp_path):
     run_page(page, tmp_path)
 

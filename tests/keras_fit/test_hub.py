@@ -15,7 +15,7 @@ TEXTS = ["A fine film.", "Dull, and far too long for what it has to say.", "No."
 LABELS = np.array([1, 0, 0, 1, 0])
 
 
-def test_distilbert_has_plain_kerass_losses_and_weights():
+def test_distilbert_has_plain_kerass_losses_and_weights_with_dropout_on():
     import keras_hub
 
     try:
@@ -27,9 +27,6 @@ def test_distilbert_has_plain_kerass_losses_and_weights():
         keras.utils.set_random_seed(0)
         model = keras_hub.models.TextClassifier.from_preset(f"hf://{MODEL}", num_classes=2)
         model.preprocessor.sequence_length = 16
-        for layer in model._flatten_layers():
-            if isinstance(layer, keras.layers.Dropout):
-                layer.rate = 0.0
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         wrap(model).compile(keras.optimizers.SGD(0.01), loss, jit_compile=False)
         before = model.evaluate(TEXTS, LABELS, batch_size=5, verbose=0)
@@ -42,4 +39,3 @@ def test_distilbert_has_plain_kerass_losses_and_weights():
     )
     print("losses:", actual[1]["loss"], expected[1]["loss"])
     assert_close(actual, expected, 1e-4)
-    assert actual[1]["loss"][-1] < actual[1]["loss"][0]

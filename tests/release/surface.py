@@ -57,7 +57,11 @@ def _python():
         yield from _described(name, getattr(towers, name))
     w, x, inside = tf.Variable(1.0, name="w"), np.ones(2, "f"), []
     function = towers.tower_fn(lambda x: inside.append(towers.current_tower()) or w * x, devices=["/cpu:0"], xla=False)
+    whole = towers.function(tf.cumsum, devices=["/cpu:0"])
     results = {
+        "function()": whole,
+        "function().report()": (report := whole.report(x)),
+        "function().report().joins[]": report.joins[0],
         "tower_fn()": function,
         "tower_fn().gradients()": function.gradients(x),
         "tower_fn().verify()": function.verify(x),
