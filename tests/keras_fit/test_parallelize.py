@@ -236,6 +236,19 @@ def test_replicated_towers_see_weights_that_are_assigned():
     same_as_plain(dense, use, count=2, variable_mode="replicated")
 
 
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_replicated_towers_see_the_update_from_a_batch_of_one_row(steps_per_execution):
+    def use(model):
+        def batches():
+            return ((X[start : start + size], Y[start : start + size]) for start, size in enumerate([4, 1, 4, 1, 4, 4]))
+
+        specs = tf.TensorSpec([None, 4]), tf.TensorSpec([None, 2])
+        data = tf.data.Dataset.from_generator(batches, output_signature=specs)
+        return compiled(model, steps_per_execution=steps_per_execution).fit(data, shuffle=False, verbose=0).history
+
+    same_as_plain(dense, use, count=2, variable_mode="replicated")
+
+
 def test_mixed_float16_scales_the_loss_and_skips_the_same_steps():
     def make():
         keras.config.set_dtype_policy("mixed_float16")

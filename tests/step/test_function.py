@@ -159,6 +159,24 @@ def test_an_error_shows_the_callers_line_and_shapes():
         spread(lambda x: (tf.debugging.assert_less(x, 1.0, "too large"), x)[1])(X)
 
 
+@MODES
+def test_a_failed_assertion_stops_the_update(mode):
+    model = dense()
+    train, state = training(model, squared_error)
+
+    def step(x, y):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 100.0), tf.Assert(tf.reduce_max(y) < 100, ["y"])]):
+            return train(tf.identity(x), y)
+
+    step = spread(step, variable_mode=mode)
+    step(X, Y)
+    before = [variable.numpy() for variable in state()]
+    for batch in [(X + 200, Y), (X, Y + 200)] * 5:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            step(*batch)
+    assert_close(state(), before, 0)
+
+
 def test_lengths_that_keep_changing_share_a_trace_unless_the_code_looks_at_them():
     batches = [(normal(size, 3 + size % 5, 2),) for size in (2, 3, 4, 5, 6, 7, 8, 9, 0, 1)]
     traces = []

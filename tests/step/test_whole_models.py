@@ -1,9 +1,11 @@
 """Whole models under `towers.function`: they train as on one device, and their work is really spread."""
 
+import keras
 import pytest
+from keras import layers
 
-from tests.support.twins import same_as_tf_function, training
-from tests.support.whole_models import MODELS
+from tests.support.twins import integers, normal, same_as_tf_function, training
+from tests.support.whole_models import MODELS, classifying
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -15,3 +17,15 @@ def test_a_model_trains_as_on_one_device_dropout_included(name, mode, sizes, is_
     assert "of the arithmetic" not in caplog.text
     if not is_open:
         assert step.report(*batches[0]).share >= 0.95
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_dilated_convolutions_join_no_rows(is_open):
+    def make():
+        images = [layers.Conv2D(2, 2, dilation_rate=(2, 3), padding="same"), layers.Reshape((-1, 2))]
+        sequences = [layers.Conv1D(2, 3, dilation_rate=4, padding="causal"), layers.GlobalMaxPooling1D()]
+        return training(keras.Sequential([keras.Input((None, 5, 1)), *images, *sequences]), classifying)
+
+    batches = [(normal(size, size, 5, 1), integers(2, size)) for size in ([7, 4] if is_open else [7, 7])]
+    step = same_as_tf_function(make, batches, is_open=is_open)
+    assert step.report(*batches[0]).joins == ()

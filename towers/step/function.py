@@ -19,6 +19,7 @@ from towers.step.graph.calls import Calls
 from towers.step.graph.rounds import RoundsStep
 from towers.step.graph.running import Runner
 from towers.step.memory import explaining_out_of_memory
+from towers.step.modes.interface import mode_of
 from towers.step.options import parse_whole_options
 from towers.step.plain import Named, named_results, plain_step
 from towers.step.rows.report import Report, culprit, report
@@ -82,7 +83,8 @@ class WholeFunction(Door):
             plain = variant.trace.function
             if is_taped(plain, tensors):
                 self._warn_once(_TAPED, self._name)
-                return plain(*tf.nest.pack_sequence_as(arguments.specs, tensors, expand_composites=True))
+                values = tf.nest.pack_sequence_as(arguments.specs, tensors, expand_composites=True)
+                return self._on_one_device(variant.trace, lambda: plain(*values))
             with self._explaining_memory(arguments):
                 return self._prepared(variant, tensors)(tensors)
 
@@ -130,20 +132,19 @@ class WholeFunction(Door):
     def _variant(self, arguments: Arguments) -> _Variant:
         """A trace with open lengths serves only code that never looks at them, and so cannot tell."""
         known = self._world().runners
-        if arguments not in known and (arguments.batch_size or 0) > 1 and not current_workers():
-            relaxed = self._reader.relaxed(arguments)
-            if relaxed != arguments and relaxed not in known:
-                variant = None
+        if (arguments, False) not in known and (arguments.batch_size or 0) > 1 and not current_workers():
+            key = self._reader.relaxed(arguments), True
+            if key[0] != arguments and key not in known:
                 with contextlib.suppress(Exception), watching_open_lengths(is_users_file) as lookers:
-                    variant = self._traced(relaxed, is_relaxed=True)
-                known[relaxed] = None if lookers or relaxed not in known else variant
-            if variant := known.get(relaxed):
+                    self._traced(*key)
+                known[key] = None if lookers else known.get(key)
+            if variant := known.get(key):
                 return variant
         return self._traced(arguments, is_relaxed=False)
 
     def _traced(self, arguments: Arguments, is_relaxed: bool) -> _Variant:
         world = self._world()
-        if variant := world.runners.get(arguments):
+        if variant := world.runners.get((arguments, is_relaxed)):
             return variant
         self._warn_if_retracing()
         trace = trace_whole(self._fn, arguments, world.pin, self._options)
@@ -152,7 +153,7 @@ class WholeFunction(Door):
         analyse = functools.partial(WholeCall.of, trace, self._randomness, world.devices, self._options)
         variant = _Variant(trace, is_relaxed, functools.cache(analyse))
         if not any(tf.is_symbolic_tensor(item) and item.graph.building_function for item in trace.captures.values()):
-            world.runners[arguments] = variant
+            world.runners[arguments, is_relaxed] = variant
         return variant
 
     def _check(self, trace: WholeTrace) -> None:
@@ -171,7 +172,10 @@ class WholeFunction(Door):
 
     def _runner(self, variant: _Variant, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         trace = variant.trace
-        whole = functools.partial(call, trace.function)
+
+        def whole(tensors: Sequence[tf.Tensor]) -> Any:
+            return self._on_one_device(trace, lambda: call(trace.function, tensors))
+
         is_split_already = current_workers() or any(isinstance(tensor, Shards) for tensor in tensors)
         if not (is_split_already or _has_rows_to_share(trace)):
             return whole
@@ -191,6 +195,11 @@ class WholeFunction(Door):
             return tf.compat.v1.cond(is_batch, *branches, strict=True)
 
         return Runner(checked, trace.own_specs)
+
+    def _on_one_device(self, trace: WholeTrace, run: Callable[[], Any]) -> Any:
+        returned = run()
+        mode_of(self._options, self._world().devices).follow(trace.written)
+        return returned
 
     def _tuned_step(self, analysed: WholeCall, is_relaxed: bool, tensors: Sequence[Any]) -> RoundsStep:
         """The first eager call that trains runs the trial."""

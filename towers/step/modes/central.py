@@ -27,6 +27,10 @@ class Central(VariableMode):
     def sync(variables: Sequence[Any]) -> tf.Operation | None:
         return None if tf.executing_eagerly() else tf.no_op()
 
+    @staticmethod
+    def follow(variables: Sequence[Any]) -> None:
+        """There are no copies to set."""
+
     def read(self, layout: Layout) -> list[Values]:
         return self._sent(layout, layout.reads)
 

@@ -59,6 +59,11 @@ class VariableMode(abc.ABC):
     def sync(variables: Sequence[Any]) -> tf.Operation | None:
         """Makes the towers see what was assigned to these variables. In a graph, returns the op that does."""
 
+    @staticmethod
+    @abc.abstractmethod
+    def follow(variables: Sequence[Any]) -> None:
+        """Call it after ops that are no step's have written these variables."""
+
     @abc.abstractmethod
     def read(self, layout: Layout) -> list[Values]:
         """For each tower, `variable/N` for every variable, and `value/N` for those in the layout's `reads`."""

@@ -94,6 +94,14 @@ class Replicated(Central):
     def sync(variables: Sequence[Any]) -> tf.Operation | None:
         return refresh(variables)
 
+    @staticmethod
+    def follow(variables: Sequence[Any]) -> None:
+        if tf.executing_eagerly():
+            refresh(variables)
+            return
+        for variable in variables:
+            pass_on(variable)
+
     def read(self, layout: Layout) -> list[Values]:
         if not (replicas := self._replicas):
             return super().read(layout)

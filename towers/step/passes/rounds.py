@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from towers.devices.names import parse_device
+from towers.step.passes.assertions import with_writes_after_assertions
 from towers.step.passes.localize import localize
 from towers.step.passes.packing import Bucket, Item, make_buckets, norms_of_buckets, packing_nodes
 from towers.step.passes.program import Layout, Program, number_in
@@ -51,58 +53,57 @@ class Itinerary:
 
 
 def schedule(scope: Sharded, variables: Mapping[str, Any], setting: Setting, is_outermost: bool = True) -> Itinerary:
-    return _Scheduler(scope, timetable(scope, variables), variables, setting).schedule(is_outermost)
+    """Only the outermost scope's work is mirrored. What a loop or a branch writes is passed on to the copies."""
+    scope = dataclasses.replace(scope, nodes=list(with_writes_after_assertions(scope.nodes)))
+    return _Scheduler(scope, timetable(scope, variables), variables, setting, is_outermost).itinerary()
 
 
 class _Scheduler:
-    def __init__(self, scope: Sharded, table: Timetable, variables: Mapping[str, Any], setting: Setting) -> None:
+    def __init__(
+        self, scope: Sharded, table: Timetable, variables: Mapping[str, Any], setting: Setting, may_mirror: bool
+    ) -> None:
         self._scope, self._table, self._variables, self._setting = scope, table, variables, setting
         self._snapshots = tuple(variables[node.inputs[0]] for node in table.snapshots)
         self._once, self._on_towers = _by_round(table.once), _by_round(table.on_towers)
         self._from_towers = {name for node in table.on_towers for name in node.outputs}
-        self._times = range(table.last + 1)
 
-    def schedule(self, is_outermost: bool) -> Itinerary:
-        table = self._table
-        own = [self._tower_nodes(time) for time in self._times]
-        last_uses = {name: time for time, nodes in enumerate(own) for node in nodes for name in node.inputs}
-        by_value = {n for n, (_, end) in enumerate(table.lives) if last_uses.get(f"variable/{n}", 0) > end}
+        self._own = [self._tower_nodes(time) for time in range(table.last + 1)]
+        last_uses = {name: time for time, nodes in enumerate(self._own) for node in nodes for name in node.inputs}
+        # A table's rows can be looked up at home only until it is written.
+        self._by_value = {n for n, (_, end) in enumerate(table.lives) if last_uses.get(f"variable/{n}", 0) > end}
         # What the towers read is the same for any size of shard.
-        localized = [self._localizer(nodes, by_value) for nodes in own]
-        samples = [make(self._setting.sizes[0]) for make in localized]
-        read = sorted({number_in(name) for nodes in samples for name in _outside(nodes) if name.startswith("value/")})
+        self._inputs = [_outside(self._localized(time, setting.sizes[0])) for time in range(table.last + 1)]
+        read = {number_in(name) for names in self._inputs for name in names if name.startswith("value/")}
         # Between two writes in one round, a mode has no turn. Such a value is read like any other whole one.
-        by_mode = {number for number in read if table.lives[number][0] < table.lives[number][1]}
-        unused = {node for number, node in enumerate(table.snapshots) if number in by_mode or number not in read}
-        once = [node for node in table.once if node not in unused]
-        weights = (table.snapshots[number].inputs[0] for number in by_mode)
-        mirrored = mirrored_work(once, weights, self._variables) if is_outermost else None
-        outside = {name for nodes in samples for name in _outside(nodes)}
-        devices = devices_of(once, outside, self._variables, self._setting.first_tower)
+        self._by_mode = sorted(number for number in read if table.lives[number][0] < table.lives[number][1])
 
+        unused = set(table.snapshots) - {table.snapshots[number] for number in read.difference(self._by_mode)}
+        whole = [node for node in table.once if node not in unused]
+        weights = (table.snapshots[number].inputs[0] for number in self._by_mode)
+        self._mirrored = mirrored_work(whole, weights, variables) if may_mirror else None
+        self._devices = devices_of(whole, itertools.chain(*self._inputs), variables, setting.first_tower)
+
+    def itinerary(self) -> Itinerary:
+        """From the last round back, so that each knows what the later ones need, of the towers and of whole work."""
         rounds, needed = [], set(self._scope.outputs)
         on_towers = set(filter(is_part, self._scope.outputs))
-        repeated = {name for node in (mirrored.nodes if mirrored else ()) for name in node.inputs}
-        uses = collections.Counter(name for nodes in samples for name in _outside(nodes))
-        first_uses = {name: time for time in reversed(self._times) for name in _outside(samples[time])}
-        for time in reversed(self._times):
-            nodes = [node for node in self._once[time] if node not in unused]
+        for time in reversed(range(self._table.last + 1)):
+            nodes = [node for node in self._once[time] if node in self._devices]
             spanning = [node for node in nodes if isinstance(node, Spanning)]
-            on_towers.update(name for node in spanning for name in node.inputs if is_part(name))
             needed.update(name for node in spanning for name in node.inputs)
-            reads = tuple(number for number in sorted(by_mode) if table.lives[number][0] + 1 == time)
-            layout = self._layout(nodes, reads, devices, repeated)
-            arriving = [name for name in _outside(samples[time]) if uses[name] > 1 and first_uses[name] == time]
-            programs = self._programs(localized[time], layout, on_towers, arriving, devices) if time else {}
-            work = self._work([node for node in nodes if node not in spanning], layout, devices, mirrored, needed)
-            sent = [name for name in _outside(samples[time]) if self._is_sent(name, by_mode)]
-            bodies = [
-                (n, [schedule(body, self._variables, self._setting, False) for body in n.bodies]) for n in spanning
-            ]
-            rounds.append(Round(programs, sent, work, bodies))
+            on_towers.update(name for node in spanning for name in node.inputs if is_part(name))
+
+            layout, sent = self._layout(time, nodes), list(filter(self._is_sent, self._inputs[time]))
+            programs = {size: self._program(time, size, layout, on_towers) for size in self._setting.sizes if time}
+            work = self._work([node for node in nodes if node not in spanning], layout, needed)
+            rounds.append(Round(programs, sent, work, [(node, self._bodies(node)) for node in spanning]))
+
             needed.update(sent, (name for node in nodes for name in node.inputs))
-            on_towers.update(_outside(samples[time]), (node.inputs[0] for node in nodes if node.exchange))
-        return Itinerary(self._scope, rounds[::-1], mirrored)
+            on_towers.update(self._inputs[time], (node.inputs[0] for node in nodes if node.exchange))
+        return Itinerary(self._scope, rounds[::-1], self._mirrored)
+
+    def _bodies(self, node: Spanning) -> list[Itinerary]:
+        return [schedule(body, self._variables, self._setting, is_outermost=False) for body in node.bodies]
 
     def _tower_nodes(self, time: int) -> list[Node]:
         """Micro-batches keep nothing between rounds, so each round computes again all that it needs."""
@@ -120,12 +121,9 @@ class _Scheduler:
         """Constants and reads, which are made again in each round that uses them."""
         return {node.outputs[0]: node for node in self._table.on_towers if node.is_constant or node.type in _COPIED}
 
-    def _localizer(self, nodes: Sequence[Node], by_value: set[int]) -> Callable[[int | None], list[Node]]:
-        def localized(size: int | None) -> list[Node]:
-            own = draws_outside_xla(for_size([self._cut_at_source(node) for node in nodes], size))
-            return localize(own, self._snapshots, own_streams=False, by_value=by_value)[0]
-
-        return localized
+    def _localized(self, time: int, size: int | None) -> list[Node]:
+        nodes = draws_outside_xla(for_size([self._cut_at_source(node) for node in self._own[time]], size))
+        return localize(nodes, self._snapshots, own_streams=False, by_value=self._by_value)[0]
 
     def _cut_at_source(self, node: Node) -> Node:
         """So that only a tower's own rows travel to it."""
@@ -135,28 +133,25 @@ class _Scheduler:
             return dataclasses.replace(node, place=str(first.host if is_given else first))
         return node
 
-    def _is_sent(self, name: str, by_mode: set[int]) -> bool:
+    def _is_sent(self, name: str) -> bool:
         if name.startswith("value/"):
-            return number_in(name) not in by_mode
-        return not (
-            is_part(name) or name in self._from_towers or name in NUMBERS or name.startswith(("variable/", "input/"))
-        )
+            return number_in(name) not in self._by_mode
+        is_given = name in NUMBERS or name.startswith(("variable/", "input/"))
+        return not (is_given or is_part(name) or name in self._from_towers)
 
-    def _layout(
-        self, nodes: Sequence[Node], reads: tuple[int, ...], devices: Mapping[Node, str], repeated: set[str]
-    ) -> Layout:
-        """The sums that replicated towers need are the `gradients`."""
+    def _layout(self, time: int, nodes: Sequence[Node]) -> Layout:
+        """The sums that replicated towers need are the `gradients`. Buckets fill in the order of the towers' work."""
         specs, packed = self._table.specs, self._setting.packed
-        items: dict[bool, list[Item]] = {True: [], False: []}
-        rows = {}
-        for node in (node for node in nodes if node.exchange):
-            (name,), spec = node.inputs, specs[node.inputs[0]]
+        exchanges = sorted((node for node in nodes if node.exchange), key=lambda n: self._positions.get(n.inputs[0], 0))
+        gradients, totals, rows = list[Item](), list[Item](), {}
+        for node in exchanges:
+            (name,), device = node.inputs, self._devices[node]
             if node.exchange == SUM:
-                items[node.outputs[0] in repeated].append(Item(name, spec.shape, spec.dtype, devices[node]))
+                items = gradients if node.outputs[0] in self._read_by_replicas else totals
+                items.append(Item(name, specs[name].shape, specs[name].dtype, device))
             else:
-                rows[name] = devices[node]
-        ready = self._positions
-        gradients, totals = (sorted(items[key], key=lambda item: ready.get(item.name, 0)) for key in (True, False))
+                rows[name] = device
+        reads = tuple(number for number in self._by_mode if self._table.lives[number][0] + 1 == time)
         buckets = make_buckets("gradients", gradients, packed), make_buckets("totals", totals, packed)
         return Layout(self._snapshots, reads, *buckets, rows, packed, {name: specs[name] for name in rows})
 
@@ -164,62 +159,52 @@ class _Scheduler:
     def _positions(self) -> dict[str, int]:
         return {name: at for at, node in enumerate(self._table.on_towers) for name in node.outputs}
 
-    def _programs(
-        self,
-        localized: Callable[[int | None], list[Node]],
-        layout: Layout,
-        needed_later: set[str],
-        arriving: Sequence[str],
-        devices: Mapping[Node, str],
-    ) -> dict[int | None, Program]:
-        programs, setting = {}, self._setting
-        for size in setting.sizes:
-            nodes, carried = localized(size), tuple[str, ...]()
-            if not setting.has_micro_batches:
-                nodes = [
-                    *(arrival(name) for name in arriving if name not in self._from_towers and name not in NUMBERS),
-                    *nodes,
-                ]
-                made = (name for node in nodes for name in node.outputs if not name.startswith("variable/"))
-                carried = tuple(name for name in dict.fromkeys(made) if name in needed_later)
-            results = [*layout.results, *carried]
-            nodes = prune([*nodes, *packing_nodes(layout.sums, setting.xla)], results)
-            programs[size] = Program(
-                into_stages(nodes, results, setting.xla), dataclasses.replace(layout, carried=carried), {}
-            )
-        return programs
+    @functools.cached_property
+    def _read_by_replicas(self) -> set[str]:
+        return {name for node in (self._mirrored.nodes if self._mirrored else ()) for name in node.inputs}
 
-    def _work(
-        self,
-        nodes: list[Node],
-        layout: Layout,
-        devices: Mapping[Node, str],
-        mirrored: Mirrored | None,
-        needed: set[str],
-    ) -> Work:
+    @functools.cached_property
+    def _arrivals(self) -> dict[int, list[Node]]:
+        """What several rounds take from outside comes to the tower once, in the first of them."""
+        times = collections.defaultdict(list)
+        for time, names in enumerate(self._inputs):
+            for name in names:
+                times[name].append(time)
+        shared = (
+            name for name in times if len(times[name]) > 1 and name not in self._from_towers and name not in NUMBERS
+        )
+        return _by_round({arrival(name): times[name][0] for name in shared})
+
+    def _program(self, time: int, size: int | None, layout: Layout, needed_later: set[str]) -> Program:
+        nodes, xla = self._localized(time, size), self._setting.xla
+        if not self._setting.has_micro_batches:
+            nodes = [*self._arrivals[time], *nodes]
+            made = dict.fromkeys(name for node in nodes for name in node.outputs if not name.startswith("variable/"))
+            layout = dataclasses.replace(layout, carried=tuple(name for name in made if name in needed_later))
+        results = [*layout.results, *layout.carried]
+        return Program(
+            into_stages(prune([*nodes, *packing_nodes(layout.sums, xla)], results), results, xla), layout, {}
+        )
+
+    def _work(self, nodes: list[Node], layout: Layout, needed: set[str]) -> Work:
         """It starts from the layout's buckets and rows. Exchanges are left as mere changes of name."""
-        variables, specs = self._variables, self._table.specs
-        unpacking = [_unpacking(bucket) for bucket in layout.gradients]
-        exchanges = [node for node in nodes if node.exchange]
-        ordered = [*exchanges, *(node for node in nodes if not node.exchange)]
-        placed = [*unpacking, *(dataclasses.replace(node, place=devices[node]) for node in ordered)]
-        shorter = functools.partial(norms_of_buckets, buckets=layout.gradients, needed=needed)
-        summed = {name for node in unpacking for name in node.outputs}
-        chosen = [n for n in ordered if mirrored and (n in mirrored.nodes or (n.exchange and n.inputs[0] in summed))]
+        variables, unpacking = self._variables, list(map(_unpacking, layout.gradients))
+        nodes = sorted(nodes, key=lambda node: not node.exchange)
+        placed = [*unpacking, *(dataclasses.replace(node, place=self._devices[node]) for node in nodes)]
+        summed, repeated = (
+            {name for node in unpacking for name in node.outputs},
+            self._mirrored and self._mirrored.nodes,
+        )
+        chosen = [node for node in nodes if node in (repeated or ()) or (node.exchange and node.inputs[0] in summed)]
+        mirrored = [dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)]
+
         used = {name: variables[name] for node in chosen for name in node.inputs if name in variables}
         written = {name: variables[name] for node in nodes for name in written_handles(node) if name in variables}
-        for_replicas = {name for node in chosen for name in node.inputs} - {
-            name for node in chosen for name in node.outputs
-        }
-        made = (name for node in nodes for name in node.outputs)
-        return Work(
-            shorter(placed),
-            {name: specs.get(name) for name in made if name in needed or name in for_replicas},
-            list(written.values()),
-            shorter([dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)]),
-            used,
-            [variable for name, variable in used.items() if name not in written],
-        )
+        made = {name for node in nodes for name in node.outputs}
+        results = {name: self._table.specs.get(name) for name in sorted(made & {*needed, *_outside(mirrored)})}
+        placed, mirrored = (norms_of_buckets(each, layout.gradients, results) for each in (placed, mirrored))
+        settings = [variable for name, variable in used.items() if name not in written]
+        return Work(placed, results, list(written.values()), mirrored, used, settings)
 
 
 def _unpacking(bucket: Bucket) -> Node:

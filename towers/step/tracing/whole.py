@@ -13,12 +13,14 @@ from towers.compat.batch_norm import batch_norm_by_shard, spelled_out_batch_norm
 from towers.compat.keras.layer_norm import short_layer_norm
 from towers.compat.ledger import Ledger
 from towers.compat.optimizers import changing_gradients, clipped, fusing_updates
+from towers.compat.tensorflow.dilation import dilating_by_example
 from towers.compat.tensorflow.graphs import as_returned, with_autograph
 from towers.core.context import TowerContext, inside
 from towers.core.pinning import Pin
 from towers.core.splitting import Count
 from towers.step.options import StepOptions
 from towers.step.tracing.arguments import Arguments
+from towers.step.tracing.effects import written_handles
 from towers.step.tracing.nodes import LOOPS, Node, prune, read_function
 from towers.step.tracing.shard_sums import shard_sum
 
@@ -68,6 +70,11 @@ class WholeTrace:
         specs = zip(map(self.specs.__getitem__, self.arguments), self.is_split, strict=True)
         return [tf.TensorSpec([self.own_rows, *s.shape[1:]], s.dtype) if is_split else s for s, is_split in specs]
 
+    @functools.cached_property
+    def written(self) -> list[Any]:
+        handles = {handle for node in self.nodes for handle in written_handles(node)}
+        return [variable for handle, variable in self.variables.items() if handle in handles]
+
     def returned(self, tensors: Sequence[tf.Tensor]) -> Any:
         """What the function returns, made of its dense results."""
         return as_returned(self.function, tensors)
@@ -89,6 +96,7 @@ def trace_whole(fn: Callable[..., Any], arguments: Arguments, pin: Pin, options:
             pin.scope(),
             tracing_a_step(),
             short_layer_norm(),
+            dilating_by_example(),
             batch_norm_by_shard(shard_sum) if options.batch_norm == "local" else spelled_out_batch_norm(),
             fusing_updates(),
             changing_gradients(clip),
