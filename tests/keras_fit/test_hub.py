@@ -1,4 +1,4 @@
-"""A pretrained KerasHub model through `parallelize`. It needs the `hub` extra: `pytest -m hub`."""
+"""Pretrained KerasHub models through `parallelize`. They need the `hub` extra: `pytest -m hub`."""
 
 import urllib.request
 
@@ -10,18 +10,34 @@ import towers
 from tests.support.reference import assert_close, cpus
 
 pytestmark = pytest.mark.hub
-MODEL = "distilbert/distilbert-base-uncased"
+MODEL, RESNET = "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k"
 TEXTS = ["A fine film.", "Dull, and far too long for what it has to say.", "No.", "I would see it again.", "Why?"]
 LABELS = np.array([1, 0, 0, 1, 0])
+
+
+def require(model):
+    try:
+        urllib.request.urlopen(f"https://huggingface.co/{model}/resolve/main/config.json", timeout=60).close()
+    except OSError as error:
+        pytest.skip(f"Hugging Face cannot be reached: {error}")
+
+
+def test_verify_passes_on_a_pretrained_resnet():
+    import keras_hub
+
+    require(RESNET)
+    keras.utils.set_random_seed(0)
+    model = keras_hub.models.ImageClassifier.from_preset(f"hf://{RESNET}", num_classes=3, preprocessor=None)
+    model.compile(keras.optimizers.SGD(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    images = np.random.default_rng(0).normal(size=(7, 64, 64, 3)).astype("float32")
+    found = towers.verify(towers.parallelize(model, cpus(2), xla=False), images, np.arange(7) % 3)
+    assert found.ok, found
 
 
 def test_distilbert_has_plain_kerass_losses_and_weights_with_dropout_on():
     import keras_hub
 
-    try:
-        urllib.request.urlopen(f"https://huggingface.co/{MODEL}/resolve/main/config.json", timeout=60).close()
-    except OSError as error:
-        pytest.skip(f"Hugging Face cannot be reached: {error}")
+    require(MODEL)
 
     def trained(wrap):
         keras.utils.set_random_seed(0)

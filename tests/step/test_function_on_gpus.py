@@ -16,7 +16,12 @@ from tests.support.whole_models import MODELS, classifying, matching
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("convolutional", "auto"), ("transformer", "central"), ("recurrent", "auto"), ("contrastive", "central")],
+    [
+        ("convolutional", "auto"),
+        ("transformer", "central"),
+        pytest.param("recurrent", "auto", marks=pytest.mark.slow),
+        ("contrastive", "central"),
+    ],
 )
 @on_gpus
 def test_a_model_trains_as_on_one_card(name, mode):

@@ -8,9 +8,16 @@ from tests.support.twins import integers, normal, same_as_tf_function, training
 from tests.support.whole_models import MODELS, classifying
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("mode", "sizes", "is_open"), [("central", [8] * 3, False), ("replicated", [7, 2, 4], True)])
-def test_a_model_trains_as_on_one_device_dropout_included(name, mode, sizes, is_open, caplog):
+@pytest.mark.parametrize(
+    ("name", "is_open"),
+    [
+        pytest.param(name, is_open, marks=[pytest.mark.slow] * (is_open and name == "recurrent"))
+        for name in MODELS
+        for is_open in (False, True)
+    ],
+)
+def test_a_model_trains_as_on_one_device_dropout_included(name, is_open, caplog):
+    mode, sizes = ("replicated", [7, 2, 4]) if is_open else ("central", [8] * 3)
     make, loss, batch = MODELS[name]
     batches = [batch(size, seed) for seed, size in enumerate(sizes)]
     step = same_as_tf_function(lambda: training(make(), loss), batches, is_open=is_open, variable_mode=mode)
