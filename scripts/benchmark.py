@@ -130,7 +130,9 @@ def draw(everything, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", nargs="*", default=WORK, help=f"default: {' '.join(WORK)}; also embedding_100k")
+    parser.add_argument(
+        "work", nargs="*", default=WORK, help=f"default: {' '.join(WORK)}; also normalized, embedding_100k"
+    )
     parser.add_argument("--contenders", default=",".join(DEFAULT), help=f"default: %(default)s; also {','.join(EXTRA)}")
     parser.add_argument("--batch_size", type=int, default=128, help="global; a multiple of the number of towers")
     parser.add_argument("--rounds", type=int, default=7)

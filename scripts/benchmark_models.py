@@ -31,6 +31,13 @@ def cnn():
     return keras.Sequential([keras.Input((28, 28, 1)), *stages[0], *stages[1], *head])
 
 
+def normalized():
+    """Six convolutions, each with batch norm."""
+    kinds = (lambda: layers.Conv2D(16, 3, padding="same"), layers.BatchNormalization, layers.ReLU)
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(CLASSES)]
+    return keras.Sequential([keras.Input((16, 16, 3)), *(make() for _ in range(6) for make in kinds), *head])
+
+
 def embedding(rows=1_000_000):
     """A table of `rows` x 64, and 16 lookups for each example."""
     head = [layers.GlobalAveragePooling1D(), layers.Dense(CLASSES)]
@@ -64,6 +71,7 @@ MODELS = {
     "mlp": mlp,
     "deep": deep,
     "cnn": cnn,
+    "normalized": normalized,
     "resnet": SlimResNet,
     "embedding": embedding,
     "embedding_100k": lambda: embedding(100_000),
