@@ -1,5 +1,6 @@
 """`towers.function` returns and writes what `tf.function` does."""
 
+import copy
 import logging
 
 import keras
@@ -188,6 +189,8 @@ def test_lengths_that_keep_changing_share_a_trace_unless_the_code_looks_at_them(
     same_as_tf_function(stateless(blind), batches)
     assert len(traces) == len(batches) + 6
     same_as_tf_function(stateless(lambda x: x * (2 if x.shape[0] == 8 else 1)), batches)
+    same_as_tf_function(stateless(lambda x: x / (x.shape.num_elements() or 1)), batches)
+    same_as_tf_function(stateless(lambda x: -x if x.shape == (8, 6, 2) else x), batches)
     same_as_tf_function(stateless(lambda x: tf.stack(tf.unstack(x)[::-1])), batches[:-2])
 
 
@@ -308,6 +311,73 @@ def test_a_method_that_calls_another_and_a_tape_around_it(caplog):
     assert "under a GradientTape" in caplog.text
 
 
+def test_methods_that_are_overridden_copied_or_added_late():
+    class Base:
+        scale = 2.0
+
+        @towers.function(devices=cpus(2))
+        def total(self, x):
+            return self.scale * tf.reduce_sum(x)
+
+    class Derived(Base):
+        def total(self, x):
+            return super().total(x) + 1
+
+    Base.late = spread(lambda self, x: self.scale * x)
+    first = Derived()
+    assert_close([first.total(X), first.total(X), first.late(X)], [2 * X.sum() + 1] * 2 + [2 * X])
+    for other in (copy.copy(first), copy.deepcopy(first)):
+        other.scale = 3.0
+        assert_close(other.total(X), 3 * X.sum() + 1)
+
+
+@MODES
+def test_writes_inside_a_dataset_or_by_python_are_seen_by_later_reads(mode):
+    def over_a_dataset():
+        w = tf.Variable(1.0)
+
+        def step(x):
+            before = x * w
+            for number in tf.data.Dataset.range(3, output_type=tf.float32):
+                w.assign_add(number)
+            return before, x * w
+
+        return step, lambda: [w]
+
+    def by_python():
+        w = tf.Variable(1.0)
+
+        def step(x):
+            with tf.control_dependencies([tf.py_function(lambda rows: w.assign(rows[0, 0] + w), [x], tf.float32)]):
+                return x * w
+
+        return step, lambda: [w]
+
+    for make in (over_a_dataset, by_python):
+        same_as_tf_function(make, [(X,)] * 3, variable_mode=mode)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_replicated_towers_notice_changes_that_cancel_in_a_plain_sum(dtype):
+    w, x = tf.Variable(normal(128, 128).astype(dtype)), normal(4, 128).astype(dtype)
+    step = spread(lambda x: (tf.identity(w)[None] * x[:, :1, None], w.assign_add(0 * w))[0], variable_mode="replicated")
+    for change in (tf.identity, tf.negative, tf.transpose, lambda w: w * 2, lambda w: w / 4, lambda w: w[::-1]):
+        w.assign(change(w))
+        np.testing.assert_array_equal(step(x), w.numpy() * x[:, :1, None])
+
+
+def test_a_saved_step_is_one_devices(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(1.0)
+    step = spread(lambda x: module.w.assign_add(tf.reduce_sum(x * module.w)) + 0, variable_mode="replicated")
+    module.step = tf.function(lambda x: step(x), [tf.TensorSpec(X.shape)])
+    module.step(X)
+    tf.saved_model.save(module, str(tmp_path))
+    assert b"CPU:1" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_close(loaded.step(X), (1 + X.sum()) ** 2)
+
+
 def test_in_a_session():
     with tf.Graph().as_default():
         total, x = tf.compat.v1.Variable(0.0, use_resource=True), tf.compat.v1.placeholder(tf.float32, [None, 4])
@@ -320,6 +390,7 @@ def test_in_a_session():
 def test_what_cannot_be_honoured_is_refused():
     deep = dense(*(layers.BatchNormalization() for _ in range(4)))
     for attempt, message in [
+        (lambda: spread(lambda x: tf.Variable(x) + x)(X), "first value depends on its arguments"),
         (lambda: towers.function(cpus(2)), "function takes a function"),
         (lambda: towers.function(micro_batch=2), "Did you mean 'micro_batches'"),
         (lambda: spread(tf.square, global_clip_norm=1.0)(X), "calls none"),

@@ -142,7 +142,8 @@ class _Hooks:
         fit = type(self._model).fit.__get__(self._model)
         given = kwargs.get("callbacks") or inspect.signature(fit).bind(*args, **kwargs).arguments.get("callbacks")
         callbacks = keras.tree.flatten(getattr(given, "callbacks", given) or [])
-        self._callbacks_may_assign = any(map(_has_own_batch_hook, callbacks))
+        may_add_some = type(self._model).fit is not keras.Model.fit
+        self._callbacks_may_assign = may_add_some or any(map(_has_own_batch_hook, callbacks))
         return fit(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ import functools
 import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Self
+from typing import Any
 
 import tensorflow as tf
 from absl import logging
@@ -63,6 +63,16 @@ class World:
         return str(parse_device(self.devices[0]).host)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Method:
+    instance: Any
+    function: "Door"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the object makes its own."""
+        return type(None), ()
+
+
 class Door(abc.ABC):
     """A decorated function."""
 
@@ -79,15 +89,15 @@ class Door(abc.ABC):
     @abc.abstractmethod
     def verify(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Self:
-        """A decorated method becomes a function of its own for each object."""
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """A decorated method becomes a function of its own for each object, which keeps it."""
         if instance is None:
             return self
-        bound = type(self)(self._fn.__get__(instance, owner), self._devices, self._seed, self._options)
-        return vars(instance).setdefault(self._attribute, bound)
+        key = f"_towers_method_{id(self)}"
+        if getattr(vars(instance).get(key), "instance", None) is not instance:
+            bound = type(self)(self._fn.__get__(instance, owner), self._devices, self._seed, self._options)
+            (setattr if isinstance(instance, type) else object.__setattr__)(instance, key, _Method(instance, bound))
+        return vars(instance)[key].function
 
     def sync(self) -> tf.Operation | None:
         """Makes replicated towers see an `assign` or a restore. In a `tf.Graph`, returns the op that does."""

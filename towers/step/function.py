@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl import logging
 
 from towers.cluster.joining import alone, current_workers
-from towers.compat.tensorflow.graphs import call, is_taped, with_autograph
+from towers.compat.tensorflow.graphs import call, is_being_saved, is_taped, with_autograph
 from towers.compat.tensorflow.shapes import watching_open_lengths
 from towers.core.splitting import Shards
 from towers.errors import TowersError
@@ -35,6 +35,7 @@ _MOSTLY_WHOLE = (
     "Only %.0f%% of the arithmetic in %s runs on shards, mostly because of the %s at %s:%d. "
     "The result is right, but more devices will gain little. Its report() lists where rows are joined."
 )
+_AFTER_PYTHON = "%s reads a variable after a py_function, which may have assigned it, and so runs on one device."
 _TAPED = "%s is called under a GradientTape, and so runs on one device. Move the tape into the function."
 
 
@@ -81,6 +82,8 @@ class WholeFunction(Door):
         with self._world().one_call:
             variant = self._variant(arguments)
             plain = variant.trace.function
+            if is_being_saved():  # The file is for machines with other devices.
+                return call(plain, tensors)
             if is_taped(plain, tensors):
                 self._warn_once(_TAPED, self._name)
                 values = tf.nest.pack_sequence_as(arguments.specs, tensors, expand_composites=True)
@@ -100,7 +103,7 @@ class WholeFunction(Door):
 
     @alone()
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
-        """Compares two calls with a plain `tf.function`'s, state included and batch norm synced. Changes nothing."""
+        """Compares two calls with a plain `tf.function`'s, with batch norm synced, and restores the variables."""
         return self._verify(self._fn, args, kwargs)
 
     def _verify(self, plain_fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
@@ -178,6 +181,9 @@ class WholeFunction(Door):
 
         is_split_already = current_workers() or any(isinstance(tensor, Shards) for tensor in tensors)
         if not (is_split_already or _has_rows_to_share(trace)):
+            return whole
+        if not is_split_already and trace.python_may_assign:
+            self._warn_once(_AFTER_PYTHON, self._name)
             return whole
         analysed = variant.analyse()
         self._warn_if_mostly_whole(analysed)

@@ -100,7 +100,7 @@ class TowerFunction(Door):
 
     @alone()
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
-        """Compares two steps with plain TensorFlow's, randomness off and batch norm synced. Changes nothing."""
+        """Compares two steps with plain TensorFlow's, randomness off and batch norm synced. Restores the variables."""
         world, (signature, tensors) = self._world(), self._signatures.read(batch, kwargs)
         function, descent = self._function(), tf.compat.v1.train.GradientDescentOptimizer(_RATE_TO_VERIFY)
         synced, request = dataclasses.replace(function, sync_batch_norm=True), Request(True, optimizer=descent)

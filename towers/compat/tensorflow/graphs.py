@@ -12,7 +12,8 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
-from tensorflow.python.ops import control_flow_util_v2
+from tensorflow.python.ops import control_flow_util_v2, op_selector
+from tensorflow.python.saved_model import save_context
 
 # A user's tf.function would otherwise have AutoGraph rewrite the whole engine, and all of slim.
 autograph_config.CONVERSION_RULES = (
@@ -22,6 +23,7 @@ autograph_config.CONVERSION_RULES = (
 )
 
 Function, ConcreteFunction = polymorphic_function.Function, concrete_function.ConcreteFunction
+UnliftableError, is_being_saved = op_selector.UnliftableError, save_context.in_save_context
 _LEFT_BEHIND = ("_class", "_gradient_op_type", "_output_shapes", "_has_manual_control_dependencies")
 
 

@@ -9,6 +9,16 @@ import tensorflow as tf
 
 from towers.compat import hooks
 
+_READERS_OF_ALL_LENGTHS = (
+    "__eq__",
+    "__iter__",
+    "as_list",
+    "dims",
+    "is_compatible_with",
+    "is_fully_defined",
+    "num_elements",
+)
+
 
 @contextlib.contextmanager
 def watching_open_lengths(is_watched: Callable[[str], bool]) -> Iterator[list[str]]:
@@ -26,13 +36,12 @@ def watching_open_lengths(is_watched: Callable[[str], bool]) -> Iterator[list[st
         note((length := read(shape, key)) is None)
         return length
 
-    def every(read: Any, shape: tf.TensorShape) -> Any:
-        note(not shape.is_fully_defined())
-        return read(shape)
+    def every(read: Any, shape: tf.TensorShape, *others: Any) -> Any:
+        note(shape._dims is None or None in shape._dims)
+        return read(shape, *others)
 
-    with (
-        hooks.hooked(tf.TensorShape, "__getitem__", one),
-        hooks.hooked(tf.TensorShape, "__iter__", every),
-        hooks.hooked(tf.TensorShape, "as_list", every),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hooks.hooked(tf.TensorShape, "__getitem__", one))
+        for name in _READERS_OF_ALL_LENGTHS:
+            stack.enter_context(hooks.hooked(tf.TensorShape, name, every))
         yield files

@@ -60,6 +60,7 @@ class RoundsStep:
 
     def run(self, *tensors: tf.Tensor) -> Any:
         state = self._run(self.schedule, tensors)
+        self.mode.follow(self.trace.unmanaged)
         if self._is_random:
             self.calls.count()
         return self.trace.returned([state.whole[name] for name in self.schedule.scope.outputs])

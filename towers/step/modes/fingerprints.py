@@ -11,7 +11,9 @@ from towers.step.modes.copies import copy_on, refresh
 from towers.step.passes.packing import Bucket, make_buckets
 from towers.step.passes.program import home_of, item_of, number_in
 
-_BITS = {2: tf.uint16, 4: tf.uint32, 8: tf.int64}
+_COLUMNS = 1021
+"""Odd, so that a change of every sign bit or exponent does not cancel in a row's sum."""
+_ODD = 0x5851F42D4C957F2D
 
 
 def refresh_if_assigned(weights: Sequence[Any], variables: Sequence[Any], devices: Sequence[str]) -> None:
@@ -29,15 +31,21 @@ def refresh_if_assigned(weights: Sequence[Any], variables: Sequence[Any], device
 
 
 def _fingerprint(buckets: Sequence[Bucket], variables: Sequence[tf.Variable], device: str) -> tf.Tensor:
-    """A sum of all bits, each word times another odd number, so that a change of order shows too."""
+    """The bits are laid out as a table, of which only the sums of the rows and of the columns are mixed."""
     with tf.device(device):
         total = tf.constant(0, tf.int64)
         for bucket in buckets:
             with tf.control_dependencies([total]):  # One bucket's words are held at a time.
-                flat = tf.reshape(
-                    bucket.pack(*(variables[number_in(name)].read_value() for name in bucket.names)), [-1]
-                )
-                words = tf.cast(tf.bitcast(flat, _BITS[flat.dtype.size]), tf.int64)
-                start = 2 * tf.bitwise.right_shift(total, 24) + 1  # Not a constant, which would be kept for ever.
-                total = 3 * total + tf.reduce_sum(words * tf.range(start, start + 2 * tf.size(words, tf.int64), 2))
+                table = _table([variables[number_in(name)].read_value() for name in bucket.names])
+                sums = tf.concat([tf.reduce_sum(table, 0), tf.reduce_sum(table, 1)], 0)
+                words = (sums + tf.range(sums.shape[0], dtype=tf.int64) * _ODD + total) * _ODD
+                total = tf.reduce_sum(tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, 29)) * words)
         return total
+
+
+def _table(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    dtype, count = tensors[0].dtype, sum(tensor.shape.num_elements() for tensor in tensors)
+    per_word = 8 // dtype.size
+    padding = tf.zeros([-count % (per_word * _COLUMNS)], dtype)
+    flat = tf.concat([*(tf.reshape(tensor, [-1]) for tensor in tensors), padding], 0)
+    return tf.bitcast(tf.reshape(flat, [-1, _COLUMNS, *[per_word] * (per_word > 1)]), tf.int64)

@@ -1,12 +1,11 @@
 """What a node does besides computing its outputs."""
 
 from towers.compat.tensorflow.graphs import is_stateful, written_inputs
-from towers.step.tracing.nodes import READS, Node
+from towers.step.tracing.nodes import PYTHON_OPS, READS, Node
 
 _CONTROL = frozenset({"Case", "If", "PartitionedCall", "StatefulPartitionedCall", "While"})
 _HARMLESS = READS | _CONTROL | {"Assert", "CheckNumerics", "CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
 _OF_VARIABLES = ("Assign", "Resource")
-_OF_PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
 
 def acts_outside(node: Node) -> bool:
@@ -27,4 +26,4 @@ def written_handles(node: Node) -> list[str]:
 
 def _stateful_types(node: Node) -> set[str]:
     kinds = {node.type, *node.op.inner_types()} if node.op else set()
-    return {kind for kind in kinds if kind in _OF_PYTHON or is_stateful(kind)}
+    return {kind for kind in kinds if kind in PYTHON_OPS or is_stateful(kind)}

@@ -20,7 +20,7 @@ _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
-_PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -154,7 +154,7 @@ def _place(op: OpRecord, is_stateful: bool) -> str | None:
     dtypes = {tensor.dtype for tensor in itertools.chain(op.source.inputs, op.source.outputs)}
     if op.device:
         return op.device
-    if tf.string in dtypes or op.type in _PYTHON_OPS or op.type.startswith("LookupTable") or _only_reports(op):
+    if tf.string in dtypes or op.type in PYTHON_OPS or op.type.startswith("LookupTable") or _only_reports(op):
         return HOST
     return TOWER if is_stateful or dtypes & {tf.resource, tf.variant} else None
 

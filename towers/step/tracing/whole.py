@@ -14,14 +14,15 @@ from towers.compat.keras.layer_norm import short_layer_norm
 from towers.compat.ledger import Ledger
 from towers.compat.optimizers import changing_gradients, clipped, fusing_updates
 from towers.compat.tensorflow.dilation import dilating_by_example
-from towers.compat.tensorflow.graphs import as_returned, with_autograph
+from towers.compat.tensorflow.graphs import UnliftableError, as_returned, with_autograph
 from towers.core.context import TowerContext, inside
 from towers.core.pinning import Pin
 from towers.core.splitting import Count
+from towers.errors import TowersError
 from towers.step.options import StepOptions
 from towers.step.tracing.arguments import Arguments
 from towers.step.tracing.effects import written_handles
-from towers.step.tracing.nodes import LOOPS, Node, prune, read_function
+from towers.step.tracing.nodes import LOOPS, PYTHON_OPS, READS, Node, prune, read_function
 from towers.step.tracing.shard_sums import shard_sum
 
 is_tracing = contextvars.ContextVar("is_tracing", default=False)
@@ -42,7 +43,8 @@ class _OnlyTower(TowerContext):
 class WholeTrace:
     """The nodes read the dense `arguments`, the handles of the `variables` and the `captures`, and give the `results`.
 
-    `function` is what they were read from. It `updates` if it calls an optimizer.
+    `function` is what they were read from. It `updates` if it calls an optimizer. The `unmanaged` variables are among
+    the captures, and may be written.
     """
 
     function: Any
@@ -52,6 +54,7 @@ class WholeTrace:
     batch_size: int | None
     own_rows: int | None
     variables: dict[str, Any]
+    unmanaged: list[Any]
     captures: dict[str, tf.Tensor]
     results: list[str]
     updates: bool
@@ -73,7 +76,19 @@ class WholeTrace:
     @functools.cached_property
     def written(self) -> list[Any]:
         handles = {handle for node in self.nodes for handle in written_handles(node)}
-        return [variable for handle, variable in self.variables.items() if handle in handles]
+        return [variable for handle, variable in self.variables.items() if handle in handles] + self.unmanaged
+
+    @property
+    def python_may_assign(self) -> bool:
+        """Whether the code has a variable read after a `py_function`, which may write it unseen."""
+        waiting: set[tf.Operation] = set()
+        for op in self.function.graph.get_operations():
+            sources = [*op.control_inputs, *(tensor.op for tensor in op.inputs if op.type == "Identity")]
+            if op.type in READS and not waiting.isdisjoint(sources):
+                return True
+            if op.type in PYTHON_OPS or (op.type in ("Identity", "NoOp") and not waiting.isdisjoint(sources)):
+                waiting.add(op)
+        return False
 
     def returned(self, tensors: Sequence[tf.Tensor]) -> Any:
         """What the function returns, made of its dense results."""
@@ -103,8 +118,14 @@ def trace_whole(fn: Callable[..., Any], arguments: Arguments, pin: Pin, options:
         ):
             return with_autograph(fn)(*args, **kwargs)
 
-    with tf.device(None):
-        function = tf.function(traced, autograph=False).get_concrete_function(*arguments.specs)
+    try:
+        with tf.device(None):
+            function = tf.function(traced, autograph=False).get_concrete_function(*arguments.specs)
+    except UnliftableError:
+        raise TowersError(
+            "The function makes a variable whose first value depends on its arguments. Make that variable before the "
+            "first call, or run the function once without towers.function."
+        ) from None
     graph, count, tower = function.graph, len(arguments.is_split), towers[-1]
     names = _input_names(count, len(graph.inputs))
     nodes, results = read_function(graph, names, opens_xla=True)
@@ -121,6 +142,7 @@ def trace_whole(fn: Callable[..., Any], arguments: Arguments, pin: Pin, options:
         arguments.batch_size,
         arguments.own_rows,
         variables,
+        [owners[id(item)] for name, item in captures.items() if id(item) in owners and name in aliased],
         {name: item for name, item in captures.items() if name not in variables},
         results,
         bool(updates),
@@ -152,8 +174,12 @@ def tracing_a_step() -> Iterator[None]:
 
 
 def _aliased(nodes: Sequence[Node]) -> set[str]:
-    """Handles that go on under another name. No mode could keep track of their variables' uses."""
-    givers = (
-        n for n in nodes if n.op and n.type not in LOOPS and tf.resource in {t.dtype for t in n.op.source.outputs}
-    )
-    return {name for node in givers for name in node.inputs}
+    """Handles that go on under another name, or inside a dataset. No mode could keep track of their variables' uses."""
+
+    def hands_on(node: Node) -> bool:
+        if node.op is None or node.type in LOOPS:
+            return False
+        is_dataset = any("Dataset" in kind for kind in (node.type, *node.op.inner_types()))
+        return is_dataset or tf.resource in {tensor.dtype for tensor in node.op.source.outputs}
+
+    return {name for node in filter(hands_on, nodes) for name in node.inputs}
