@@ -27,7 +27,7 @@ def kernel_priority(node: NodeDef, device_type: str) -> int | None:
     label = node.attr["_kernel"].s.decode(errors="replace") if "_kernel" in node.attr else ""
     for registered_as in (device_type, _ANY_DEVICE):
         kernels = kernels_of(node.op, registered_as)
-        priorities = [kernel.priority for kernel in kernels if kernel.label == label and _accepts(kernel, node)]
+        priorities = [kernel.priority for kernel in kernels if kernel.label == label and accepts(kernel, node)]
         if priorities:
             return max(priorities)
     return None
@@ -64,7 +64,8 @@ def build_table() -> bytes:
     return KernelList(kernel=sorted(kernels, key=lambda kernel: kernel.SerializeToString())).SerializeToString()
 
 
-def _accepts(kernel: KernelDef, node: NodeDef) -> bool:
+def accepts(kernel: KernelDef, node: NodeDef) -> bool:
+    """Whether the node's attributes meet the kernel's constraints."""
     for constraint in kernel.constraint:
         value, allowed = attribute(node, constraint.name), constraint.allowed_values.list
         kind = value.WhichOneof("value")

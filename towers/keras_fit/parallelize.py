@@ -1,5 +1,6 @@
 """`parallelize`: a Keras model's own `fit`, `evaluate` and `predict`, with their steps on towers."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from towers.cluster.joining import current_workers
 from towers.compat.keras import trainer as keras_trainer
+from towers.compat.keras.without_gpus import tracing_without_gpus
 from towers.compat.versions import KERAS
 from towers.core.pinning import device_list
 from towers.devices.configure import default_devices
@@ -100,8 +102,10 @@ class _Hooks:
         for name, make in makers.items():
             setattr(model, name, None)
             setattr(model, f"make_{name}", functools.partial(self._make, name, make))
+        blocks = dict.fromkeys(("evaluate", "predict"), _feeding) | {"fit": self._fitting, "export": _exporting}
+        for name, block in blocks.items():
+            setattr(model, name, _inside(block, getattr(kind, name).__get__(model)))
         if mode_of(self._setup.options, self._setup.devices).has_copies:
-            model.fit = functools.wraps(kind.fit.__get__(model))(functools.partial(self._fit))
             model.reset_metrics = self._reset_metrics
 
     def verify(self, batch: tuple[Any, ...]) -> Verification:
@@ -138,13 +142,34 @@ class _Hooks:
         self._copies_may_be_stale = True
         type(self._model).reset_metrics(self._model)
 
-    def _fit(self, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def _fitting(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         fit = type(self._model).fit.__get__(self._model)
         given = kwargs.get("callbacks") or inspect.signature(fit).bind(*args, **kwargs).arguments.get("callbacks")
         callbacks = keras.tree.flatten(getattr(given, "callbacks", given) or [])
         may_add_some = type(self._model).fit is not keras.Model.fit
         self._callbacks_may_assign = may_add_some or any(map(_has_own_batch_hook, callbacks))
-        return fit(*args, **kwargs)
+        with _feeding(), keras_trainer.reading_logs_only_for_callbacks():
+            yield
+
+
+def _feeding(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    return keras_trainer.leaving_arrays_on_the_host()
+
+
+def _exporting(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    return tracing_without_gpus()
+
+
+def _inside(block: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method, in a block that gets its arguments too."""
+
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with block(*args, **kwargs):
+            return method(*args, **kwargs)
+
+    return wrapped
 
 
 def _as_keras_would(leaf: Any) -> Any:

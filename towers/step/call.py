@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from towers.cluster.joining import current_workers
 from towers.compat.optimizers import Optimizer
-from towers.devices.names import parse_device
 from towers.errors import TowersError
 from towers.step.graph.calls import Calls
 from towers.step.graph.fan_out import Programs, shard_sizes
@@ -19,8 +18,8 @@ from towers.step.modes.gradients import Pairs
 from towers.step.modes.interface import mode_of
 from towers.step.modes.update import Update
 from towers.step.options import StepOptions
-from towers.step.passes.order import Randomness, Target, run_passes
-from towers.step.passes.program import Program
+from towers.step.passes.order import Randomness, run_passes
+from towers.step.passes.program import Program, Target
 from towers.step.rows.meetings import RowFindings, examine, writes_state
 from towers.step.tracing.nodes import Node
 from towers.step.tracing.signature import Signature
@@ -77,9 +76,10 @@ class Call:
             }
         return cls(traces, request, signature, devices, options, function, shards[0])
 
-    def step(self, tuning: Tuning, randomness: Randomness, calls: Calls) -> Step:
+    def step(self, tuning: Tuning, randomness: Randomness, calls: Calls, calls_sync: bool) -> Step:
         request, trace, workers = self.request, self.first, current_workers()
-        programs = self._programs(tuning, randomness)
+        target = tuning.target(self.devices, self.options, trace.variables)
+        programs = self._programs(target, randomness)
         program = next(iter(programs.values()))
         if workers:
             workers.start_from_chief(trace.variables)
@@ -87,11 +87,13 @@ class Call:
         if workers and update:
             counters = [] if request.global_step is None else [request.global_step]
             workers.start_from_chief([*update.variables.values(), *counters])
-        mode = mode_of(self.options, self.devices)(self.devices, self.options, update)
+        written = {*program.layout.written, *(program.layout.trained if update else ())}
+        frozen = [trace.variables[number] for number in program.layout.reads if number not in written]
+        mode = mode_of(self.options, self.devices)(self.devices, self.options, frozen, calls_sync, update)
         asked = trace.trained if request.variables is None else request.variables
         pairs = Pairs(program.layout, asked) if request.gradients else None
         outputs, is_split = trace.returned.outputs, self.signature.is_split
-        return Step(programs, outputs, mode, self.host, is_split, calls, pairs, request.global_step, workers)
+        return Step(programs, outputs, mode, target, is_split, calls, pairs, request.global_step, workers)
 
     @property
     def first(self) -> Trace:
@@ -128,8 +130,9 @@ class Call:
         return examine(self.traces, self._forward_pass_at)
 
     @property
-    def host(self) -> str:
-        return str(parse_device(self.devices[0]).host)
+    def is_open(self) -> bool:
+        """Whether one step serves inputs of several shapes."""
+        return self.signature.is_relaxed or not all(spec.shape.is_fully_defined() for spec in self.signature.specs)
 
     def _forward_pass_at(self, size: int) -> Trace:
         """What `all_gather` gives is left open, or its length would seem to grow with the shard."""
@@ -137,17 +140,15 @@ class Call:
         with tf.device(None):
             return trace_tower(self.function, self.signature, shard, False, self.request.variables)
 
-    def _programs(self, tuning: Tuning, randomness: Randomness) -> Programs:
-        has_micro_batches = self.options.micro_batches > 1
-        if self.has_exchanges and has_micro_batches:
+    def _programs(self, target: Target, randomness: Randomness) -> Programs:
+        if self.has_exchanges and target.has_micro_batches:
             raise TowersError(
                 "all_sum and all_gather need the whole batch at once, but micro_batches runs it part by part. "
                 "Use micro_batches=1 with this function."
             )
-        packed = tuning.packed or current_workers() is not None  # Between workers, each bucket is a collective.
-        target = Target(self.host, randomness, self._weight_per_row(), has_micro_batches, tuning.xla, packed)
+        weight = self._weight_per_row()
         tallies = self.findings.tallies if self.has_shards and writes_state(self.first) else {}
-        programs = {size: run_passes(trace, target, tallies) for size, trace in self.traces.items()}
+        programs = {size: run_passes(trace, target, randomness, weight, tallies) for size, trace in self.traces.items()}
         first, *others = map(_outline, programs.values())
         if any(other != first for other in others):
             sizes = " and of ".join(map(str, self.traces))

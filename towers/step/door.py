@@ -1,11 +1,12 @@
 """What the two front doors, `function` and `tower_fn`, have in common."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +19,7 @@ from towers.core.pinning import Pin, device_list
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device
 from towers.errors import TowersError
-from towers.step.modes.interface import mode_of, variable_home
+from towers.step.modes.interface import VariableMode, mode_of, variable_home
 from towers.step.options import StepOptions
 from towers.step.passes.randomness import keyed_on_call_and_shard
 from towers.step.tuning.choice import Tuning
@@ -55,7 +56,7 @@ class World:
     calls: tf.Variable | None = None
     one_call: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     variables: dict[int, Any] = dataclasses.field(default_factory=dict)
-    updated: dict[int, Any] = dataclasses.field(default_factory=dict)
+    copied: dict[int, Any] = dataclasses.field(default_factory=dict)
     runners: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -74,7 +75,9 @@ class _Method:
 
 
 class Door(abc.ABC):
-    """A decorated function."""
+    """A decorated function. An owner that `_calls_sync` after any assignment saves its training steps a check."""
+
+    _calls_sync = False
 
     def __init__(self, fn: Callable[..., Any], devices: Any, seed: int | None, options: StepOptions) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -103,7 +106,7 @@ class Door(abc.ABC):
         """Makes replicated towers see an `assign` or a restore. In a `tf.Graph`, returns the op that does."""
         world = self._world()
         with world.one_call:
-            return mode_of(self._options, world.devices).sync(list(world.updated.values()))
+            return mode_of(self._options, world.devices).sync(list(world.copied.values()))
 
     @property
     def variables(self) -> list[Any]:
@@ -120,7 +123,7 @@ class Door(abc.ABC):
 
     @property
     def tuning(self) -> dict[str, bool] | None:
-        """How the step is compiled, once that is settled. Set it to an earlier value to skip the trial."""
+        """How the step is compiled, once that is settled. An earlier value takes the place of the rule or trial."""
         return None if self._tuning is None else dataclasses.asdict(self._tuning)
 
     @tuning.setter
@@ -141,10 +144,32 @@ class Door(abc.ABC):
             self._worlds.setdefault(graph, World(graph is not None, devices, pin))
         return self._worlds[graph]
 
-    def _note_updated(self, variables: Iterable[Any]) -> None:
-        self._world().updated |= {id(variable): variable for variable in variables}
-        with tf.init_scope():
-            self.sync()  # Another function may have made the copies, and long ago.
+    def _choice(self, is_open: bool) -> Tuning:
+        """The settled tuning, or else the rule's."""
+        tuning = self._tuning or Tuning.by_rule(self._world().devices).within(self._options)
+        if self._options.xla != "measure" and not self._world().is_graph:
+            self._tuning = tuning
+        return tuning.within(self._options, is_open)
+
+    @property
+    def _is_to_be_measured(self) -> bool:
+        return self._options.xla == "measure" and self._tuning is None and tf.executing_eagerly()
+
+    def _note_copied(self, mode: VariableMode) -> None:
+        if copied := mode.copied:
+            self._world().copied |= {id(variable): variable for variable in copied}
+            with tf.init_scope():
+                mode.sync(copied)  # Another function may have made the copies, and long ago.
+
+    @contextlib.contextmanager
+    def _syncing_after_a_failure(self) -> Iterator[None]:
+        """An update that was cut short may have gone further on some towers than on others."""
+        try:
+            yield
+        except tf.errors.OpError:
+            with contextlib.suppress(tf.errors.OpError):
+                self.sync()
+            raise
 
     def _warn_if_retracing(self) -> None:
         if len(self._world().runners) == _SUSPICIOUS_TRACES:

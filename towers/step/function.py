@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from towers.cluster.joining import alone, current_workers
-from towers.compat.tensorflow.graphs import call, is_being_saved, is_taped, with_autograph
+from towers.compat.tensorflow.graphs import call, is_being_saved, is_taped, leave_results_in_place, with_autograph
 from towers.compat.tensorflow.shapes import watching_open_lengths
 from towers.core.splitting import Shards
 from towers.errors import TowersError
@@ -26,7 +27,6 @@ from towers.step.rows.report import Report, culprit, report
 from towers.step.tracing.arguments import ArgumentReader, Arguments
 from towers.step.tracing.lines import is_users_file, line_of
 from towers.step.tracing.whole import WholeTrace, is_tracing, rows_in, trace_whole
-from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
 from towers.step.verify import Verification, compare
 from towers.step.whole_call import WholeCall
@@ -68,7 +68,6 @@ class _Variant:
 class WholeFunction(Door):
     """A function under `towers.function`."""
 
-    _may_be_assigned = True
     _has_warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +87,7 @@ class WholeFunction(Door):
                 self._warn_once(_TAPED, self._name)
                 values = tf.nest.pack_sequence_as(arguments.specs, tensors, expand_composites=True)
                 return self._on_one_device(variant.trace, lambda: plain(*values))
-            with self._explaining_memory(arguments):
+            with self._explaining_memory(arguments), self._syncing_after_a_failure():
                 return self._prepared(variant, tensors)(tensors)
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
@@ -120,8 +119,9 @@ class WholeFunction(Door):
             run: Callable[[Sequence[Any]], Any] = functools.partial(call, trace.function)
             if _has_rows_to_share(trace):
                 analysed = WholeCall.of(trace, self._randomness, world.devices, options)
-                tuning = (self._tuning or Tuning()).within(options)
-                run = Runner(analysed.step(tuning, Calls(), may_be_assigned=False, limits_rounds=False).run, specs)
+                run = Runner(
+                    analysed.step(self._choice(False), Calls(), calls_sync=True, limits_rounds=False).run, specs
+                )
             rows = functools.partial(rows_in, arguments)
             plain = plain_step(
                 step, specs, rows, world.pin, self._randomness, world.devices[0], options.global_clip_norm
@@ -188,16 +188,16 @@ class WholeFunction(Door):
         analysed = variant.analyse()
         self._warn_if_mostly_whole(analysed)
         step = self._tuned_step(analysed, variant.is_relaxed, tensors)
-        if mirrored := step.mode.mirrored:
-            self._note_updated(mirrored.variables)
+        self._note_copied(step.mode)
         if trace.batch_size or variant.is_relaxed or is_split_already:
             return Runner(step.run, trace.own_specs)
 
         def checked(*tensors: tf.Tensor) -> Any:
             """Open lengths may turn out to differ, or to be too short to share."""
-            first, *others = (tf.shape(t)[0] for t, is_split in zip(tensors, trace.is_split, strict=True) if is_split)
-            is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
-            branches = (lambda: step.run(*tensors)), (lambda: whole(tensors))
+            with tf.device(self._world().host):
+                first, *others = (tf.shape(tensor)[0] for tensor in itertools.compress(tensors, trace.is_split))
+                is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
+            branches = (lambda: (step.run(*tensors), leave_results_in_place())[0]), (lambda: whole(tensors))
             return tf.compat.v1.cond(is_batch, *branches, strict=True)
 
         return Runner(checked, trace.own_specs)
@@ -208,18 +208,17 @@ class WholeFunction(Door):
         return returned
 
     def _tuned_step(self, analysed: WholeCall, is_relaxed: bool, tensors: Sequence[Any]) -> RoundsStep:
-        """The first eager call that trains runs the trial."""
+        """Under `xla="measure"`, the first eager call that trains runs the trial."""
         calls, trace = Calls(lambda: self.calls), analysed.trace
-        build = functools.partial(analysed.step, calls=calls, may_be_assigned=self._may_be_assigned)
+        build = functools.partial(analysed.step, calls=calls, calls_sync=self._calls_sync and trace.updates)
         is_open = is_relaxed or not all(spec.shape.is_fully_defined() for spec in trace.specs.values())
-        if self._tuning is not None or not trace.updates or not tf.executing_eagerly() or not analysed.can_rehearse:
-            return build((self._tuning or Tuning()).within(self._options, is_open))
-        if current_workers():  # No worker can rehearse a step whose joins need the others.
-            self._tuning = Tuning().within(self._options)
-            return build(self._tuning)
+        rule = self._choice(is_open)
+        # No worker can rehearse a step whose joins need the others.
+        if not (self._is_to_be_measured and trace.updates and analysed.can_rehearse) or current_workers():
+            return build(rule)
         sharded = analysed.rows.sharded
         sums = [sharded.specs[node.inputs[0]] for node in sharded.nodes if node.exchange]
-        tunings = list(candidates(trace.nodes, trace.captures.values(), sums, self._options, analysed.devices, is_open))
+        tunings = list(candidates(rule, trace.nodes, trace.captures.values(), sums, analysed.devices, is_open))
         self._tuning, step = settle(tunings, build, tensors)
         return step
 
@@ -238,7 +237,7 @@ class WholeFunction(Door):
 class ManagedFunction(WholeFunction):
     """One of towers' own, whose owner calls `sync` wherever weights may have been assigned."""
 
-    _may_be_assigned = False
+    _calls_sync = True
 
     def on_share(self, *args: Any, share_of: int | None) -> Any:
         """A call in which each worker gives its own rows of a batch, whose size is `share_of` unless that varies."""

@@ -15,10 +15,11 @@ _HOST = "/cpu:0"
 class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
     variable_mode: Literal["central", "replicated", "auto"] = "central"
     variable_device: str | list[str] = _HOST
-    xla: bool | Literal["auto"] = "auto"
+    xla: bool | Literal["auto", "measure"] = "auto"
     batch_norm: Literal["local", "sync"] = "local"
     micro_batches: int = pydantic.Field(default=1, ge=1, le=MAX_MICRO_BATCHES)
     global_clip_norm: float | None = pydantic.Field(default=None, gt=0, allow_inf_nan=False)
+    all_reduce: Literal["auto", "nccl", "copies"] = "auto"
 
     @pydantic.field_validator("variable_device", mode="before")
     @classmethod
@@ -40,6 +41,15 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
             raise ValueError(
                 "batch_norm: sync needs the whole batch at once, but micro_batches runs it part by part. "
                 "Use batch_norm: local, or micro_batches: 1."
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _replicas_for_nccl(self) -> "StepOptions":
+        if self.all_reduce == "nccl" and self.variable_mode == "central":
+            raise ValueError(
+                "all_reduce: nccl sums the gradients for replicated towers, but central ones send theirs to the "
+                "variables. Use variable_mode: replicated."
             )
         return self
 

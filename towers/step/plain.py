@@ -14,7 +14,6 @@ from towers.compat.tensorflow.graphs import call, with_autograph
 from towers.core.context import inside
 from towers.core.pinning import Pin
 from towers.step.passes.order import Randomness
-from towers.step.passes.randomness import KEY
 from towers.step.tracing.nodes import Values, emit, prune, read_function
 from towers.step.tracing.whole import only_tower, tracing_a_step
 
@@ -73,7 +72,7 @@ def plain_step(
         return tf.nest.pack_sequence_as(function.structured_outputs, [values[name] for name in results])
 
     copied = None
-    if any(KEY in node.inputs for node in keyed):
+    if not set(nodes).issuperset(keyed):
         with tf.device(None):
             copied = tf.function(copy, autograph=False).get_concrete_function(tf.TensorSpec([], tf.float64), *specs)
     dtypes = {tensor.dtype for node in nodes if node.op for tensor in node.op.source.outputs}

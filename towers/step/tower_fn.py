@@ -25,7 +25,6 @@ from towers.step.result import Result
 from towers.step.tracing.lines import line_of
 from towers.step.tracing.signature import Signature, Signatures
 from towers.step.tracing.trace import UserFunction
-from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
 from towers.step.verify import Verification, compare
 
@@ -48,7 +47,8 @@ def tower_fn(
             and any other outputs. It is traced, like a `tf.function`.
         devices: One for each tower. By default, those of `configure_devices`.
         seed: Makes the random ops in `fn` repeat between runs.
-        **options: `variable_mode`, `variable_device`, `xla`, `batch_norm`, `micro_batches`, `global_clip_norm`.
+        **options: `variable_mode`, `variable_device`, `xla`, `batch_norm`, `micro_batches`, `global_clip_norm`,
+            `all_reduce`.
     """
     return decorate(TowerFunction, "tower_fn", fn, devices, seed, parse_options(options))
 
@@ -121,9 +121,7 @@ class TowerFunction(Door):
                 call = Call.trace(
                     synced, request, signature, world.devices, options.model_copy(update={"micro_batches": 1})
                 )
-            step = call.step(
-                (self._tuning or Tuning()).within(options, signature.is_relaxed), without_randomness, Calls()
-            )
+            step = call.step(self._choice(call.is_open), without_randomness, Calls(), self._calls_sync)
             rows = lambda tensors: tf.shape(tensors[signature.is_split.index(True)])[0]  # noqa: E731
             plain = plain_step(on_one_device, signature.specs, rows, world.pin, without_randomness, world.devices[0])
             runner = Runner(on_towers, signature.specs)
@@ -133,7 +131,7 @@ class TowerFunction(Door):
         with self._world().one_call:
             signature, tensors = self._signatures.read(batch, kwargs)
             runner = self._runner(request, signature, tensors)
-            with self._explaining_memory(signature, tensors):
+            with self._explaining_memory(signature, tensors), self._syncing_after_a_failure():
                 return runner(tensors)
 
     def _explaining_memory(self, signature: Signature, tensors: Sequence[tf.Tensor]) -> Any:
@@ -158,8 +156,7 @@ class TowerFunction(Door):
         world.variables |= {id(variable): variable for variable in call.first.variables}
         runner = StepRunner(self._tuned_step(call, tensors), signature.specs)
         self._warn_if_rows_meet(call)
-        if update := runner.step.mode.update:
-            self._note_updated(update.variables.values())
+        self._note_copied(runner.step.mode)
         if not call.captures_callers_tensors:
             variants.append((call, call.trainable, runner))
         return runner
@@ -170,17 +167,13 @@ class TowerFunction(Door):
             logging.warning(_ROWS_MEET, self._name, node.type, *line_of(node), _SUM_FOR_A_MEAN * call.findings.is_sum)
 
     def _tuned_step(self, call: Call, tensors: Sequence[tf.Tensor]) -> Step:
-        """The first eager call with gradients runs the trial."""
-        build = functools.partial(call.step, randomness=self._randomness, calls=Calls(lambda: self.calls))
-        is_relaxed = call.signature.is_relaxed
-        if self._tuning is not None or not call.request.gradients or not tf.executing_eagerly():
-            return build((self._tuning or Tuning()).within(self._options, is_relaxed))
-        trace = call.first
-        tunings = list(
-            candidates(
-                trace.nodes, trace.captures.values(), trace.sums.values(), self._options, call.devices, is_relaxed
-            )
-        )
+        """Under `xla="measure"`, the first eager call with gradients runs the trial."""
+        calls, trace = Calls(lambda: self.calls), call.first
+        build = functools.partial(call.step, randomness=self._randomness, calls=calls, calls_sync=self._calls_sync)
+        if not (self._is_to_be_measured and call.request.gradients):
+            return build(self._choice(call.is_open))
+        rule, sums = self._choice(call.is_open), trace.sums.values()
+        tunings = list(candidates(rule, trace.nodes, trace.captures.values(), sums, call.devices, call.is_open))
         with self._explaining_memory(call.signature, tensors):
             self._tuning, step = settle(tunings, build, tensors)
         return step

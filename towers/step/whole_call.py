@@ -11,7 +11,7 @@ from towers.step.graph.rounds import RoundsStep
 from towers.step.modes.interface import mode_of
 from towers.step.options import StepOptions
 from towers.step.passes.order import FoundRows, Randomness, find_rows
-from towers.step.passes.rounds import Setting, schedule
+from towers.step.passes.rounds import schedule
 from towers.step.rows.sharding import Spanning
 from towers.step.tracing.effects import acts_outside
 from towers.step.tracing.whole import WholeTrace
@@ -33,20 +33,23 @@ class WholeCall:
         may_span = options.micro_batches == 1 and not current_workers()
         return cls(trace, find_rows(trace, randomness, may_span), devices, options)
 
-    def step(self, tuning: Tuning, calls: Calls, may_be_assigned: bool, limits_rounds: bool = True) -> RoundsStep:
+    def step(self, tuning: Tuning, calls: Calls, calls_sync: bool, limits_rounds: bool = True) -> RoundsStep:
         parts, own_rows, workers = self.options.micro_batches, self.trace.own_rows, current_workers()
         sizes = shard_sizes(None if own_rows is None else max(own_rows, 1), len(self.devices), parts)
         if workers:
             workers.start_from_chief(self.trace.variables.values())
-        setting = Setting(self.devices[0], sizes, parts > 1, tuning.xla, tuning.packed or workers is not None)
-        rounds = schedule(self.rows.sharded, self.trace.variables, setting)
+        target = tuning.target(self.devices, self.options, self.trace.variables.values())
+        rounds = schedule(self.rows.sharded, self.trace.variables, target, sizes)
         if limits_rounds and parts > 1 and len(rounds.rounds) - 1 > MAX_ROUNDS_IN_PARTS:
             raise TowersError(
                 f"The towers have to meet {len(rounds.rounds) - 1} times in this step, and micro_batches would run the "
                 "batch again for each. Use micro_batches=1 or, if batch norm is the cause, batch_norm='local'."
             )
-        mirrored = rounds.mirrored and dataclasses.replace(rounds.mirrored, may_be_assigned=may_be_assigned)
-        mode = mode_of(self.options, self.devices)(self.devices, self.options, mirrored=mirrored)
+        written = set(map(id, self.trace.written))
+        frozen = [variable for variable in rounds.read if id(variable) not in written]
+        mode = mode_of(self.options, self.devices)(
+            self.devices, self.options, frozen, calls_sync, None, rounds.mirrored
+        )
         return RoundsStep(self.trace, rounds, mode, calls, workers)
 
     @property

@@ -102,7 +102,7 @@ def _start(learner: Learner, checkpoint: Checkpoint | None) -> State:
     """Gives every variable its value, from the checkpoint or for a new run. Workers get theirs from the chief."""
     job, state = learner.job, checkpoint.state if checkpoint else State()
     state = State.from_json(job.team.from_chief(dataclasses.asdict(state)))
-    tuned_for = {"devices": job.devices, **job.config.step.model_dump(mode="json")}
+    tuned_for = {"devices": job.devices, **job.config.step.model_dump(mode="json", exclude={"all_reduce"})}
     if checkpoint:
         _require_same_classes(job, checkpoint)
     elif job.team.is_chief:

@@ -1,13 +1,16 @@
 """The parts of Keras's trainer that `parallelize` needs, and that Keras keeps private."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
+from keras.src.trainers import data_adapters
 
-from towers.compat.hooks import Probe
+from towers.compat.hooks import Hook, Probe, hooked
 from towers.compat.versions import KERAS
 
 
@@ -26,6 +29,25 @@ def _has_its_private_parts() -> bool:
 PROBE = Probe("parallelize", KERAS, _has_its_private_parts)
 
 
+_ARRAYS = Hook(
+    "Leaving arrays on the host",
+    KERAS,
+    "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter.get_tf_dataset",
+    lambda: data_adapters.get_data_adapter(np.zeros(1)).get_tf_dataset(),
+)
+
+
+def leaving_arrays_on_the_host() -> contextlib.AbstractContextManager[None]:
+    """Keras would copy all of a NumPy array to the first GPU, and back, to make a dataset of it."""
+
+    def on_the_host(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with tf.device("/cpu:0"):
+            return original(*args, **kwargs)
+
+    is_needed = tf.config.list_logical_devices("GPU") and _ARRAYS.probe.allows()
+    return _ARRAYS.using(on_the_host) if is_needed else contextlib.nullcontext()
+
+
 def has_strategy(model: Any) -> bool:
     return model._distribute_strategy is not None or tf.distribute.has_strategy()
 
@@ -41,6 +63,18 @@ def has_open_size(batches: Any) -> bool:
         return False
     specs = (spec for spec in tf.nest.flatten(batches.element_spec) if isinstance(spec, tf.TensorSpec))
     return not all(spec.shape[:1].is_fully_defined() for spec in specs)
+
+
+def reading_logs_only_for_callbacks() -> contextlib.AbstractContextManager[None]:
+    """Keras fetches each batch's logs from the device, and so waits for the step, even if no callback wants them."""
+
+    def on_batch_end(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+        hooks = ((each, name) for each in callbacks.callbacks for name in ("on_batch_end", "on_train_batch_end"))
+        plain = keras.callbacks.Callback
+        if any(getattr(getattr(each, name), "__func__", None) is not getattr(plain, name) for each, name in hooks):
+            original(callbacks, *args, **kwargs)
+
+    return hooked(keras.callbacks.CallbackList, "on_train_batch_end", on_batch_end)
 
 
 def joined(*batches: Any) -> Any:

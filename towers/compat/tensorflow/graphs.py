@@ -1,7 +1,9 @@
 """Reading and copying the ops of a traced function."""
 
 import contextlib
+import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +27,8 @@ autograph_config.CONVERSION_RULES = (
 Function, ConcreteFunction = polymorphic_function.Function, concrete_function.ConcreteFunction
 UnliftableError, is_being_saved = op_selector.UnliftableError, save_context.in_save_context
 _LEFT_BEHIND = ("_class", "_gradient_op_type", "_output_shapes", "_has_manual_control_dependencies")
+StandIns = Mapping[str, Callable[..., list[tf.Tensor] | None]]
+_stand_ins = contextvars.ContextVar[StandIns]("stand_ins")
 
 
 def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,6 +69,33 @@ def is_taped(function: Any, arguments: Sequence[tf.Tensor]) -> bool:
     )
 
 
+def op_types(graph: tf.Graph) -> set[str]:
+    """Those of a graph's ops, at any depth."""
+    return {kind for op in graph.get_operations() for kind in (op.type, *OpRecord.of(op).inner_types())}
+
+
+@contextlib.contextmanager
+def standing_in(builders: StandIns) -> Iterator[None]:
+    """Inside the block, the copy of an op of one of these types is `builder(record, *inputs)`, unless that is None."""
+    token = _stand_ins.set(builders)
+    try:
+        yield
+    finally:
+        _stand_ins.reset(token)
+
+
+@contextlib.contextmanager
+def in_any_order() -> Iterator[None]:
+    """A `tf.function` chains all stateful ops that have no resource among their inputs, but not those made inside."""
+    graph = tf.compat.v1.get_default_graph()
+    before = len(graph.get_operations())
+    yield
+    if manager := getattr(graph, "experimental_acd_manager", None):
+        for op in graph.get_operations()[before:]:
+            if op._is_stateful and not any(tensor.dtype == tf.resource for tensor in op.inputs):
+                manager.run_independently(op)
+
+
 def set_text_attribute(op: tf.Operation, name: str, text: str) -> None:
     op._set_attr(name, tf.compat.v1.AttrValue(s=text.encode()))
 
@@ -77,13 +108,17 @@ def written_inputs(op: tf.Operation) -> set[int]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OpRecord:
-    """What is needed to make a traced op again, in another graph. `shapes` are its outputs', unless as traced."""
+    """What is needed to make a traced op again, in another graph. `shapes` are its outputs', unless as traced.
+
+    Its functions hold ops of the `replaced` types only as traced, and no longer in a copy.
+    """
 
     source: tf.Operation
     type: str
     attrs: Mapping[str, Any]
     device: str
     shapes: Sequence[tf.TensorShape] | None = None
+    replaced: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, op: tf.Operation) -> "OpRecord":
@@ -101,6 +136,9 @@ class OpRecord:
         return dataclasses.replace(self, attrs=attrs, shapes=shapes)
 
     def copy(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        if (builder := _stand_ins.get({}).get(self.type)) and (outputs := builder(self, *inputs)):
+            self._set_shapes(outputs)
+            return outputs
         graph = tf.compat.v1.get_default_graph()
         for name in _function_names(self.attrs):
             graph._add_function_recursive(self._function(name))
@@ -133,16 +171,22 @@ class OpRecord:
     def function_graphs(self, attribute: str) -> list[tf.Graph]:
         return [self.function_graph(function.name) for function in _functions(self.attrs[attribute])]
 
-    def inner_types(self) -> set[str]:
-        """The types of all ops in the functions that this op runs, at any depth."""
-        types, seen, pending = set(), set(), list(_function_names(self.attrs))
+    def inner_types(self) -> frozenset[str]:
+        return self._inner_types - self.replaced
+
+    @functools.cached_property
+    def _inner_types(self) -> frozenset[str]:
+        return frozenset(node.op for node in self.inner_nodes())
+
+    def inner_nodes(self) -> Iterator[Any]:
+        """The `NodeDef`s in the functions that this op runs, at any depth."""
+        seen, pending = set(), list(_function_names(self.attrs))
         while pending:
             if (name := pending.pop()) not in seen:
                 seen.add(name)
                 for node in self._function(name).cached_definition.node_def:
-                    types.add(node.op)
+                    yield node
                     pending.extend(_function_names(node.attr))
-        return types
 
     def _function(self, name: str) -> Any:
         graph = self.source.graph
@@ -156,10 +200,13 @@ class OpRecord:
         graph.sources_of_copied_ops = getattr(graph, "sources_of_copied_ops", set())
         graph.sources_of_copied_ops.add(self.source.graph)
         op = graph._create_op_internal(self.type, list(inputs), name=self.source.name, attrs=dict(attrs))
-        for output, shape in zip(op.outputs, self.shapes or (item.shape for item in self.source.outputs), strict=False):
+        self._set_shapes(op.outputs)
+        return op.outputs[: len(self.source.outputs)]
+
+    def _set_shapes(self, outputs: Sequence[tf.Tensor]) -> None:
+        for output, shape in zip(outputs, self.shapes or (item.shape for item in self.source.outputs), strict=False):
             if output.shape != shape:
                 output.set_shape(shape)
-        return op.outputs[: len(self.source.outputs)]
 
 
 def _functions(attr: Any) -> list[Any]:

@@ -24,7 +24,8 @@ class Calls:
     def count(self) -> None:
         if self.variable is None:
             return
-        if tf.compat.v1.executing_eagerly_outside_functions():
-            self.variable().assign_add(1)
-        else:
-            self.variable().assign(self.so_far() + 1)
+        with tf.device((calls := self.variable()).device):
+            if tf.compat.v1.executing_eagerly_outside_functions():
+                calls.assign_add(1)
+            else:
+                calls.assign(self.so_far() + 1)

@@ -1,5 +1,6 @@
 """Runs the tower program on every device's shard, in micro-batches if asked."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.tensorflow import int32, philox
+from towers.compat.tensorflow.graphs import StandIns, in_any_order, standing_in
 from towers.core.splitting import Count, Shards, Span
 from towers.devices.names import parse_device
 from towers.step.graph.workers import Across
@@ -85,12 +88,25 @@ class FanOut:
     def run(self, given: Sequence[Values], total_weight: tf.Tensor | None = None) -> dict[int, Values]:
         """The sums and rows of each tower that has work, by its index. `given` has each tower's parameters."""
         towers = list(self._towers([values | {"total_weight": total_weight} for values in given]))
-        results = self._in_lockstep(towers) if self.micro_batches == 1 else map(self._in_micro_batches, towers)
+        with (
+            contextlib.nullcontext() if self._program.acts_outside else in_any_order(),
+            standing_in(self._stand_ins),
+        ):
+            results = (
+                self._in_lockstep(towers) if self.micro_batches == 1 else list(map(self._in_micro_batches, towers))
+            )
         return {tower.index: self._counted(tower, values) for tower, values in zip(towers, results, strict=True)}
 
     @property
     def _program(self) -> Program:
         return next(iter(self.programs.values()))
+
+    @property
+    def _stand_ins(self) -> StandIns:
+        """For the ops that would take a card's values to the host."""
+        if parse_device(self.devices[0]).kind != "GPU":
+            return {}
+        return {**int32.ON_THE_DEVICE, **(philox.ON_THE_DEVICE if philox.PROBE.allows() else {})}
 
     def _towers(self, given: Sequence[Values]) -> Iterator[_Tower]:
         for index, (device, values) in enumerate(zip(self.devices, given, strict=True)):

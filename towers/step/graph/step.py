@@ -16,7 +16,7 @@ from towers.step.graph.fan_out import FanOut, Programs
 from towers.step.graph.workers import Across, outline_of, with_a_row
 from towers.step.modes.gradients import Pairs, Summed, norm_of
 from towers.step.modes.interface import Reduced, VariableMode
-from towers.step.passes.program import Program, number_in
+from towers.step.passes.program import Program, Target, number_in
 from towers.step.result import Result
 from towers.step.tracing.nodes import Values
 from towers.step.tracing.returns import merge_outputs
@@ -38,7 +38,7 @@ class Step:
     programs: Programs
     outputs: dict[str, Any]
     mode: VariableMode
-    host: str
+    target: Target
     is_split: Sequence[bool]
     calls: Calls
     pairs: Pairs | None
@@ -51,19 +51,19 @@ class Step:
         return result
 
     def compute(self, *tensors: tf.Tensor) -> Computed:
-        with tf.device(self.host):
+        with tf.device(self.target.host):
             fan_out, loss_scale = self._split(tensors), self._loss_scale()
             given = self._given(loss_scale)
             weighed = fan_out.total_weight(given)
             towers = fan_out.run(given, weighed)
-            with tf.name_scope("reduce"):
+            with tf.name_scope("reduce"), tf.device(self.target.hub):
                 reduced = self.mode.reduce(self._program.layout, towers, fan_out.across)
                 return self._merged(reduced, fan_out.rows, loss_scale, weighed)
 
     def commit(self, computed: Computed) -> Result:
         """Writes the state, and makes the update unless the step is skipped."""
         result, update = computed.result, self.mode.update
-        with tf.device(self.host), tf.name_scope("update"):
+        with tf.device(self.target.hub), tf.name_scope("update"):
             if self._is_random:
                 self.calls.count()
             self._write_state(computed.state, computed.is_finite)
@@ -78,7 +78,7 @@ class Step:
         if self.global_step is None:
             return skipped
         counter = backend_variable(self.global_step)
-        with tf.device(counter.device or self.host), tf.name_scope("update"):
+        with tf.device(counter.device or self.target.host), tf.name_scope("update"):
             return counter.assign_add(tf.cast(tf.logical_not(skipped), counter.dtype.base_dtype))
 
     def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor:
@@ -87,7 +87,7 @@ class Step:
 
     def towers_only(self, *tensors: tf.Tensor) -> dict[int, Values]:
         """The part of `compute` before the reduction."""
-        with tf.device(self.host):
+        with tf.device(self.target.host):
             fan_out, given = self._split(tensors), self._given(self._loss_scale())
             return fan_out.run(given, fan_out.total_weight(given))
 
@@ -109,7 +109,8 @@ class Step:
         return FanOut(self.programs, devices, tensors, self.is_split, batch, options.micro_batches, across)
 
     def _loss_scale(self) -> Any:
-        return self.mode.update.optimizer.loss_scale() if self.mode.update else np.float64(1)
+        with tf.device(self.target.hub):
+            return self.mode.update.optimizer.loss_scale() if self.mode.update else np.float64(1)
 
     def _given(self, loss_scale: Any) -> list[Values]:
         """What each tower gets besides its shard."""
@@ -148,16 +149,10 @@ class Step:
 
     def _write_state(self, state: Values, is_finite: tf.Tensor) -> None:
         """Statistics of a batch that overflowed are not kept. Counters and seeds always move on."""
-
-        def write(floats: bool) -> None:
-            for name, value in state.items():
-                if value.dtype.is_floating == floats:
-                    variable = self._program.layout.variables[number_in(name)]
-                    self.mode.write(variable, value, add=not name.startswith("state/"))
-
-        write(floats=False)
-        if any(value.dtype.is_floating for value in state.values()):
-            tf.cond(is_finite, lambda: write(floats=True), lambda: None)
+        for name, value in state.items():
+            variable = self._program.layout.variables[number_in(name)]
+            only_if = is_finite if value.dtype.is_floating else None
+            self.mode.write(variable, value, add=not name.startswith("state/"), only_if=only_if)
 
     @functools.cached_property
     def _is_random(self) -> bool:

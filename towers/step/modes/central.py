@@ -37,10 +37,13 @@ class Central(VariableMode):
     def reduce(self, layout: Layout, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
         return self._reduced_at_home(layout, layout.sums, towers, others)
 
-    def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
+    def write(self, variable: Any, value: tf.Tensor, *, add: bool, only_if: tf.Tensor | None) -> None:
         own = backend_variable(variable)
         with tf.device(home_of(own)):
-            (own.assign_add if add else own.assign)(tf.cast(value, own.dtype), read_value=False)
+            value = tf.cast(value, own.dtype)
+            if only_if is not None and tf.get_static_value(only_if) is None:
+                value = tf.where(only_if, value, tf.zeros([], own.dtype) if add else own.read_value())
+            (own.assign_add if add else own.assign)(value, read_value=False)
 
     def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
         assert self.update is not None

@@ -38,6 +38,10 @@ def copy_on(variable: Any, device: str) -> tf.Variable:
     return copies.on[device]
 
 
+def devices_with_copies(variable: Any) -> tuple[str, ...]:
+    return tuple(_copies_of(variable).on)
+
+
 def refresh(variables: Iterable[Any]) -> tf.Operation | None:
     """Sets every copy of these variables to the variable's own value."""
     assignments = [op for variable in variables for op in _set(variable, _copies_of(variable).on)]

@@ -38,16 +38,24 @@ class VariableMode(abc.ABC):
     """The variables of one step. Its methods add ops to the current graph, and are called in the order below.
 
     A step of `tower_fn` has an `update`, and ends with `write` and `apply`. One of `function` has what may be
-    `mirrored`, and ends each of its rounds with `run`.
+    `mirrored`, and ends each of its rounds with `run`. The towers read the `frozen` variables, which the step never
+    writes. Unless the caller `calls_sync` after an assignment, the mode must notice one by itself.
     """
 
     devices: Sequence[str]
     options: StepOptions
+    frozen: Sequence[Any]
+    calls_sync: bool
     update: Update | None = None
     mirrored: Mirrored | None = None
 
     has_copies: ClassVar[bool] = False
     """Whether towers keep weights and slots between steps, and so see an `assign` only after `sync`."""
+
+    @property
+    def copied(self) -> list[Any]:
+        """The variables of which this step's towers keep copies."""
+        return []
 
     @staticmethod
     @abc.abstractmethod
@@ -73,7 +81,7 @@ class VariableMode(abc.ABC):
         """Merges the results of the towers that had work, which are given by their index."""
 
     @abc.abstractmethod
-    def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
+    def write(self, variable: Any, value: tf.Tensor, *, add: bool, only_if: tf.Tensor | None) -> None:
         """Assigns, or adds, what the towers' forward passes wrote."""
 
     @abc.abstractmethod

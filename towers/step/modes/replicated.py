@@ -1,6 +1,7 @@
 """`replicated`: every tower keeps the densely trained variables and their slots, and makes the same update itself.
 
-The model's own variables are one tower's copy. All other variables are treated as in `central`.
+The model's own variables are one tower's copy. Towers also keep the variables that a step only reads. All others are
+treated as in `central`.
 """
 
 import collections
@@ -17,13 +18,14 @@ from towers.compat.tensorflow.variables import hidden_variable
 from towers.devices.kernels import can_hold_variable
 from towers.devices.names import parse_device, same_device
 from towers.errors import TowersError
-from towers.step.modes.all_reduce import AllReduce
+from towers.step.modes.all_reduce import by_copies, by_nccl, require_nccl
 from towers.step.modes.central import Central
 from towers.step.modes.copies import catch_up, copy_on, pass_on, refresh
-from towers.step.modes.fingerprints import refresh_if_assigned
+from towers.step.modes.fingerprints import can_be_watched, refresh_if_assigned, refresh_what_differs
 from towers.step.modes.interface import OtherWorkers, Reduced
 from towers.step.modes.update import Update
 from towers.step.options import StepOptions
+from towers.step.passes.packing import LARGE_BYTES
 from towers.step.passes.program import Layout, home_of
 from towers.step.passes.work import Mirrored, Work
 from towers.step.tracing.nodes import Values, emit
@@ -67,12 +69,31 @@ class Replicated(Central):
     has_copies = True
 
     def __post_init__(self) -> None:
-        self._replicas = None
+        if self.options.all_reduce == "nccl" and len(self.devices) > 1:
+            require_nccl(self.devices)
+        self._frozen, self._replicas = self._worth_keeping(), None
+        for variable in self._frozen:
+            for device in self._away_from(variable):
+                copy_on(variable, device)
         if update := self.update:
             weights = [update.layout.variables[number] for number in update.layout.dense]
             self._replicas = _Replicas.of(weights, lambda: list(self._portable.variables.values()), self.devices)
         elif (mirrored := self.mirrored) and self._can_mirror(mirrored):
             self._replicas = _Replicas.of(mirrored.weights, lambda: mirrored.variables, self.devices)
+
+    @property
+    def copied(self) -> list[Any]:
+        return [*self._frozen, *(self._replicas.variables if self._replicas else ())]
+
+    def _worth_keeping(self) -> list[Any]:
+        """A few frozen variables are sent more quickly than they are checked. In a `tf.Graph`, nothing sets a copy."""
+        frozen = [item for item in self.frozen if self._away_from(item) and can_be_watched(item, self.devices)]
+        size = sum(item.shape.num_elements() * item.dtype.size for item in map(backend_variable, frozen))
+        return frozen if size >= LARGE_BYTES and tf.compat.v1.executing_eagerly_outside_functions() else []
+
+    def _away_from(self, variable: Any) -> list[str]:
+        home = home_of(variable)
+        return [device for device in dict.fromkeys(self.devices) if not same_device(home, device)]
 
     @functools.cached_property
     def _portable(self) -> Update:
@@ -92,7 +113,7 @@ class Replicated(Central):
 
     @staticmethod
     def sync(variables: Sequence[Any]) -> tf.Operation | None:
-        return refresh(variables)
+        return refresh_what_differs(variables) if tf.executing_eagerly() else refresh(variables)
 
     @staticmethod
     def follow(variables: Sequence[Any]) -> None:
@@ -103,21 +124,27 @@ class Replicated(Central):
             pass_on(variable)
 
     def read(self, layout: Layout) -> list[Values]:
-        if not (replicas := self._replicas):
-            return super().read(layout)
-        if not tf.compat.v1.executing_eagerly_outside_functions():
-            replicas.fill_on_first_step()
-        for variable in replicas.variables:
-            catch_up(variable, replicas.devices)
-        weights = set(map(id, replicas.weights))
-        kept = {number: layout.variables[number] for number in layout.reads if id(layout.variables[number]) in weights}
-        if kept and self.mirrored and self.mirrored.may_be_assigned:
-            refresh_if_assigned(list(kept.values()), replicas.variables, replicas.devices)
+        read = {id(layout.variables[number]): number for number in layout.reads}
+        frozen, weights = [item for item in self._frozen if id(item) in read], []
+        if replicas := self._replicas:
+            if not tf.compat.v1.executing_eagerly_outside_functions():
+                replicas.fill_on_first_step()
+            for variable in replicas.variables:
+                catch_up(variable, replicas.devices)
+            weights = [item for item in replicas.weights if id(item) in read]
+            if self.mirrored and not self.calls_sync:
+                refresh_if_assigned(weights, replicas.variables)
+        if self.calls_sync:
+            for variable in frozen:
+                catch_up(variable, self.devices)
+        else:
+            refresh_if_assigned(frozen, frozen)
+        kept = {read[id(variable)]: variable for variable in (*frozen, *weights)}
         towers = self._sent(layout, [number for number in layout.reads if number not in kept])
         for device, values in zip(self.devices, towers, strict=True):
             with tf.device(device):
-                for number, variable in kept.items():
-                    own = copy_on(variable, device) if device in replicas.devices else backend_variable(variable)
+                for number, item in kept.items():
+                    own = backend_variable(item) if same_device(home_of(item), device) else copy_on(item, device)
                     values[f"value/{number}"] = own.read_value()
         return towers
 
@@ -130,16 +157,17 @@ class Replicated(Central):
             dense = {bucket.name: reduced.gradients[bucket.name] for bucket in layout.gradients}
             return reduced._replace(kept=dict.fromkeys(replicas.devices, dense))
         totals, joined, _ = self._reduced_at_home(layout, layout.totals, towers, None)
-        all_reduce, sums = AllReduce(tuple(self.devices)), {device: dict[str, Any]() for device in self.devices}
-        for number, bucket in enumerate(layout.gradients):
+        all_reduce = by_nccl if self.options.all_reduce == "nccl" else by_copies
+        sums = {device: dict[str, Any]() for device in self.devices}
+        for bucket in layout.gradients:
             parts = {index: tower[bucket.name] for index, tower in towers.items()}
-            for device, total in zip(self.devices, all_reduce(number, parts), strict=True):
+            for device, total in zip(self.devices, all_reduce(parts, self.devices), strict=True):
                 sums[device][bucket.name] = total
         nearest = next((device for device in self.devices if device not in replicas.devices), self.devices[0])
         return Reduced(totals, joined | sums[nearest], {device: sums[device] for device in replicas.devices})
 
-    def write(self, variable: Any, value: tf.Tensor, *, add: bool) -> None:
-        super().write(variable, value, add=add)
+    def write(self, variable: Any, value: tf.Tensor, *, add: bool, only_if: tf.Tensor | None) -> None:
+        super().write(variable, value, add=add, only_if=only_if)
         pass_on(variable)
 
     def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
@@ -150,18 +178,14 @@ class Replicated(Central):
             for variable in update.written:
                 pass_on(variable)
             return skipped
-
-        def everywhere() -> None:
-            refresh(self._portable.read_only)  # So that a new learning rate needs no sync.
-            update.run(factor, gradients)
-            for device in replicas.devices:
-                self._portable.run(factor, kept[device], device, lambda item, device=device: copy_on(item, device))
-            left_out = (update.layout.variables[number] for number in update.layout.sparse + update.layout.ranges)
-            mirrored = set(map(id, self._portable.written)) - set(map(id, left_out))
-            for variable in update.written:
-                pass_on(variable, apart_from=replicas.devices if id(variable) in mirrored else ())
-
-        tf.cond(skipped, lambda: None, everywhere)
+        refresh(self._portable.read_only)  # So that a new learning rate needs no sync.
+        update.run_on(update.home, backend_variable, skipped, factor, gradients)
+        for device in replicas.devices:
+            self._portable.run_on(device, functools.partial(copy_on, device=device), skipped, factor, kept[device])
+        left_out = (update.layout.variables[number] for number in update.layout.sparse + update.layout.ranges)
+        mirrored = set(map(id, self._portable.written)) - set(map(id, left_out))
+        for variable in update.written:
+            pass_on(variable, apart_from=replicas.devices if id(variable) in mirrored else ())
         return skipped
 
     def run(self, work: Work, values: Values, kept: Any) -> None:

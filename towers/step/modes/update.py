@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.keras.variables import backend_variable
 from towers.compat.ledger import Ledger
 from towers.compat.optimizers import Optimizer
 from towers.compat.tensorflow import small_updates
@@ -15,8 +16,9 @@ from towers.compat.tensorflow.handles import is_for_eager_calls_only
 from towers.devices.names import parse_device, same_device
 from towers.errors import TowersError
 from towers.step.modes.gradients import Summed, gradient_specs
+from towers.step.passes.guards import are_on_one_card, can_idle, only_if
 from towers.step.passes.program import Layout, home_of
-from towers.step.tracing.nodes import Values
+from towers.step.tracing.nodes import Values, emit, prune, read_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,42 +77,71 @@ class Update:
         written = set(map(id, self.written))
         return [variable for variable in self.variables.values() if id(variable) not in written]
 
-    def run(
-        self, factor: tf.Tensor, gradients: Values, device: str = "", stand_in: Callable[..., Any] | None = None
-    ) -> None:
-        """By default on the variables themselves, and at the weights' home."""
-        captures = [
-            stand_in(self.variables[id(item)]).handle if stand_in and id(item) in self.variables else item
-            for item in self.function.captured_inputs
-        ]
-        with tf.device(device or self._home):
-            call(self.function, self._arguments(factor, gradients), captures)
-
     def run_unless(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values) -> tf.Tensor:
-        """Returns whether it was skipped."""
+        """On the variables themselves. Returns whether it was skipped."""
         if is_for_eager_calls_only() and self._is_small_work_for_a_cpu and small_updates.PROBE.allows():
-            with tf.device(self._home):
+            with tf.device(self.home):
                 return small_updates.call_unless(skipped, self.function, self._arguments(factor, gradients))
-        tf.cond(skipped, lambda: None, lambda: self.run(factor, gradients))
+        self.run_on(self.home, backend_variable, skipped, factor, gradients)
         return skipped
+
+    def run_on(
+        self, device: str, stand_in: Callable[[Any], Any], skipped: tf.Tensor, factor: tf.Tensor, gradients: Values
+    ) -> None:
+        """As `run_unless`, on `stand_in(variable)` for each variable."""
+
+        def run(function: Any, *first: tf.Tensor) -> None:
+            captures = [
+                stand_in(self.variables[id(item)]).handle if id(item) in self.variables else item
+                for item in function.captured_inputs
+            ]
+            with tf.device(device):
+                call(function, [*first, *self._arguments(factor, gradients)], captures)
+
+        if self._idling is None:
+            tf.cond(skipped, lambda: None, lambda: run(self.function))
+        else:
+            run(self._idling, skipped)
+
+    @functools.cached_property
+    def _idling(self) -> Any:
+        """The function with `skipped` as one more argument, in front, if that can take the place of a branch."""
+        if not (self._is_at_home and are_on_one_card(self.written)):
+            return None
+        graph, captures = self.function.graph, self.function.captured_inputs
+        names = [tensor.name for tensor in graph.inputs]
+        given = len(names) - len(captures)
+        handles = {name: self.variables.get(id(item)) for name, item in zip(names[given:], captures, strict=True)}
+        nodes = prune(read_function(graph, names)[0], ())
+        if not can_idle(nodes, {name: variable for name, variable in handles.items() if variable is not None}):
+            return None
+
+        def update(skipped: tf.Tensor, *arguments: tf.Tensor) -> tf.Tensor:
+            values = dict(zip(["is_due", *names], [~skipped, *arguments, *captures], strict=True))
+            emit([dataclasses.replace(node, place=None) for node in only_if("is_due", nodes)], values)
+            return skipped
+
+        specs = [tf.TensorSpec([], tf.bool), *(tf.TensorSpec(item.shape, item.dtype) for item in graph.inputs[:given])]
+        with tf.device(None):
+            return tf.function(update, autograph=False).get_concrete_function(*specs)
 
     def _arguments(self, factor: tf.Tensor, gradients: Values) -> list[tf.Tensor]:
         return [factor, *(gradients[name] for name in gradient_specs(self.layout))]
 
     @property
-    def _home(self) -> str:
+    def home(self) -> str:
         return home_of(self.layout.variables[(self.layout.dense or self.layout.trained)[0]])
 
     @property
     def _is_at_home(self) -> bool:
-        home = self._home
+        home = self.home
         return all(same_device(home_of(variable), home) for variable in self.variables.values())
 
     @property
     def _is_small_work_for_a_cpu(self) -> bool:
         resources = [item for item in self.function.captured_inputs if item.dtype == tf.resource]
         return (
-            parse_device(self._home).kind == "CPU"
+            parse_device(self.home).kind == "CPU"
             and self._is_at_home
             and len(self.variables) == len(resources)
             and small_updates.are_small(self.variables.values())

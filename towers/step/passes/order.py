@@ -9,18 +9,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
+from towers.step.passes.assertions import gate, with_tokens
 from towers.step.passes.localize import localize
-from towers.step.passes.packing import Bucket, Item, packing_nodes
-from towers.step.passes.program import Layout, Program
+from towers.step.passes.packing import Bucket, Item, with_packing
+from towers.step.passes.program import Layout, Program, Target
 from towers.step.passes.randomness import keyed_as_ops
-from towers.step.passes.stages import into_stages
 from towers.step.passes.weighing import with_total_weight
 from towers.step.rows.analysis import Division, divide
 from towers.step.rows.lengths import BATCH
 from towers.step.rows.meetings import Tally
 from towers.step.rows.sharding import Part, Sharded, named, shard
 from towers.step.rows.survey import Region, Survey
-from towers.step.tracing.nodes import Node, prune
+from towers.step.tracing.nodes import TOWER, Node, prune
 from towers.step.tracing.trace import Trace
 from towers.step.tracing.whole import WholeTrace
 
@@ -28,33 +28,29 @@ Randomness = Callable[[Sequence[Node]], list[Node]]
 """One of the passes in `randomness.py`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What the passes must know of the step that the program is for."""
-
-    host: str
-    randomness: Randomness
-    weight_per_row: int | None
-    has_micro_batches: bool
-    xla: bool
-    packed: bool
-
-
-def run_passes(trace: Trace, target: Target, tallies: Mapping[int, Tally]) -> Program:
+def run_passes(
+    trace: Trace, target: Target, randomness: Randomness, weight_per_row: int | None, tallies: Mapping[int, Tally]
+) -> Program:
     # 1. Each shard and call draws its own random numbers.
-    nodes = prune(target.randomness(trace.nodes), trace.sums | trace.rows)
+    nodes = prune(randomness(trace.nodes), trace.sums | trace.rows)
     # 2. Reads of variables become inputs, and writes become results.
     nodes, reads, states = localize(nodes, trace.variables, tallies=tallies)
     # 3. The backward pass learns the whole batch's weight.
-    nodes, weighing = with_total_weight(nodes, target.weight_per_row, target.has_micro_batches)
-    # 4. Many small results leave the tower as a few buckets.
-    layout = Layout.of(trace, reads, states, target.host, target.packed)
-    nodes = prune([*nodes, *packing_nodes(layout.gradients + layout.totals, target.xla)], layout.results)
-    # 5. Each run of pure arithmetic becomes one function, which every tower calls.
-    program = Program(into_stages(nodes, layout.results, target.xla), layout, trace.captures)
+    nodes, weighing = with_total_weight(nodes, weight_per_row, target.has_micro_batches)
+    # 4. Assertions step aside. Only the totals, and so the update, wait for them.
+    nodes, tokens = with_tokens(nodes)
+    layout = Layout.of(trace, reads, states, target)
+    unchecked = {b.name: dataclasses.replace(b, name=f"{b.name}/unchecked") for b in layout.totals if tokens}
+    gates = [gate(name, bucket.name, tokens, TOWER) for name, bucket in unchecked.items()]
+    # 5. Many small results leave the tower as a few buckets.
+    buckets = [unchecked.get(bucket.name, bucket) for bucket in layout.sums]
+    nodes = prune(nodes, [*layout.rows, *(name for bucket in buckets for name in bucket.names)])
+    nodes = [*with_packing(nodes, buckets, target.xla is not None, target.overlaps), *gates]
+    # 6. Each run of pure arithmetic becomes one function, which every tower calls.
+    program = Program.of(nodes, layout, trace.captures, target.xla)
     if not weighing:
         return program
-    return dataclasses.replace(program, weighing=_weighing(program, weighing, trace.sums["weight"], target.host))
+    return dataclasses.replace(program, weighing=_weighing(program, weighing, trace.sums["weight"], target.hub))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +77,7 @@ def find_rows(trace: WholeTrace, randomness: Randomness, may_span: bool) -> Foun
     )
 
 
-def _weighing(program: Program, nodes: list[Node], spec: tf.TensorSpec, host: str) -> Program:
-    weight = Bucket("weight", (Item("weight", spec.shape, spec.dtype, host),))
+def _weighing(program: Program, nodes: list[Node], spec: tf.TensorSpec, hub: str) -> Program:
+    weight = Bucket("weight", (Item("weight", spec.shape, spec.dtype, hub),))
     layout = dataclasses.replace(program.layout, gradients=(), totals=(weight,), rows={})
-    return Program(into_stages(nodes, layout.results, xla=False), layout, program.captures)
+    return Program.of(nodes, layout, program.captures, xla=None)

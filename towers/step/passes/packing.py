@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
+from towers.step.passes.stages import CUT
 from towers.step.tracing.nodes import TOWER, Node, alias, compute
 
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
-MIN_BUCKET_BYTES = 4 << 20
+MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20
+"""A bucket is closed once it has this much. A larger tensor travels by itself."""
 LARGE_BYTES = 32 << 10
 _ALIGNMENT = 64
 _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
@@ -34,6 +36,11 @@ class Item:
     def is_aligned(self) -> bool:
         """TensorFlow splits a tensor without copying it if this holds for every piece."""
         return self.bytes % _ALIGNMENT == 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unpacking(Node):
+    """Gives the items of a bucket."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +87,9 @@ class Bucket:
             return alias(self.name, self.names[0])
         return Node(lambda *tensors: [self.pack(*tensors)], self.names, (self.name,))
 
+    def unpacking_node(self) -> Node:
+        return Unpacking(self.unpack, (self.name,), self.names, place=self.home)
+
     def _sizes(self) -> list[int]:
         return [item.shape.num_elements() for item in self.items]
 
@@ -93,7 +103,7 @@ def _split(flat: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
 
 def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
     """Fills buckets in the items' order."""
-    full = max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES)
+    full = _full(items)
     groups: list[list[Item]] = []
     filling: dict[tuple[str, tf.DType], tuple[list[Item], int]] = {}
     for item in items:
@@ -110,9 +120,31 @@ def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bu
     return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(aligned_first))
 
 
-def packing_nodes(buckets: Iterable[Bucket], xla: bool) -> list[Node]:
-    """Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside."""
-    return [dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None) for bucket in buckets]
+def _full(items: Iterable[Item]) -> int:
+    return min(max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES), MAX_BUCKET_BYTES)
+
+
+def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, overlaps: bool) -> list[Node]:
+    """Packs each bucket as soon as it is complete. If the reduction `overlaps` the work, a stage ends there too.
+
+    Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
+    """
+    positions: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        positions |= dict.fromkeys(node.outputs, positions.get(node.inputs[0], 0) if node.is_alias else position)
+    complete = {bucket.name: max(positions.get(name, 0) for name in bucket.names) for bucket in buckets}
+    placed = [((positions[node.outputs[0]] if node.is_alias else at, 0), node) for at, node in enumerate(nodes)]
+    full, waiting = _full(item for bucket in buckets for item in bucket.items), 0
+    in_order = sorted(buckets, key=lambda bucket: complete[bucket.name])
+    for bucket in in_order:
+        placed.append(
+            ((complete[bucket.name], 1), dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None))
+        )
+        waiting += sum(item.bytes for item in bucket.items)
+        if overlaps and waiting >= full and bucket is not in_order[-1]:
+            placed.append(((complete[bucket.name], 2), CUT))
+            waiting = 0
+    return [node for _, node in sorted(placed, key=lambda pair: pair[0])]
 
 
 def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: Collection[str]) -> list[Node]:

@@ -1,17 +1,43 @@
 """What the passes make of a trace: the program that every tower runs, and the layout of what it takes and gives."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
-from towers.devices.names import canonical
+from towers.devices.names import canonical, parse_device
 from towers.step.passes.localize import state_dtype
 from towers.step.passes.packing import Bucket, Item, make_buckets
+from towers.step.passes.stages import into_stages
+from towers.step.tracing.effects import only_uses_variables
 from towers.step.tracing.nodes import Node
 from towers.step.tracing.trace import Trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What the passes must know of the step that they are for.
+
+    The `hub` is where losses and other small sums are merged. `xla` is the type of device to compile for, if any.
+    """
+
+    first_tower: str
+    hub: str
+    has_peers: bool
+    has_micro_batches: bool
+    xla: str | None
+    packed: bool
+
+    @property
+    def host(self) -> str:
+        return str(parse_device(self.first_tower).host)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a bucket that is complete early can be summed while the towers go on."""
+        return self.has_peers and not self.has_micro_batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +59,12 @@ class Layout:
     carried: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, trace: Trace, reads: list[int], states: list[str], host: str, packed: bool) -> "Layout":
-        variables = tuple(trace.variables)
+    def of(cls, trace: Trace, reads: list[int], states: list[str], target: Target) -> "Layout":
+        variables, host, packed = tuple(trace.variables), target.host, target.packed
         gradients = [item_of(name, variables) for name in trace.sums if name.startswith("gradient/")]
-        totals = [Item(name, trace.sums[name].shape, trace.sums[name].dtype, host) for name in trace.returned.sums]
+        totals = [
+            Item(name, trace.sums[name].shape, trace.sums[name].dtype, target.hub) for name in trace.returned.sums
+        ]
         totals += [item_of(name, variables, state_dtype(variables[number_in(name)])) for name in states]
         rows = {name: host if name in trace.returned.rows else item_of(name, variables).home for name in trace.rows}
         buckets = make_buckets("gradients", gradients, packed), make_buckets("totals", totals, packed)
@@ -49,6 +77,12 @@ class Layout:
     @property
     def results(self) -> list[str]:
         return [*(bucket.name for bucket in self.sums), *self.rows]
+
+    @property
+    def written(self) -> list[int]:
+        """The numbers of the variables that the forward pass writes."""
+        names = (name for bucket in self.totals for name in bucket.names)
+        return [number_in(name) for name in names if name.startswith(("added/", "state/", "summed/"))]
 
     @property
     def dense(self) -> list[int]:
@@ -71,12 +105,21 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """`weighing`, if there is one, gives the shard's `weight`. All towers run it first, and get the `total_weight`."""
+    """`weighing`, if there is one, gives the shard's `weight`. All towers run it first, and get the `total_weight`.
+
+    One that `acts_outside`, by printing for instance, does so on one tower after another.
+    """
 
     nodes: list[Node]
     layout: Layout
     captures: Mapping[str, tf.Tensor]
+    acts_outside: bool
     weighing: "Program | None" = None
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], layout: Layout, captures: Mapping[str, tf.Tensor], xla: str | None) -> "Program":
+        acts_outside = not all(only_uses_variables(node) for node in nodes if node.has_effect)
+        return cls(into_stages(nodes, [*layout.results, *layout.carried], xla), layout, captures, acts_outside)
 
 
 def number_in(name: str) -> int:
@@ -88,7 +131,7 @@ def home_of(variable: Any) -> str:
     return canonical(backend_variable(variable).device)
 
 
-def item_of(name: str, variables: tuple[Any, ...], dtype: tf.DType | None = None) -> Item:
+def item_of(name: str, variables: Sequence[Any], dtype: tf.DType | None = None) -> Item:
     """A tensor with the shape and the home of the variable in its name."""
     variable = variables[number_in(name)]
     return Item(name, tf.TensorShape(variable.shape), dtype or tf.as_dtype(variable.dtype), home_of(variable))

@@ -13,9 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.step.tracing.nodes import TOWER, Node, ancestors, as_ops, compute, emit, prune, read_function
+from towers.step.tracing.nodes import Node, ancestors, as_ops, compute, emit, prune, read_function
 
 KEY = "random_key"
+_KEY_SPEC = tf.TensorSpec([2], tf.int64)
 _STATELESS_TYPES = (
     "StatelessMultinomial",
     "StatelessParameterizedTruncatedNormal",
@@ -58,16 +59,7 @@ def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: in
     def stream(op: OpRecord, number: int) -> tuple[int, int]:
         return _hash(number, _seeds(op), entropy if seed is None and not any(_seeds(op)) else seed), 0
 
-    return [_key_of_call_and_shard(), *_keyed(stream).rewrite(draws_outside_xla(nodes))]
-
-
-def draws_outside_xla(nodes: Sequence[Node]) -> list[Node]:
-    """XLA draws other numbers from the same seed. Kept out of it, a run repeats whatever `xla: auto` picks."""
-
-    def draws(node: Node) -> bool:
-        return node.op is not None and any(k.startswith(_STATELESS_TYPES) for k in (node.type, *node.op.inner_types()))
-
-    return [dataclasses.replace(node, place=TOWER) if node.place is None and draws(node) else node for node in nodes]
+    return [_key_of_call_and_shard(), *_keyed(stream).rewrite(nodes)]
 
 
 def keyed_as_ops(
@@ -80,13 +72,13 @@ def keyed_as_ops(
         if node.op
         for n, t in zip(node.outputs, node.op.source.outputs, strict=False)
     }
-    known = {**specs, **made, KEY: tf.TensorSpec([2], tf.int64)}
+    known = {**specs, **made, KEY: _KEY_SPEC}
     key, *keyed = randomness(nodes)
     if not any(KEY in node.inputs for node in keyed):
         return keyed
     first = compute(KEY, lambda calls: key.build(calls, tf.constant(0))[0], "calls")
     changed = (
-        as_ops(n, [known[name] for name in n.inputs]) if KEY in (*n.inputs, *n.outputs) else [n]
+        as_ops(n, [known[name] for name in n.inputs]) if n is first or (n.op and n.op.replaced) else [n]
         for n in (first, *keyed)
     )
     return list(itertools.chain.from_iterable(changed))
@@ -153,9 +145,9 @@ class _Rewriter:
     firsts: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     def rewrite(self, nodes: Sequence[Node]) -> list[Node]:
-        return [self._rewritten(node, node.op, nodes) if node.op else node for node in nodes]
+        return [new for node in nodes for new in (self._rewritten(node, node.op, nodes) if node.op else [node])]
 
-    def _rewritten(self, node: Node, op: OpRecord, nodes: Sequence[Node]) -> Node:
+    def _rewritten(self, node: Node, op: OpRecord, nodes: Sequence[Node]) -> list[Node]:
         if self.applies(op.type):
             number = next(self.numbers)
             draw = self.replacement(op, self._first(_seeds(op), number) if any(_seeds(op)) else number)
@@ -164,12 +156,13 @@ class _Rewriter:
                 pairs = zip(tf.nest.flatten(draw(*inputs)), op.source.outputs, strict=True)
                 return [tf.ensure_shape(drawn, original.shape) for drawn, original in pairs]
 
-            return Node(build, (KEY, *node.inputs), node.outputs, place=op.device or TOWER)
-        if any(map(self.applies, op.inner_types())):
-            return dataclasses.replace(
-                node, build=self._passing_key(op, nodes, node.inputs), inputs=(KEY, *node.inputs)
-            )
-        return node
+            specs = [_KEY_SPEC, *(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.source.inputs)]
+            ops = as_ops(Node(build, (KEY, *node.inputs), node.outputs), specs)
+            return [dataclasses.replace(each, place=op.device or each.place) for each in ops]
+        if replaced := frozenset(filter(self.applies, op.inner_types())):
+            build, op = self._passing_key(op, nodes, node.inputs), dataclasses.replace(op, replaced=replaced)
+            return [dataclasses.replace(node, build=build, inputs=(KEY, *node.inputs), op=op)]
+        return [node]
 
     def _first(self, kind: Hashable, number: int) -> int:
         return self.firsts.setdefault((self.path, kind), number)
@@ -206,7 +199,7 @@ class _Rewriter:
             next_key = [] if stride is None else [values[KEY] + tf.constant([stride, 0], tf.int64)]
             return [values[name] for name in results] + next_key
 
-        specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), tf.TensorSpec([2], tf.int64)]
+        specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), _KEY_SPEC]
         with tf.device(None):
             return tf.function(keyed, autograph=False).get_concrete_function(*specs)
 

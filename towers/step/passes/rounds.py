@@ -9,12 +9,12 @@ from typing import Any
 
 from towers.devices.names import parse_device
 from towers.step.passes.assertions import with_writes_after_assertions
+from towers.step.passes.guards import finiteness_guards, without_guards
 from towers.step.passes.localize import localize
-from towers.step.passes.packing import Bucket, Item, make_buckets, norms_of_buckets, packing_nodes
-from towers.step.passes.program import Layout, Program, number_in
-from towers.step.passes.randomness import draws_outside_xla
-from towers.step.passes.stages import arrival, into_stages
-from towers.step.passes.timing import NUMBERS, Timetable, timetable
+from towers.step.passes.packing import Item, make_buckets, norms_of_buckets, with_packing
+from towers.step.passes.program import Layout, Program, Target, number_in
+from towers.step.passes.stages import arrival
+from towers.step.passes.timing import NUMBERS, timetable
 from towers.step.passes.work import Mirrored, Work, devices_of, mirrored_work
 from towers.step.rows.sharding import Part, Sharded, Spanning, for_size, is_part
 from towers.step.tracing.effects import written_handles
@@ -22,17 +22,6 @@ from towers.step.tracing.exchange import SUM
 from towers.step.tracing.nodes import Node, ancestors, prune
 
 _COPIED = ("ReadVariableOp", "VariableShape")
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """What the passes must know of the step that the rounds are for. `sizes` are those of its shards."""
-
-    first_tower: str
-    sizes: Sequence[int | None]
-    has_micro_batches: bool
-    xla: bool
-    packed: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,22 +36,32 @@ class Round:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Itinerary:
+    """The towers get the values of the variables in `read` from the mode."""
+
     scope: Sharded
     rounds: list[Round]
+    read: list[Any]
     mirrored: Mirrored | None
 
 
-def schedule(scope: Sharded, variables: Mapping[str, Any], setting: Setting, is_outermost: bool = True) -> Itinerary:
-    """Only the outermost scope's work is mirrored. What a loop or a branch writes is passed on to the copies."""
-    scope = dataclasses.replace(scope, nodes=list(with_writes_after_assertions(scope.nodes)))
-    return _Scheduler(scope, timetable(scope, variables), variables, setting, is_outermost).itinerary()
+def schedule(
+    scope: Sharded, variables: Mapping[str, Any], target: Target, sizes: Sequence[int | None], is_outermost: bool = True
+) -> Itinerary:
+    """`sizes` are the shards'. Only the outermost scope's work is mirrored: what a loop writes is passed on."""
+    return _Scheduler(with_writes_after_assertions(scope), variables, target, sizes, is_outermost).itinerary()
 
 
 class _Scheduler:
     def __init__(
-        self, scope: Sharded, table: Timetable, variables: Mapping[str, Any], setting: Setting, may_mirror: bool
+        self,
+        scope: Sharded,
+        variables: Mapping[str, Any],
+        target: Target,
+        sizes: Sequence[int | None],
+        may_mirror: bool,
     ) -> None:
-        self._scope, self._table, self._variables, self._setting = scope, table, variables, setting
+        table = timetable(scope, variables)
+        self._scope, self._table, self._variables, self._target, self._sizes = scope, table, variables, target, sizes
         self._snapshots = tuple(variables[node.inputs[0]] for node in table.snapshots)
         self._once, self._on_towers = _by_round(table.once), _by_round(table.on_towers)
         self._from_towers = {name for node in table.on_towers for name in node.outputs}
@@ -72,7 +71,7 @@ class _Scheduler:
         # A table's rows can be looked up at home only until it is written.
         self._by_value = {n for n, (_, end) in enumerate(table.lives) if last_uses.get(f"variable/{n}", 0) > end}
         # What the towers read is the same for any size of shard.
-        self._inputs = [_outside(self._localized(time, setting.sizes[0])) for time in range(table.last + 1)]
+        self._inputs = [_outside(self._localized(time, sizes[0])) for time in range(table.last + 1)]
         read = {number_in(name) for names in self._inputs for name in names if name.startswith("value/")}
         # Between two writes in one round, a mode has no turn. Such a value is read like any other whole one.
         self._by_mode = sorted(number for number in read if table.lives[number][0] < table.lives[number][1])
@@ -81,7 +80,7 @@ class _Scheduler:
         whole = [node for node in table.once if node not in unused]
         weights = (table.snapshots[number].inputs[0] for number in self._by_mode)
         self._mirrored = mirrored_work(whole, weights, variables) if may_mirror else None
-        self._devices = devices_of(whole, itertools.chain(*self._inputs), variables, setting.first_tower)
+        self._devices = devices_of(whole, itertools.chain(*self._inputs), variables, target)
 
     def itinerary(self) -> Itinerary:
         """From the last round back, so that each knows what the later ones need, of the towers and of whole work."""
@@ -94,21 +93,21 @@ class _Scheduler:
             on_towers.update(name for node in spanning for name in node.inputs if is_part(name))
 
             layout, sent = self._layout(time, nodes), list(filter(self._is_sent, self._inputs[time]))
-            programs = {size: self._program(time, size, layout, on_towers) for size in self._setting.sizes if time}
+            programs = {size: self._program(time, size, layout, on_towers) for size in self._sizes if time}
             work = self._work([node for node in nodes if node not in spanning], layout, needed)
             rounds.append(Round(programs, sent, work, [(node, self._bodies(node)) for node in spanning]))
 
             needed.update(sent, (name for node in nodes for name in node.inputs))
             on_towers.update(self._inputs[time], (node.inputs[0] for node in nodes if node.exchange))
-        return Itinerary(self._scope, rounds[::-1], self._mirrored)
+        return Itinerary(self._scope, rounds[::-1], [self._snapshots[at] for at in self._by_mode], self._mirrored)
 
     def _bodies(self, node: Spanning) -> list[Itinerary]:
-        return [schedule(body, self._variables, self._setting, is_outermost=False) for body in node.bodies]
+        return [schedule(body, self._variables, self._target, self._sizes, is_outermost=False) for body in node.bodies]
 
     def _tower_nodes(self, time: int) -> list[Node]:
         """Micro-batches keep nothing between rounds, so each round computes again all that it needs."""
         table, own = self._table, self._on_towers[time]
-        if self._setting.has_micro_batches:
+        if self._target.has_micro_batches:
             results = [node.inputs[0] for node in self._once[time] if node.exchange]
             checks = [node for node in own if node.has_effect]
             needed = {*checks, *ancestors(list(table.on_towers), [*results, *(n for c in checks for n in c.inputs)])}
@@ -122,14 +121,14 @@ class _Scheduler:
         return {node.outputs[0]: node for node in self._table.on_towers if node.is_constant or node.type in _COPIED}
 
     def _localized(self, time: int, size: int | None) -> list[Node]:
-        nodes = draws_outside_xla(for_size([self._cut_at_source(node) for node in self._own[time]], size))
+        nodes = for_size([self._cut_at_source(node) for node in self._own[time]], size)
         return localize(nodes, self._snapshots, own_streams=False, by_value=self._by_value)[0]
 
     def _cut_at_source(self, node: Node) -> Node:
         """So that only a tower's own rows travel to it."""
         if isinstance(node, Part) and node.is_cut and node.inputs[0] not in self._from_towers:
             is_given = node.inputs[0] in self._scope.inputs
-            first = parse_device(self._setting.first_tower)
+            first = parse_device(self._target.first_tower)
             return dataclasses.replace(node, place=str(first.host if is_given else first))
         return node
 
@@ -141,7 +140,7 @@ class _Scheduler:
 
     def _layout(self, time: int, nodes: Sequence[Node]) -> Layout:
         """The sums that replicated towers need are the `gradients`. Buckets fill in the order of the towers' work."""
-        specs, packed = self._table.specs, self._setting.packed
+        specs, packed = self._table.specs, self._target.packed
         exchanges = sorted((node for node in nodes if node.exchange), key=lambda n: self._positions.get(n.inputs[0], 0))
         gradients, totals, rows = list[Item](), list[Item](), {}
         for node in exchanges:
@@ -176,19 +175,17 @@ class _Scheduler:
         return _by_round({arrival(name): times[name][0] for name in shared})
 
     def _program(self, time: int, size: int | None, layout: Layout, needed_later: set[str]) -> Program:
-        nodes, xla = self._localized(time, size), self._setting.xla
-        if not self._setting.has_micro_batches:
+        nodes, xla = self._localized(time, size), self._target.xla
+        if not self._target.has_micro_batches:
             nodes = [*self._arrivals[time], *nodes]
             made = dict.fromkeys(name for node in nodes for name in node.outputs if not name.startswith("variable/"))
             layout = dataclasses.replace(layout, carried=tuple(name for name in made if name in needed_later))
-        results = [*layout.results, *layout.carried]
-        return Program(
-            into_stages(prune([*nodes, *packing_nodes(layout.sums, xla)], results), results, xla), layout, {}
-        )
+        nodes = prune(nodes, [*layout.rows, *layout.carried, *(name for each in layout.sums for name in each.names)])
+        return Program.of(with_packing(nodes, layout.sums, xla is not None, self._target.overlaps), layout, {}, xla)
 
     def _work(self, nodes: list[Node], layout: Layout, needed: set[str]) -> Work:
         """It starts from the layout's buckets and rows. Exchanges are left as mere changes of name."""
-        variables, unpacking = self._variables, list(map(_unpacking, layout.gradients))
+        variables, unpacking = self._variables, [bucket.unpacking_node() for bucket in layout.gradients]
         nodes = sorted(nodes, key=lambda node: not node.exchange)
         placed = [*unpacking, *(dataclasses.replace(node, place=self._devices[node]) for node in nodes)]
         summed, repeated = (
@@ -202,13 +199,14 @@ class _Scheduler:
         written = {name: variables[name] for node in nodes for name in written_handles(node) if name in variables}
         made = {name for node in nodes for name in node.outputs}
         results = {name: self._table.specs.get(name) for name in sorted(made & {*needed, *_outside(mirrored)})}
+        guards = finiteness_guards(placed, variables)
         placed, mirrored = (norms_of_buckets(each, layout.gradients, results) for each in (placed, mirrored))
+        placed = without_guards(placed, guards, results)
+        mirrored = without_guards(
+            mirrored, guards, [name for node in mirrored for name in node.outputs if name in needed]
+        )
         settings = [variable for name, variable in used.items() if name not in written]
         return Work(placed, results, list(written.values()), mirrored, used, settings)
-
-
-def _unpacking(bucket: Bucket) -> Node:
-    return Node(bucket.unpack, (bucket.name,), bucket.names, place=bucket.home)
 
 
 def _by_round(times: Mapping[Node, int]) -> dict[int, list[Node]]:

@@ -1,36 +1,73 @@
 """The last pass: each run of pure nodes becomes one function, which every tower calls."""
 
 import collections
+import contextlib
 import dataclasses
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
-from towers.compat.tensorflow.graphs import call
-from towers.step.tracing.nodes import TOWER, Node, alias, compute, emit
+from towers.compat.tensorflow import philox
+from towers.compat.tensorflow.graphs import call, op_types, standing_in
+from towers.compat.tensorflow.xla import can_lower
+from towers.step.passes.compiling import Tentative, draws_in_its_own_way, for_xla
+from towers.step.tracing.effects import is_check
+from towers.step.tracing.nodes import TOWER, Node, Values, alias, compute, emit
+
+CUT = Node(list, (), (), place=TOWER)
+"""Ends a stage, so that what it has made can leave the tower before the rest is computed."""
+_OPAQUE = (tf.resource, tf.variant)
 
 
-def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[Node]:
-    """Replaces the runs of pure nodes by calls. Most towers are a single run.
-
-    Constants are made again wherever they are used, since XLA needs to see them.
-    """
+def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: str | None) -> list[Node]:
+    """Replaces the runs of pure nodes by calls. `xla` is the type of device to compile them for, if any."""
     nodes = _without_aliases(nodes, results)
-    constants = {node.outputs[0]: node for node in nodes if node.is_constant}
-    others = (node for node in nodes if not node.is_constant)
-    runs = [list(run) for _, run in itertools.groupby(others, key=lambda node: node.place is None)]
-    needed, staged = set(results), list[Node]()
-    for run in reversed(runs):
+    return _staged(for_xla(nodes, xla) if xla else nodes, results, xla is not None)
+
+
+def _staged(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[Node]:
+    """Constants are made again wherever they are used, since XLA needs to see them."""
+    constants = {node.outputs[0]: node for node in nodes if node is not CUT and node.is_constant}
+    needed, runs = set(results), _runs([node for node in nodes if node is CUT or not node.is_constant])
+    for at, run in reversed(list(enumerate(runs))):
         if run[0].place is None:
-            run = [_stage(run, constants, needed, xla)]
+            runs[at] = [_Stage.of(run, constants, needed, xla).node]
         else:
-            run = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
-        needed.update(name for node in run for name in node.inputs)
-        staged[:0] = run
+            runs[at] = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
+        needed.update(name for node in runs[at] for name in node.inputs)
+    staged = [node for run in runs for node in run]
     fixed = [Node(constants[name].build, (), (name,), place=TOWER) for name in results if name in constants]
     return _arrivals(staged) + staged + fixed
+
+
+def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Stages have the odd numbers. A node with a place runs as early as it can, and ends a stage only if it is read."""
+    runs, made_in, stage, last_in_order = collections.defaultdict(list), dict[str, int](), 1, 0
+    may_cut = not any(isinstance(node, Tentative) for node in nodes)  # No list or variable can leave XLA.
+    for node in nodes:
+        after = max((made_in.get(name, 0) for name in node.inputs), default=0)
+        if node is CUT:
+            stage += 2 * may_cut
+            continue
+        if node.place is None:
+            number = stage = max(stage, after | 1)
+        else:
+            number = after + after % 2
+            if _keeps_its_order(node):
+                number = last_in_order = max(number, last_in_order)
+        runs[number].append(node)
+        made_in |= dict.fromkeys(node.outputs, number)
+    return [runs[number] for number in sorted(runs)]
+
+
+def _keeps_its_order(node: Node) -> bool:
+    uses_a_handle = any(name.startswith("variable/") for name in node.inputs) or (
+        node.op is not None and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs)
+    )
+    return bool(node.exchange) or uses_a_handle or (node.has_effect and not is_check(node))
 
 
 def _arrivals(staged: Sequence[Node]) -> list[Node]:
@@ -60,28 +97,63 @@ def _without_aliases(nodes: Sequence[Node], results: Sequence[str]) -> list[Node
     return kept + [dataclasses.replace(alias(name, sources[name]), place=TOWER) for name in results if name in sources]
 
 
-def _constants_of(nodes: Sequence[Node], constants: dict[str, Node], place: str | None) -> list[Node]:
+def _constants_of(nodes: Sequence[Node], constants: Mapping[str, Node], place: str | None) -> list[Node]:
     used = dict.fromkeys(name for node in nodes for name in node.inputs if name in constants)
     return [Node(constants[name].build, (), (name,), place=place) for name in used]
 
 
-def _stage(run: list[Node], constants: dict[str, Node], needed: set[str], xla: bool) -> Node:
-    body = _constants_of(run, constants, None) + run
-    made = dict.fromkeys(name for node in body for name in node.outputs)
-    inputs = tuple(dict.fromkeys(name for node in body for name in node.inputs if name not in made))
-    outputs = tuple(name for name in made if name in needed and name not in constants)
-    traced: dict[tuple[tf.TensorSpec, ...], Any] = {}
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Stage:
+    """Traced once for each kind of argument. A function of `None` says that XLA cannot take the tentative nodes."""
 
-    def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        values = dict(zip(inputs, arguments, strict=True))
-        emit(body, values)
-        return [values[name] for name in outputs]
+    body: list[Node]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    xla: bool
+    functions: dict[tuple[tf.TensorSpec, ...], Any] = dataclasses.field(default_factory=dict)
 
-    def build(*arguments: tf.Tensor) -> list[tf.Tensor]:
+    @classmethod
+    def of(cls, run: list[Node], constants: Mapping[str, Node], needed: set[str], xla: bool) -> "_Stage":
+        body = _constants_of(run, constants, None) + run
+        made = dict.fromkeys(name for node in body for name in node.outputs)
+        inputs = tuple(dict.fromkeys(name for node in body for name in node.inputs if name not in made))
+        return cls(body, inputs, tuple(name for name in made if name in needed and name not in constants), xla)
+
+    @property
+    def node(self) -> Node:
+        return Node(self._call, self.inputs, self.outputs, place=TOWER)
+
+    def _call(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
         specs = tuple(tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments)
-        if specs not in traced:
-            with tf.device(None):
-                traced[specs] = tf.function(stage, autograph=False, jit_compile=xla).get_concrete_function(*specs)
-        return call(traced[specs], arguments)
+        if specs not in self.functions:
+            self.functions[specs] = self._trace(specs)
+        function = self.functions[specs]
+        return self._emit(self._in_pieces, arguments) if function is None else call(function, arguments)
 
-    return Node(build, inputs, outputs, place=TOWER)
+    def _emit(self, nodes: Sequence[Node], arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        values: Values = dict(zip(self.inputs, arguments, strict=True))
+        emit(nodes, values)
+        return [values[name] for name in self.outputs]
+
+    def _trace(self, specs: Sequence[tf.TensorSpec]) -> Any:
+        def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            with standing_in(philox.UNDER_XLA) if self.xla else contextlib.nullcontext():
+                return self._emit(self.body, arguments)
+
+        is_tentative = any(isinstance(node, Tentative) for node in self.body)
+        if is_tentative and not all(spec.shape.is_fully_defined() and spec.dtype not in _OPAQUE for spec in specs):
+            return None
+        function = tf.function(stage, autograph=False, jit_compile=self.xla)
+        with tf.device(None):
+            traced = function.get_concrete_function(*specs)
+        if not is_tentative:
+            return traced
+        lets_out = any(tensor.dtype in _OPAQUE for tensor in traced.outputs)
+        draws = any(map(draws_in_its_own_way, op_types(traced.graph)))
+        return traced if not lets_out and not draws and can_lower(function, specs) else None
+
+    @functools.cached_property
+    def _in_pieces(self) -> list[Node]:
+        logging.info("XLA cannot compile a tower's loops, which are left out. The rest is compiled.")
+        nodes = [node.left_out() if isinstance(node, Tentative) else node for node in self.body]
+        return _staged(nodes, self.outputs, self.xla)

@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
-from towers.devices.names import parse_device
-from towers.step.passes.program import home_of
+from towers.step.passes.program import Target, home_of
 from towers.step.rows.sharding import Once, Spanning
 from towers.step.rows.table.products import HEAVY
 from towers.step.tracing.effects import only_uses_variables, written_handles
+from towers.step.tracing.exchange import GATHER
 from towers.step.tracing.nodes import HOST, TOWER, Node, ancestors, read_function
 
 
@@ -38,15 +38,11 @@ class Work:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mirrored:
-    """The `weights` that a step's towers read and that it trains, the `nodes` that do that, and all their `variables`.
-
-    Unless the caller answers for calling `sync`, the weights `may_be_assigned` between any two steps.
-    """
+    """The `weights` that a step's towers read and it trains, the `nodes` that do that, and all their `variables`."""
 
     weights: list[Any]
     variables: list[Any]
     nodes: frozenset[Node]
-    may_be_assigned: bool = True
 
 
 def mirrored_work(nodes: Sequence[Node], read: Iterable[str], variables: Mapping[str, Any]) -> Mirrored | None:
@@ -91,18 +87,19 @@ def _can_be_repeated(node: Node, variables: Mapping[str, Any]) -> bool:
 
 
 def devices_of(
-    nodes: Sequence[Node], read_by_towers: Iterable[str], variables: Mapping[str, Any], first_tower: str
+    nodes: Sequence[Node], read_by_towers: Iterable[str], variables: Mapping[str, Any], target: Target
 ) -> dict[Node, str]:
     """A node runs with its variable, or else with the first node that reads it.
 
-    Work on joined rows is for the first tower's device, unless it is light and leads to a variable.
+    Work on joined rows is for the first tower's device, unless it is light and leads to a variable. Results are
+    made at the hub, but rows are joined for the caller on the host.
     """
-    host = str(parse_device(first_tower).host)
+    first_tower, host = target.first_tower, target.host
     wanted, at_homes, devices = dict.fromkeys(read_by_towers, first_tower), set[str](), {}
     for node in reversed(nodes):
         homes = [home_of(variables[name]) for name in written_handles(node) or node.inputs if name in variables]
         is_at_home = bool(homes) or (node.type not in HEAVY and not at_homes.isdisjoint(node.outputs))
-        asked = next((wanted[name] for name in node.outputs if name in wanted), host)
+        asked = next((wanted[name] for name in node.outputs if name in wanted), host if _has_rows(node) else target.hub)
         if isinstance(node, Spanning):
             device, is_at_home = first_tower, False
         elif homes:
@@ -114,14 +111,18 @@ def devices_of(
         devices[node] = device
         wanted |= dict.fromkeys(node.inputs, device)
         if len(set(homes)) > 1 and node.type == "If":  # An update under a condition, of variables that are spread.
-            wanted |= _wanted_by_branches(node, variables, first_tower)
+            wanted |= _wanted_by_branches(node, variables, target)
         at_homes.update(node.inputs if is_at_home else ())
     return devices
 
 
-def _wanted_by_branches(node: Node, variables: Mapping[str, Any], first_tower: str) -> dict[str, str]:
+def _has_rows(node: Node) -> bool:
+    return node.exchange == GATHER or isinstance(node, Once)
+
+
+def _wanted_by_branches(node: Node, variables: Mapping[str, Any], target: Target) -> dict[str, str]:
     assert node.op is not None
     graphs = (graph for attribute in ("then_branch", "else_branch") for graph in node.op.function_graphs(attribute))
     inner = [each for at, graph in enumerate(graphs) for each in read_function(graph, node.inputs[1:], f"{at}/")[0]]
-    devices = devices_of(inner, (), variables, first_tower)
+    devices = devices_of(inner, (), variables, target)
     return {name: devices[each] for each in inner for name in each.inputs if name in node.inputs}

@@ -4,13 +4,19 @@ from towers.compat.tensorflow.graphs import is_stateful, written_inputs
 from towers.step.tracing.nodes import PYTHON_OPS, READS, Node
 
 _CONTROL = frozenset({"Case", "If", "PartitionedCall", "StatefulPartitionedCall", "While"})
-_HARMLESS = READS | _CONTROL | {"Assert", "CheckNumerics", "CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
+_CHECKS = frozenset({"Assert", "CheckNumerics"})
+_HARMLESS = READS | _CONTROL | _CHECKS | {"CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
 _OF_VARIABLES = ("Assign", "Resource")
 
 
 def acts_outside(node: Node) -> bool:
     """Whether a loop or a branch does what must happen once, and so not on every tower."""
     return any(kind not in _HARMLESS for kind in _stateful_types(node))
+
+
+def is_check(node: Node) -> bool:
+    """Whether the node's only effect is that it may fail."""
+    return node.has_effect and not acts_outside(node) and not _CHECKS.isdisjoint(_stateful_types(node))
 
 
 def only_uses_variables(node: Node) -> bool:

@@ -17,7 +17,7 @@ Values = dict[str, Any]
 """Tensors, or plain numbers, under the names that nodes read and write."""
 
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient"})
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
@@ -97,7 +97,7 @@ def read_graph(
         record, sources = OpRecord.of(op), tuple(map(name_of, op.inputs))
         if op.type in _ALIASES and not record.device:
             names.update(zip((tensor.name for tensor in op.outputs), sources, strict=True))
-        elif op.type in _CALLS and not _stays_closed(record, opens_xla):
+        elif op.type in CALLS and not _stays_closed(record, opens_xla):
             inner, results = read_function(record.function_graphs("f")[0], sources, f"{prefix}{op.name}/", opens_xla)
             nodes += inner
             names.update(zip((tensor.name for tensor in op.outputs), results, strict=True))

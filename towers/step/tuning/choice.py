@@ -1,18 +1,22 @@
-"""The choices in how a step is compiled. None of them changes its result beyond rounding."""
+"""The choices in how a step is compiled, and the rule for them. None changes a result beyond rounding."""
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
+from towers.cluster.joining import current_workers
+from towers.compat.tensorflow import xla
+from towers.devices.names import parse_device
 from towers.errors import TowersError
 from towers.step.options import StepOptions
+from towers.step.passes.program import Target, home_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """Whether XLA compiles the towers, and whether large tensors travel in buckets as small ones do.
-
-    The defaults are the rule for where nothing can be measured.
-    """
+    """Whether XLA compiles the towers, and whether large tensors travel in buckets as small ones do."""
 
     xla: bool = False
     packed: bool = True
@@ -24,6 +28,27 @@ class Tuning:
             raise TowersError(f"tuning takes a dict of True or False for {' and '.join(keys)}, not {choice!r}.")
         return cls(**choice)
 
-    def within(self, options: StepOptions, is_relaxed: bool = False) -> "Tuning":
-        """This choice, as far as the `xla` option leaves it open. XLA would compile a relaxed call for every shape."""
-        return dataclasses.replace(self, xla=self.xla and not is_relaxed if options.xla == "auto" else options.xla)
+    @classmethod
+    def by_rule(cls, devices: Sequence[str]) -> "Tuning":
+        """XLA is for cards. Between CPUs a tensor is handed over, not copied, so packing a large one gains nothing."""
+        kinds = {name.kind if name.job in (None, "localhost") else "remote" for name in map(parse_device, devices)}
+        are_known = tf.compat.v1.executing_eagerly_outside_functions()  # A graph's devices come with its Session.
+        return cls(xla=kinds == {"GPU"} and are_known and xla.works_on_the_cards(), packed=kinds != {"CPU"})
+
+    def within(self, options: StepOptions, is_open: bool = False) -> "Tuning":
+        """This choice, as far as the `xla` option leaves it open. XLA would compile open lengths for every shape."""
+        is_given = isinstance(options.xla, bool)
+        return dataclasses.replace(self, xla=bool(options.xla) if is_given else self.xla and not is_open)
+
+    def target(self, devices: Sequence[str], options: StepOptions, variables: Iterable[Any]) -> Target:
+        """Small sums stay on the cards if the variables do. Between workers, each bucket is a collective."""
+        first, has_workers = parse_device(devices[0]), current_workers() is not None
+        is_on_cards = first.kind == "GPU" and any(parse_device(home_of(item)).kind == "GPU" for item in variables)
+        return Target(
+            first_tower=devices[0],
+            hub=devices[0] if is_on_cards and not has_workers else str(first.host),
+            has_peers=len(devices) > 1 or has_workers,
+            has_micro_batches=options.micro_batches > 1,
+            xla=("GPU" if first.kind == "GPU" else "CPU") if self.xla else None,
+            packed=self.packed or has_workers,
+        )

@@ -1,4 +1,4 @@
-"""Settles `xla: auto` by timing the step's towers and reduction, which change nothing, under each tuning."""
+"""Settles `xla: measure` by timing the step's towers and reduction, which change nothing, under each tuning."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,6 @@ import tensorflow as tf
 from towers.cluster.joining import alone, current_workers
 from towers.devices.names import parse_device
 from towers.step.graph.running import dry_run
-from towers.step.options import StepOptions
 from towers.step.passes.packing import LARGE_BYTES
 from towers.step.tracing.nodes import Node
 from towers.step.tuning.choice import Tuning
@@ -76,28 +75,25 @@ def _fastest(
 
 
 def candidates(
+    rule: Tuning,
     nodes: Sequence[Node],
     captures: Iterable[tf.Tensor],
     sums: Iterable[tf.TensorSpec],
-    options: StepOptions,
     devices: Sequence[str],
-    is_relaxed: bool,
+    is_open: bool,
 ) -> Iterator[Tuning]:
     """The rule's choice, and then those that could beat it. `captures` are the trace's, apart from its variables."""
-    rule = Tuning().within(options)
     yield rule
     is_on_cpus = all(parse_device(device).kind == "CPU" for device in devices)
     types = {kind for node in nodes if node.op for kind in (node.type, *node.op.inner_types())}
     has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in captures)
-    if options.xla != "auto" or has_effects:
+    if has_effects:
         return
-    # Between CPUs a tensor is handed over, not copied, so packing a large one may cost more than it saves.
     if is_on_cpus and any((spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in sums):
-        rule = dataclasses.replace(rule, packed=False)
-        yield rule
+        yield dataclasses.replace(rule, packed=not rule.packed)
     # XLA's CPU convolutions are several times slower than oneDNN's, and take long to compile.
-    if not is_relaxed and not (is_on_cpus and any("Conv" in kind for kind in types)):
-        yield dataclasses.replace(rule, xla=True)
+    if not is_open and not (is_on_cpus and any("Conv" in kind for kind in types)):
+        yield dataclasses.replace(rule, xla=not rule.xla)
 
 
 def _timer(step: Rehearsable, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
