@@ -9,10 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from towers.compat.keras.without_gpus import tracing_without_gpus
 from towers.errors import RunFailedError, TowersError
 from towers.settings import describe
 from towers.training.job import Job
 from towers.training.storage.files import writing
+from towers.training.storage.portability import make_portable
 
 _log = logging.getLogger("towers")
 
@@ -50,7 +52,8 @@ def _write_saved_model(job: Job, path: Path) -> None:
     )
 
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
-        outputs = job.model.call(decode(inputs), False).outputs
+        with tracing_without_gpus():
+            outputs = job.model.call(decode(inputs), False).outputs
         named = _named(outputs, "outputs")
         return {name.name: leaf for name, leaf in zip(tf.nest.flatten(named), tf.nest.flatten(outputs), strict=True)}
 
@@ -62,11 +65,13 @@ def _write_saved_model(job: Job, path: Path) -> None:
         archive.write_out(str(path), verbose=False)
     except tf.errors.OpError as error:
         raise RunFailedError(f"Cannot write {path}: {error.message}. Put that right, and run towers export.") from None
+    make_portable(path)
 
 
 def _write_keras(model: Any, path: Path) -> None:
     try:
-        model.save(path)
+        with tf.device("/cpu:0"):  # Or each weight would be read by way of the first GPU.
+            model.save(path)
     except (TypeError, NotImplementedError) as error:
         path.unlink(missing_ok=True)
         _log.warning("There is no model.keras, as Keras cannot store this model: %s", describe(error))
