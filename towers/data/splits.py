@@ -53,7 +53,9 @@ class Block:
         for row in range(0, self.size, size or 1):
             start = self.share.before(row, size)
             stop = start + self.share.of(min(size, self.size - row)).size
-            yield tf.nest.pack_sequence_as(self.rows, [leaf[start:stop] for leaf in leaves])
+            with tf.device("/cpu:0"):
+                batch = [leaf[start:stop] for leaf in leaves]
+            yield tf.nest.pack_sequence_as(self.rows, batch)
 
 
 def block_rows(spec: Any, batch_size: int) -> int:
@@ -94,7 +96,8 @@ class TableSplit:
 
     @property
     def stored_spec(self) -> tf.TensorSpec:
-        stored = self.table.read(tf.zeros([1], tf.int64))
+        with tf.device("/cpu:0"):
+            stored = self.table.read(tf.zeros([1], tf.int64))
         return tf.TensorSpec([None, *stored.shape[1:]], stored.dtype)
 
     @functools.cached_property
@@ -114,7 +117,8 @@ class TableSplit:
         return math.ceil(len(self.table) / self.batch_size)
 
     def sample(self) -> Block:
-        return Block(Position(), self._load_or_blame(*(part[: self.batch_size] for part in self.order(0))))
+        with tf.device("/cpu:0"):
+            return Block(Position(), self._load_or_blame(*(part[: self.batch_size] for part in self.order(0))))
 
     def order(self, epoch: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """An epoch's rows in the order of use, and a random key for each."""
@@ -137,7 +141,8 @@ class TableSplit:
                 try:
                     rows = next(iterator)
                 except tf.errors.OpError:
-                    rows = self._load_or_blame(*self._chosen(self.order(epoch), offset, length, share))
+                    with tf.device("/cpu:0"):
+                        rows = self._load_or_blame(*self._chosen(self.order(epoch), offset, length, share))
                 yield Block(Position(epoch, offset), rows, share, min(length, count - offset))
 
     def _chosen(self, order: tuple[tf.Tensor, ...], offset: Any, length: int, share: Share) -> tuple[tf.Tensor, ...]:

@@ -91,7 +91,8 @@ class StreamSplit:
         # Dataset.shuffle draws a new order for each iterator. So training gets a dataset that nothing has looked
         # at yet, and epoch E always gets its Eth iterator.
         keras.utils.set_random_seed(self.seed)
-        self.dataset = self.make_again()
+        with tf.device("/cpu:0"):
+            self.dataset = self.make_again()
         for _ in range(start.epoch):
             self._iterator(self.dataset)
         for epoch in itertools.count(start.epoch):
@@ -145,7 +146,9 @@ class StreamSplit:
     def _pass(self, start: Position, length: int, share: Share = WHOLE) -> Iterator[Block]:
         offset = start.offset
         try:
-            for total, rows in self._iterator(self._dataset(start, length, share)):
+            with tf.device("/cpu:0"):
+                dataset = self._dataset(start, length, share)
+            for total, rows in self._iterator(dataset):
                 block = Block(Position(start.epoch, offset), rows, share, int(total))
                 if len(lengths := {leaf.shape[0] for leaf in tf.nest.flatten(rows)}) > 1:
                     raise TowersError(f"{self.origin} has a batch whose parts differ in length: {sorted(lengths)}.")

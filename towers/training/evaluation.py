@@ -19,11 +19,22 @@ from towers.training.job import Job
 class Evaluator:
     def __init__(self, job: Job) -> None:
         self.job = job
-        options = StepOptions(xla=False, micro_batches=job.config.step.micro_batches)
-        function = ManagedFunction(job.objective.scoring, job.devices, job.config.train.seed, options)
+        step = job.config.step
+        options = StepOptions(
+            xla=False,
+            micro_batches=step.micro_batches,
+            variable_mode=step.variable_mode,
+            variable_device=step.variable_device,
+        )
+
+        def scoring(*batch: Any) -> tf.Tensor:
+            return tf.reduce_sum(tf.cast(job.objective.scoring(*batch), tf.float64), 0)
+
+        self.function = ManagedFunction(scoring, job.devices, job.config.train.seed, options)
+        self._is_synced = False
 
         def sums(batch: Any) -> tf.Tensor:
-            return function.on_share(*batch, share_of=None)
+            return self.function.on_share(*batch, share_of=None)
 
         if split := job.data.eval:
             try:  # Traced now, so that data which does not fit is found before the training and not after it.
@@ -33,7 +44,10 @@ class Evaluator:
                 raise TowersError(f"The model cannot be scored on {split.origin}. {describe(error)}") from error
 
     def __call__(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, Any] | None:
-        """The weighted means of the loss and the metrics, with the averaged weights if there are any."""
+        """The weighted means of the loss and the metrics, with the averaged weights if there are any.
+
+        The averages are left in the towers' copies, so whoever trains on must `sync` the training step.
+        """
         split = self.job.data.eval
         if split is None:
             return None
@@ -41,11 +55,14 @@ class Evaluator:
         totals, examples = np.zeros((len(names), 2)), 0
         memory = explaining_out_of_memory(split.batch_size, self.job.devices, self.job.config.step.micro_batches)
         with self.job.averages.applied(), memory, calling_workers():
+            if self.job.averages.pairs or not self._is_synced:  # After the first time, training keeps them current.
+                self.function.sync()
+                self._is_synced = True
             for block in split.blocks(Position(), self.job.share):
                 self.job.check_labels(split, block)
                 for batch in block.batches(block.size if split.batched else split.batch_size):
                     between_batches()
-                    totals += self._sums(batch).numpy().sum(0, np.float64)
+                    totals += self._sums(batch).numpy()
                 examples += block.size
         means = {
             name: finite(total / weight) if weight else None

@@ -84,7 +84,8 @@ def open_job(config: Config, team: Team | None = None) -> Job:
 
 
 def load_data(config: Config) -> Data:
-    return open_data(config.data, expected_pixels(config.model), config.train.batch_size, config.train.seed)
+    with tf.device("/cpu:0"):  # A factory's arrays would otherwise go to the first GPU, and come back.
+        return open_data(config.data, expected_pixels(config.model), config.train.batch_size, config.train.seed)
 
 
 def build_job(config: Config, devices: Sequence[str], data: Data) -> Job:

@@ -34,19 +34,21 @@ class Averages:
 
     def start(self) -> None:
         for variable, average in self.pairs.values():
-            average.assign(variable)
+            with tf.device(average.device):
+                average.assign(variable)
 
-    def update(self, updates: tf.Tensor, skipped: tf.Tensor) -> None:
+    def update(self, updates: Any, skipped: tf.Tensor) -> None:
         """The decay starts low, as in `tf.train.ExponentialMovingAverage`, so that the first weights soon fade."""
-        count = tf.cast(updates, tf.float32)
-        rate = tf.where(skipped, 0.0, 1 - tf.minimum(self.decay, (1 + count) / (10 + count)))
+        with tf.device(backend_variable(updates).device):
+            count = tf.cast(updates, tf.float32)
+            rate = tf.where(skipped, 0.0, 1 - tf.minimum(self.decay, (1 + count) / (10 + count)))
         for variable, average in self.pairs.values():
             with tf.device(average.device):
                 average.assign_sub((average - variable) * tf.cast(rate, average.dtype))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside the block, the model has the averages as its weights."""
+        """Inside the block, the model has the averages as its weights. Towers see either change only after a `sync`."""
         self._swap()
         try:
             yield
@@ -55,6 +57,7 @@ class Averages:
 
     def _swap(self) -> None:
         for variable, average in self.pairs.values():
-            held = variable.read_value()
-            variable.assign(average)
-            average.assign(held)
+            with tf.device(average.device):
+                held = variable.read_value()
+                variable.assign(average)
+                average.assign(held)

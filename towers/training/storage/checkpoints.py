@@ -57,7 +57,8 @@ class Checkpoint:
                 "Choose a new output_dir; init.checkpoint starts a new run from these weights."
             )
         for name, variable in variables.items():
-            backend_variable(variable).assign(reader.get_tensor(name))
+            with tf.device(backend_variable(variable).device):
+                backend_variable(variable).assign(reader.get_tensor(name))
 
 
 def save(folder: Path, variables: dict[str, Any], state: State, keep: int) -> None:

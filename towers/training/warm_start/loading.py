@@ -62,7 +62,8 @@ def load_weights(
             f"Check that it is this model's, and list new layers in {key}."
         )
     try:
-        values = {name: tf.cast(readers[name](), variable.dtype) for name, variable in wanted.items()}
+        with tf.device("/cpu:0"):  # Or the first GPU would have to hold all of them.
+            values = {name: tf.cast(readers[name](), variable.dtype) for name, variable in wanted.items()}
     except (tf.errors.OpError, IndexError, ValueError) as error:
         raise TowersError(f"{path} is damaged; copy it again. {describe(error)}") from None
     unlike = [
