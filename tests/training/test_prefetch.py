@@ -10,7 +10,7 @@ from towers.training import prefetch
 
 
 def test_each_tower_gets_its_rows_of_every_whole_batch():
-    rows = tf.range(12)
+    rows = tf.range(12, dtype=tf.int64)
     [parts] = prefetch.on_towers((rows,), 5, ["/cpu:1", "/cpu:2"])
     assert [(part.device[-5:], part.numpy().tolist()) for part in parts] == [
         ("CPU:1", [[0, 1, 2], [5, 6, 7]]),

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from towers.compat.keras.state import fresh_keras_state
 from towers.compat.optimizers import Optimizer
+from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compat.tensorflow.handles import for_eager_calls_only
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
@@ -19,13 +20,7 @@ from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.recipe.optimizers import make_optimizer
 from towers.training.steppers import Stepped, make_stepper
-
-
-class Outcome(NamedTuple):
-    """The last step's loss, and how many steps in a row, up to it, had a loss or a gradient that was not finite."""
-
-    loss: Any
-    failures: Any
+from towers.training.streak import Streak, results_card
 
 
 class Learner:
@@ -38,6 +33,7 @@ class Learner:
         self.function = self.stepper.function
         self._rate = tf.function(self.schedule.__call__, [tf.TensorSpec([], tf.int64)], autograph=False)
         self._updates = Optimizer.of(self.optimizer).inner.iterations  # Keras 3.8's loss scaler does not count them.
+        self.results_card = results_card(config.step, job.devices)
         self._loops: dict[int | None, Any] = {}
 
     @property
@@ -46,16 +42,24 @@ class Learner:
         slots = {f"optimizer/{name}": variable for name, variable in by_name(self.optimizer.variables).items()}
         return {**self.job.model.variables, **self.job.averages.variables, **slots, "towers/calls": self.function.calls}
 
+    @functools.cached_property
+    def streak(self) -> Streak:
+        """What `run` leaves for the log."""
+        return Streak(self.results_card or "/cpu:0")
+
     def prepare(self, tuning: dict[str, Any] | None) -> None:
         if tuning:
             self.function.tuning = tuning
         sample = self.job.data.train.sample()
+        with tf.device("/cpu:0"):
+            rows = self.job.share.take(sample.rows, sample.size)
         with fresh_keras_state("float32"):
-            self.stepper.prepare(self.job.share.take(sample.rows, sample.size), self._fixed(sample.size))
+            self.stepper.prepare(rows, self._fixed(sample.size))
 
     def last_rate(self) -> float:
         """The learning rate of the latest update."""
-        return float(self._rate(max(int(self._updates.numpy()) - 1, 0)))
+        with tf.device("/cpu:0"):
+            return float(self._rate(max(int(self._updates.numpy()) - 1, 0)))
 
     def step(self, *batch: Any, size: int | None = None) -> Stepped:
         """A worker gets its share of a batch of `size` rows."""
@@ -66,34 +70,39 @@ class Learner:
 
     @functools.cached_property
     def prefetches(self) -> bool:
-        """Whether whole batches wait on the towers' devices, which takes static shapes and a batch of our own."""
+        """Whether whole batches wait on the towers' devices, which takes static shapes and a batch to split."""
         job = self.job
         is_static = all(leaf.shape[1:].is_fully_defined() for leaf in tf.nest.flatten(job.data.train.spec))
-        return prefetch.is_worth_it(job.devices) and is_static and job.share.is_whole and not job.data.train.batched
+        is_ours_to_split = job.share.is_whole and not job.data.train.batched and job.config.train.batch_size > 1
+        return prefetch.is_worth_it(job.devices) and is_static and is_ours_to_split
 
     def blocks(self, start: Position) -> Iterator[Block]:
         job = self.job
         blocks = job.data.train.blocks(start, job.share)
         return prefetch.one_ahead(blocks, job.config.train.batch_size, job.devices) if self.prefetches else blocks
 
-    def run(self, block: Block, row: int, size: int, count: int, failures: int) -> Outcome:
+    def run(self, block: Block, row: int, size: int, count: int) -> None:
         """Makes `count` steps on consecutive batches of `size` examples, from `row` of the block.
 
-        Every step runs the same loop body, so how the steps are grouped into calls changes no bit.
+        Every step runs the same loop body, so how the steps are grouped into calls changes no bit. On GPUs
+        the steps may only be queued when this returns.
         """
         config, share = self.job.config, self.job.share
         loop, start = self.loop(self._fixed(size)), share.before(row, config.train.batch_size)
+        with tf.device("/cpu:0"):
+            numbers = tf.constant(start), tf.constant(count)
         with (
             explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.micro_batches),
             calling_workers(),
         ):
-            loss, failures = loop(block.on_towers if self._is_prefetched(size) else block.rows, start, count, failures)
-            return Outcome(float(loss), int(failures))
+            loop(block.on_towers if self._is_prefetched(size) else block.rows, *numbers)
+
+    def is_warm(self, size: int) -> bool:
+        return self._fixed(size) in self._loops
 
     def warm_up(self, block: Block, size: int) -> None:
         """Traces and places the loop for a new batch size, so that this is not timed as training."""
-        if self._fixed(size) not in self._loops:
-            self.run(block, 0, size, count=0, failures=0)
+        self.run(block, 0, size, count=0)
 
     def loop(self, size: int | None) -> Any:
         """Traced once for each batch size. Without one, the block is a single batch."""
@@ -101,7 +110,8 @@ class Learner:
             spec = self.job.data.train.spec
             if size and self._is_prefetched(size):
                 spec = prefetch.spec_on_towers(spec, size, self.job.devices)
-            signature = [spec, *[tf.TensorSpec([], tf.int64)] * 3]
+            # TensorFlow keeps int32 in the host's memory, so the loop never asks a card whether to go on.
+            signature = [spec, *[tf.TensorSpec([], tf.int32)] * 2]
             self._loops[size] = tf.function(lambda *args: self._steps(size, *args), signature, autograph=False)
         return self._loops[size]
 
@@ -111,24 +121,27 @@ class Learner:
     def _fixed(self, size: int) -> int | None:
         return None if self.job.data.train.batched else size
 
-    def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor, failures: tf.Tensor) -> Outcome:
+    def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor) -> None:
         own = None if size is None else self.job.share.of(size).size
 
         def cut(leaf: Any, start: tf.Tensor) -> Any:
             if isinstance(leaf, list):
                 return prefetch.batch_of(leaf, start // size, self.job.devices)
-            with tf.device("/cpu:0"):
-                return leaf if own is None else tf.ensure_shape(leaf[start : start + own], [own, *leaf.shape[1:]])
+            return leaf if own is None else tf.ensure_shape(leaf[start : start + own], [own, *leaf.shape[1:]])
 
-        def body(done: tf.Tensor, outcome: Outcome) -> tuple[tf.Tensor, Outcome]:
-            start = row + done * (own or 0)
+        def body(done: tf.Tensor) -> list[tf.Tensor]:
             leaves = rows if size and self._is_prefetched(size) else tf.nest.flatten(rows)
-            batch = tf.nest.pack_sequence_as(self.job.data.train.spec, [cut(leaf, start) for leaf in leaves])
-            result = self.step(*batch, size=size)
-            failed = tf.not_equal(result.weight, 0) & (result.skipped | ~tf.math.is_finite(result.loss))
-            streak = (outcome.failures + 1) * tf.cast(failed, tf.int64)
-            return done + 1, Outcome(tf.cast(result.loss, tf.float32), streak)
+            with tf.device("/cpu:0"):
+                start, following = row + done * (own or 0), done + 1
+                batch = tf.nest.pack_sequence_as(self.job.data.train.spec, [cut(leaf, start) for leaf in leaves])
+            self.streak.note(self.step(*batch, size=size))
+            return [following]
+
+        def goes_on(done: tf.Tensor) -> tf.Tensor:
+            with tf.device("/cpu:0"):
+                has_more = done < count
+            leave_results_in_place()
+            return has_more
 
         for_eager_calls_only()
-        first = tf.zeros_like(count), Outcome(tf.constant(0.0), failures)
-        return tf.while_loop(lambda done, _: done < count, body, first, parallel_iterations=1)[1]
+        tf.while_loop(goes_on, body, [tf.constant(0)], parallel_iterations=1)

@@ -1,7 +1,7 @@
 """The training loop: steps up to the next boundary, then logging, evaluation and a checkpoint."""
 
+import collections
 import dataclasses
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,31 +13,18 @@ from towers.errors import RunFailedError, TowersError
 from towers.training.display import Progress
 from towers.training.evaluation import Evaluator, finite
 from towers.training.learner import Learner
+from towers.training.pace import Pace
 from towers.training.signals import Stopped
 from towers.training.storage import checkpoints
 from towers.training.storage.checkpoints import State
 from towers.training.storage.history import History
 from towers.training.storage.run_folder import RunFolder
-
-# Dynamic loss scaling may rightly skip some twenty steps in a row while it finds its scale.
-MAX_FAILURES = 50
-# A signal is seen only between calls.
-_SECONDS_PER_CALL = 0.5
-
-
-@dataclasses.dataclass
-class _Meter:
-    """The time spent on steps and on their input since the last logged step."""
-
-    steps: int = 0
-    examples: int = 0
-    computing: float = 0.0
-    waiting: float = 0.0
+from towers.training.streak import MAX_FAILURES
 
 
 @dataclasses.dataclass
 class Loop:
-    """Only the chief has a `folder` and a `history`."""
+    """Only the chief has a `folder` and a `history`. The state's loss and failures are as of the last `_read`."""
 
     learner: Learner
     evaluator: Evaluator
@@ -50,7 +37,9 @@ class Loop:
     def __post_init__(self) -> None:
         self._options = self.learner.job.config.train
         self._saved_step, self._owes_checkpoint = self.state.step, False
-        self._steps_per_call, self._meter = 1, _Meter()
+        self._read_step = self.state.step
+        self._pace = Pace(self.learner.job.devices, self.learner.job.team)
+        self.learner.streak.start_at(self.state.failures)
 
     def run(self) -> None:
         options, team = self._options, self.learner.job.team
@@ -59,14 +48,21 @@ class Loop:
             try:
                 for _ in self._calls():
                     progress.advance(self.state.step)
-                    self._require_progress()
-                    if self._is_due(options.log_every) or self._is_due(options.eval_every):
-                        self._log(progress, check_signals)
-                    if self._owes_checkpoint or self._is_due(options.checkpoint_every):
-                        self._save()
+                    logs = self._is_due(options.log_every) or self._is_due(options.eval_every)
+                    saves = self._is_due(options.checkpoint_every)
+                    if logs or saves or not self.learner.results_card:
+                        self._pace.catch_up()
+                        self._read()
+                        if logs:
+                            self._log(progress, check_signals)
+                        if saves or self._owes_checkpoint:
+                            self._save()
+                    elif not self._pace.steps_left:
+                        self._pace.catch_up()
                     check_signals()
             except (Stopped, TowersError) as error:
                 if not isinstance(error, RunFailedError):  # A signal or bad data leaves the state whole.
+                    self._read()
                     self._save()
                 raise
 
@@ -78,10 +74,9 @@ class Loop:
         split = self.learner.job.data.train
         blocks = self.learner.blocks(self.state.position)
         while self.state.step < self.total_steps:
-            started = time.perf_counter()
-            block, row = next(blocks), 0
-            self.learner.job.check_labels(split, block)
-            self._meter.waiting += time.perf_counter() - started
+            with self._pace.waiting_for_input():
+                block, row = next(blocks), 0
+                self.learner.job.check_labels(split, block)
             while row < block.size and self.state.step < self.total_steps:
                 row = self._call(block, row, split.batched)
                 yield
@@ -92,25 +87,28 @@ class Loop:
         size = block.size if batched else min(options.batch_size, block.size - row)
         periods = filter(None, (options.log_every, options.eval_every, options.checkpoint_every))
         limits = [every - state.step % every for every in periods]
-        count = min(*limits, (block.size - row) // size, self.total_steps - state.step, self._steps_per_call)
-        self.learner.warm_up(block, size)
-        started = time.perf_counter()
-        outcome = self.learner.run(block, row, size, count, state.failures)
-        seconds = time.perf_counter() - started
-        self._steps_per_call = self.learner.job.team.least(max(1, int(_SECONDS_PER_CALL * count / seconds)))
-        self._meter.steps += count
-        self._meter.examples += count * size
-        self._meter.computing += seconds
+        if not self.learner.is_warm(size):
+            self._pace.catch_up()
+            self.learner.warm_up(block, size)
+        count = min(*limits, (block.size - row) // size, self.total_steps - state.step, self._pace.steps_left)
+        with self._pace.stepping(count, size):
+            self.learner.run(block, row, size, count)
         row += count * size
         self.state = dataclasses.replace(
             state,
             step=state.step + count,
             examples=state.examples + count * size,
             position=Position(block.start.epoch, block.start.offset + (1 if batched else row)),
-            loss=finite(outcome.loss),
-            failures=outcome.failures,
         )
         return row
+
+    def _read(self) -> None:
+        """Fetches the loss and the failures, which on a card means waiting for it."""
+        if self._read_step != self.state.step:
+            loss, failures = self.learner.streak.read()
+            self.state = dataclasses.replace(self.state, loss=finite(loss), failures=failures)
+            self._read_step = self.state.step
+            self._require_progress()
 
     def _require_progress(self) -> None:
         state = self.state
@@ -123,22 +121,23 @@ class Loop:
             )
 
     def _log(self, progress: Progress, check_signals: Callable[[], None]) -> None:
-        meter, self._meter = self._meter, _Meter()
-        seconds = meter.computing + meter.waiting
+        meter = self._pace.take()
         entry: dict[str, Any] = {
             "step": self.state.step,
             "loss": self.state.loss,
             "learning_rate": self.learner.last_rate(),
-            "examples_per_second": meter.examples / seconds,
-            "input_wait_fraction": meter.waiting / seconds,
+            "examples_per_second": meter.examples / meter.seconds,
+            "input_wait_fraction": meter.waiting / meter.seconds,
         }
         try:
             if self._is_due(self._options.eval_every) and (scores := self.evaluator(check_signals)):
                 entry["eval"] = self.scores = scores
+                if self.learner.job.averages.pairs:
+                    self.learner.function.sync()  # The towers' copies still hold the averages.
         finally:
             if self.history:
                 self.history.append(entry)
-        progress.report(entry, seconds / meter.steps)
+        progress.report(entry, meter.seconds / meter.steps)
 
     def _save(self) -> None:
         """Waits while the loss is not finite, so that broken weights never displace a good checkpoint."""
@@ -155,5 +154,13 @@ class Loop:
         self._saved_step, self._owes_checkpoint = state.step, False
 
     def _weights_are_finite(self) -> bool:
-        variables = map(backend_variable, self.learner.job.trainable)
-        return all(tf.reduce_all(tf.math.is_finite(variable)) for variable in variables)
+        """Each device checks its own, and sends one answer."""
+        checks = collections.defaultdict(list)
+        for variable in map(backend_variable, self.learner.job.trainable):
+            with tf.device(variable.device):
+                checks[variable.device].append(tf.reduce_all(tf.math.is_finite(variable)))
+        for device, answers in checks.items():
+            with tf.device(device):
+                if not tf.reduce_all(tf.stack(answers)):
+                    return False
+        return True

@@ -12,6 +12,9 @@ from towers.core.splitting import Shards, Span
 from towers.data.splits import Block
 from towers.devices.names import parse_device
 
+# TensorFlow slices these in the host's memory wherever they are, so a block on a card would come back for each batch.
+_HOST_TYPES = (tf.string, tf.int32)
+
 
 def is_worth_it(devices: Sequence[str]) -> bool:
     """CPUs share their memory, and another task's devices are not ours to fill."""
@@ -20,10 +23,10 @@ def is_worth_it(devices: Sequence[str]) -> bool:
 
 
 def on_towers(rows: Any, batch_size: int, devices: Sequence[str]) -> Any:
-    """Each leaf's whole batches, as a tensor `[batches, shard, ...]` on every tower. Strings cannot leave the host."""
+    """Each leaf's whole batches, as a tensor `[batches, shard, ...]` on every tower. The rest stay as they are."""
 
     def send(leaf: tf.Tensor) -> Any:
-        if leaf.dtype == tf.string:
+        if leaf.dtype in _HOST_TYPES:
             return leaf
         parts, batches = [], leaf.shape[0] // batch_size
         with tf.device("/cpu:0"):
@@ -40,17 +43,21 @@ def on_towers(rows: Any, batch_size: int, devices: Sequence[str]) -> Any:
 def spec_on_towers(spec: Any, batch_size: int, devices: Sequence[str]) -> Any:
     spans = Span(0, batch_size).parts(len(devices))
     return [
-        leaf if leaf.dtype == tf.string else [tf.TensorSpec([None, s.size, *leaf.shape[1:]], leaf.dtype) for s in spans]
+        leaf
+        if leaf.dtype in _HOST_TYPES
+        else [tf.TensorSpec([None, s.size, *leaf.shape[1:]], leaf.dtype) for s in spans]
         for leaf in tf.nest.flatten(spec)
     ]
 
 
 def batch_of(parts: Sequence[tf.Tensor], number: tf.Tensor, devices: Sequence[str]) -> Shards:
-    """One batch of a leaf that is on the towers already."""
+    """One batch of a leaf that is on the towers already. A slice, since GPUs cannot gather small integers."""
+    with tf.device("/cpu:0"):
+        begin, end = tf.stack([number]), tf.stack([number + 1])
     shards = []
     for part, device in zip(parts, devices, strict=True):
         with tf.device(device):
-            shards.append(tf.gather(part, number, name="own_batch"))
+            shards.append(tf.strided_slice(part, begin, end, [1], shrink_axis_mask=1, name="own_batch"))
     return Shards(tuple(shards))
 
 
