@@ -30,11 +30,10 @@ class Evaluator:
         def scoring(*batch: Any) -> tf.Tensor:
             return tf.reduce_sum(tf.cast(job.objective.scoring(*batch), tf.float64), 0)
 
-        self.function = ManagedFunction(scoring, job.devices, job.config.train.seed, options)
-        self._is_synced = False
+        function = ManagedFunction(scoring, job.devices, job.config.train.seed, options)
 
         def sums(batch: Any) -> tf.Tensor:
-            return self.function.on_share(*batch, share_of=None)
+            return function.on_share(*batch, share_of=None)
 
         if split := job.data.eval:
             try:  # Traced now, so that data which does not fit is found before the training and not after it.
@@ -55,9 +54,6 @@ class Evaluator:
         totals, examples = np.zeros((len(names), 2)), 0
         memory = explaining_out_of_memory(split.batch_size, self.job.devices, self.job.config.step.micro_batches)
         with self.job.averages.applied(), memory, calling_workers():
-            if self.job.averages.pairs or not self._is_synced:  # After the first time, training keeps them current.
-                self.function.sync()
-                self._is_synced = True
             for block in split.blocks(Position(), self.job.share):
                 self.job.check_labels(split, block)
                 for batch in block.batches(block.size if split.batched else split.batch_size):

@@ -14,7 +14,7 @@ from towers.compat.keras.variables import is_overwritten
 from towers.compat.optimizers import Optimizer, squared_norm
 from towers.core.averaging import no_gradient_error, sum_duplicate_rows
 from towers.step.function import ManagedFunction
-from towers.step.tower_fn import TowerFunction, step_of
+from towers.step.tower_fn import ManagedTowerFunction
 from towers.training.job import Job
 
 
@@ -29,7 +29,9 @@ class ByShard:
 
     def __init__(self, job: Job, optimizer: Any) -> None:
         self._optimizer, self._variables = optimizer, job.trainable
-        self.function = TowerFunction(job.objective.training, job.devices, job.config.train.seed, job.config.step)
+        self.function = ManagedTowerFunction(
+            job.objective.training, job.devices, job.config.train.seed, job.config.step
+        )
 
     def prepare(self, batch: Sequence[Any], size: int | None) -> None:
         self.function.prepare(self._optimizer, *batch, variables=self._variables)
@@ -40,7 +42,7 @@ class ByShard:
 
     def parts(self, batch: Sequence[Any]) -> tuple[Any, list[tf.Tensor]]:
         """The step's graph, to time, and the tensors that it takes."""
-        return step_of(self.function, self._optimizer, tuple(batch), self._variables)
+        return self.function.step_of(self._optimizer, tuple(batch), self._variables)
 
 
 class OnWholeBatch:

@@ -72,7 +72,7 @@ def test_central_variables_their_update_and_lookups_stay_on_the_cpu():
 
 
 def test_replicated_towers_all_reduce_with_nccl_and_update_their_own_copies():
-    graph = step_graph(4, variable_mode="auto")
+    graph = step_graph(4, variable_mode="auto", all_reduce="nccl")
     verdict = real_placer(graph, 4)
     everywhere = {f"/device:GPU:{index}" for index in range(4)}
     reductions = [

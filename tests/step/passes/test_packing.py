@@ -30,3 +30,8 @@ def test_an_odd_size_does_not_make_the_others_copies():
     found = unpack_all([bucket], {bucket.name: flat})
     shares = {name for name, tensor in found.items() if np.shares_memory(memoryview(tensor), memoryview(flat))}
     assert shares >= {"1", "3"}
+
+
+def test_a_bucket_has_a_greatest_size():
+    buckets = make_buckets("bucket", items_of([[2**12, 2**12]] * 2**11), pack_large=True)
+    assert max(bucket.spec.shape.num_elements() for bucket in buckets) <= 2**26

@@ -1,4 +1,4 @@
-"""`xla: auto` is settled by a trial that leaves no trace."""
+"""`xla: auto` is a rule, and `xla: measure` a trial that leaves no trace."""
 
 import keras
 import numpy as np
@@ -7,6 +7,9 @@ import tensorflow as tf
 
 import towers
 from tests.support.reference import assert_close, cpus
+from towers.compat.tensorflow import xla
+from towers.step.options import StepOptions
+from towers.step.passes import compiling
 from towers.step.tuning import trial
 from towers.step.tuning.choice import Tuning
 
@@ -35,7 +38,7 @@ def is_compiled(function, *args):
 def test_the_trial_changes_no_state_and_its_choice_holds_in_a_callers_graph(tried):
     layers = [keras.layers.Dense(4096), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
     model, optimizer = keras.Sequential([keras.Input((4, 4)), *layers]), keras.optimizers.Adam()
-    function = towers.tower_fn(lambda x: tf.nn.dropout(model(x, training=True), 0.5), devices=cpus(2))
+    function = towers.tower_fn(lambda x: tf.nn.dropout(model(x, training=True), 0.5), devices=cpus(2), xla="measure")
     before = [variable.numpy() for variable in model.variables]
     assert not is_compiled(function, X)
 
@@ -47,28 +50,65 @@ def test_the_trial_changes_no_state_and_its_choice_holds_in_a_callers_graph(trie
     assert is_compiled(function, X[:2])
 
 
-def test_what_xla_cannot_compile_runs_without_it(tried):
-    w = tf.Variable(1.0)
-    function = towers.tower_fn(
-        lambda x: w * tf.math.zero_fraction(tf.histogram_fixed_width(x, [0.0, 2.0], 4)), devices=cpus(2)
-    )
-    assert function.gradients(X).loss == 0.75
-    assert (len(tried), function.tuning["xla"]) == (2, False)
+@pytest.mark.parametrize("door", [towers.tower_fn, towers.function])
+def test_what_xla_cannot_compile_is_left_out_of_a_later_trace(door, caplog):
+    compiling._log.cache_clear()
+    w = tf.Variable(2.0)
+
+    def loss(x, odd):
+        counts = tf.histogram_fixed_width(x[0, 0], [0.0, 2.0], 4) if odd else [0, 0, 4, 0]
+        kept = tf.boolean_mask(x, x > 0) if odd else x
+        return {"loss": tf.reduce_mean(w * kept) * tf.math.zero_fraction(counts) * tf.reduce_mean(tf.abs(x))}
+
+    function = door(loss, devices=cpus(2))
+    function.tuning = {"xla": True}
+    for odd in (False, True):
+        result = function(X, odd=odd)
+        assert (result["loss"] if door is towers.function else result.loss) == 1.5
+        assert (f"XLA cannot compile the Where at {__file__}" in caplog.text) == odd
 
 
-@pytest.mark.parametrize("case", ["given", "forced", "prints", "convolution"])
+@pytest.mark.parametrize(
+    ("devices", "cards_compile", "expected"),
+    [
+        (["/cpu:0", "/cpu:1"], True, Tuning(xla=False, packed=False)),
+        (["/gpu:0", "/gpu:1"], True, Tuning(xla=True, packed=True)),
+        (["/gpu:0", "/gpu:1"], False, Tuning(xla=False, packed=True)),
+        (["/gpu:0", "/cpu:0"], True, Tuning(xla=False, packed=True)),
+        (["/job:worker/task:0/gpu:0"], True, Tuning(xla=False, packed=True)),
+    ],
+)
+def test_the_rule(devices, cards_compile, expected, monkeypatch):
+    monkeypatch.setattr(xla, "works_on_the_cards", lambda: cards_compile)
+    assert Tuning.by_rule(devices) == expected
+    assert not expected.within(StepOptions(), is_open=True).xla
+
+
+def test_two_runs_at_the_defaults_agree_bit_for_bit_whatever_the_clock_says(tried):
+    def trained():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.layers.Dense(4096), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+        towers.parallelize(model, cpus(3)).compile("adam", "mse")
+        model.fit(X, X[..., :1], epochs=3, verbose=0)
+        return model.get_weights()
+
+    assert_close(trained(), trained(), tolerance=0)
+    assert not tried
+
+
+@pytest.mark.parametrize("case", ["rule", "given", "forced", "prints", "convolution"])
 def test_there_is_no_trial_where_the_choice_is_known(tried, case, capfd):
     w = tf.Variable(tf.ones([1, 4, 1]))
 
-    @towers.tower_fn(devices=cpus(1), xla=False if case == "forced" else "auto")
+    @towers.tower_fn(devices=cpus(1), xla=False if case == "forced" else "auto" if case == "rule" else "measure")
     def function(x):
         if case == "prints":
             tf.print("once")
         return tf.nn.conv1d(x, w, 1, "SAME") if case == "convolution" else x @ w
 
     if case == "given":
-        function.tuning = {"xla": False}
+        function.tuning = {"xla": False, "packed": False}
     function.gradients(X)
 
-    assert (tried, Tuning(**function.tuning)) == ([], Tuning())
+    assert (tried, Tuning(**function.tuning)) == ([], Tuning(xla=False, packed=False))
     assert capfd.readouterr().err.count("once") == (case == "prints")

@@ -11,6 +11,7 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import OpRecord
 
 _MAKERS = ("ArgMax", "ArgMin", "Bitcast", "Cast", "TopKV2")
+_BITWISE = ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert", "LeftShift", "RightShift")
 _LONGEST_SHAPE = 8
 _WIDENED = """Abs AddV2 ConcatV2 Equal ExpandDims FloorDiv FloorMod Greater GreaterEqual Less LessEqual Max Maximum Min
 Minimum Mul Neg NotEqual Pack Reshape SelectV2 Squeeze StridedSlice Sub Sum Tile"""
@@ -30,8 +31,10 @@ def _widened(op: OpRecord, *inputs: tf.Tensor) -> list[tf.Tensor] | None:
 
 def _is_on_the_card(tensor: tf.Tensor) -> bool:
     """A few numbers may be a shape, which the host needs."""
-    if not tf.is_symbolic_tensor(tensor) or tensor.op.type not in _MAKERS:
+    if not tf.is_symbolic_tensor(tensor):
         return False
+    if tensor.op.type not in _MAKERS:
+        return tensor.op.type in _BITWISE and any(map(_is_on_the_card, tensor.op.inputs))
     count = tensor.op.inputs[0].shape.num_elements()
     return count is None or count > _LONGEST_SHAPE
 

@@ -1,0 +1,126 @@
+"""A tower's work is cut only where a bucket is complete, and waits for no other tower."""
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import towers
+from tests.support.graphs import before, compiled, names_inside, of_tower, ops_of, types_in
+from tests.support.reference import assert_close, cpus
+from tests.support.running_gpus import GPUS, on_gpus
+from tests.support.twins import normal, training
+
+X = normal(6, 3, 4)
+DOORS = pytest.mark.parametrize("door", ["tower_fn", "function"])
+
+
+def stepping(door, model, loss, x=X, **options):
+    """A function that makes one step, and returns the loss."""
+    options = {"devices": cpus(2), "seed": 1} | options
+    if door == "function":
+        step = towers.function(training(model, lambda model, x: tf.reduce_mean(loss(model, x)))[0], **options)
+        return lambda: step(x)
+    function, optimizer = towers.tower_fn(lambda x: loss(model, x), **options), keras.optimizers.SGD(0.05, 0.5)
+    return lambda: function.step(optimizer, x).loss
+
+
+def plain(model, x):
+    return model(x, training=True) ** 2
+
+
+def noisy(model, x):
+    hidden = tf.nn.dropout(model(x + tf.random.normal(x.shape), training=True), 0.2)
+    return (hidden + tf.random.truncated_normal(hidden.shape)) ** 2
+
+
+def checked(model, x):
+    tf.debugging.assert_less(x, 100.0)
+    hidden = tf.debugging.check_numerics(model.layers[0](x), "hidden")
+    tf.Assert(tf.reduce_max(hidden) < 100, [hidden])
+    return model.layers[1](hidden) ** 2
+
+
+def mapped(model, x):
+    steps = tf.map_fn(lambda step: tf.nn.dropout(step, 0.2), tf.transpose(model(x), [1, 0, 2]))
+    return tf.transpose(steps, [1, 0, 2]) ** 2
+
+
+CASES = {
+    "dropouts": (
+        lambda: [make() for _ in range(12) for make in (lambda: layers.Dense(4), lambda: layers.Dropout(0.1))],
+        noisy,
+    ),
+    "assertions": (lambda: [layers.Dense(4), layers.Dense(2)], checked),
+    "recurrent": (lambda: [layers.LSTM(3, use_cudnn=False, dropout=0.1), layers.Dense(2)], plain),
+    "map_fn": (lambda: [layers.Dense(4)], mapped),
+}
+
+
+def built(case):
+    keras.utils.set_random_seed(0)
+    return keras.Sequential([keras.Input(X.shape[1:]), *CASES[case][0]()]), CASES[case][1]
+
+
+@DOORS
+@pytest.mark.parametrize("case", CASES)
+def test_xla_gets_a_tower_in_one_piece_and_changes_no_draw(case, door):
+    outcomes = []
+    for xla in (False, True):
+        model, loss = built(case)
+        step = stepping(door, model, loss, xla=xla)
+        outcomes.append(([step() for _ in range(3)], model.get_weights()))
+    assert_close(*outcomes, 1e-4)
+    pieces = compiled(of_tower(ops_of(step), 1))
+    assert len(pieces) == 1 and "MatMul" in " ".join(types_in(pieces))
+
+
+@pytest.mark.parametrize(
+    ("door", "case", "micro_batches"),
+    [
+        ("tower_fn", "recurrent", 2),
+        ("tower_fn", "assertions", 2),
+        ("tower_fn", "assertions", 1),
+        ("tower_fn", "map_fn", 1),
+        ("function", "recurrent", 2),
+        ("function", "assertions", 1),
+        ("function", "map_fn", 1),
+    ],
+)
+@on_gpus
+def test_towers_run_side_by_side(door, case, micro_batches):
+    step = stepping(door, *built(case), devices=GPUS[:2], micro_batches=micro_batches, variable_mode="replicated")
+    step()
+    ops = ops_of(step)
+    assert of_tower(ops, 0) and "MatMul" in " ".join(types_in(of_tower(ops, 1)))
+    assert all(before(op).isdisjoint(of_tower(ops, 0)) for op in of_tower(ops, 1))
+    if micro_batches == 1:
+        products = [op for op in of_tower(ops, 1) if "MatMul" in " ".join(types_in([op]))]
+        assert all(types_in(before(op)).isdisjoint({"Assert", "CheckNumerics"}) for op in products)
+
+
+def wide():
+    return keras.Sequential([keras.Input((4,)), layers.Dense(1024, name="first"), *(layers.Dense(1024) for _ in "abc")])
+
+
+def assert_first_bucket_leaves_early(ops):
+    last = [op for op in ops if any(name.startswith("gradient") and "/first" in name for name in names_inside(op))]
+    sums = [op for op in ops if op.type == "AddN" and "reduce" in op.name and op.outputs[0].shape.num_elements() > 1e4]
+    early = [before(op).isdisjoint(last) for op in sums]
+    assert last and any(early) and not all(early)
+
+
+@DOORS
+@on_gpus
+def test_the_first_bucket_leaves_before_the_first_layers_gradient(door):
+    step = stepping(door, wide(), plain, X[:, 0], devices=GPUS, variable_mode="replicated")
+    step()
+    assert_first_bucket_leaves_early(ops_of(step))
+
+
+@DOORS
+def test_so_it_does_under_xla(door):
+    model = wide()
+    ops = ops_of(stepping(door, model, plain, X[:, 0], xla=True))
+    assert len(compiled(of_tower(ops, 0))) > 1
+    assert_first_bucket_leaves_early(ops)
