@@ -1,0 +1,120 @@
+"""Measures the CPU time of a first step on 2 towers, each in a fresh process, on GPUs or else on logical CPUs.
+
+    python scripts/time_start.py [fit] [tower_fn] [function] [--variables 300,3000] [--options '{"xla": false}']
+
+`fit` is EfficientNetV2B0's first `fit`, of one batch, under `parallelize` and in plain Keras. `tower_fn` and `function`
+are the first step of a stack of small Dense layers with Adam, for each number of variables; `tf_function` is the same
+on one device. The imports and the making of the model are left out. The making of the optimizer's slots is not.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+TOWERS, BATCH, CLASSES, IMAGE, WIDTH = 2, 16, 10, (64, 64, 3), 8
+DEFAULT = ["fit", "tower_fn", "function"]
+
+
+def first_fit(devices: list[str], on_towers: bool, options: dict[str, Any]) -> Callable[[], Any]:
+    import keras
+    import numpy as np
+
+    import towers
+
+    model = keras.applications.EfficientNetV2B0(weights=None, input_shape=IMAGE, classes=CLASSES)
+    x, y = np.random.default_rng(0).uniform(0, 255, (BATCH, *IMAGE)).astype("f"), np.arange(BATCH) % CLASSES
+
+    def start() -> None:
+        trained = towers.parallelize(model, devices, **options) if on_towers else model
+        trained.compile("adam", "sparse_categorical_crossentropy")
+        trained.fit(x, y, batch_size=BATCH, verbose=0)
+
+    return start
+
+
+def first_step(devices: list[str], door: str, variables: int, options: dict[str, Any]) -> Callable[[], Any]:
+    import keras
+    import tensorflow as tf
+
+    import towers
+
+    # A list, since Keras walks the graph of a functional model by recursion, which overflows at this depth.
+    layers, optimizer = [keras.layers.Dense(WIDTH, "tanh") for _ in range(variables // 2)], keras.optimizers.Adam()
+    for layer in layers:
+        layer.build((None, WIDTH))
+    weights = [weight for layer in layers for weight in layer.trainable_weights]
+    batch = tf.random.normal([BATCH, WIDTH]), tf.range(BATCH) % WIDTH
+
+    def losses(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        for layer in layers:
+            x = layer(x)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(y, x)
+
+    def step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(losses(x, y))
+        optimizer.apply(tape.gradient(loss, weights), weights)
+        return loss
+
+    def start() -> float:
+        optimizer.build(weights)
+        if door == "tower_fn":
+            return float(towers.tower_fn(losses, devices=devices, **options).step(optimizer, *batch).loss)
+        decorate = tf.function if door == "tf_function" else towers.function(devices=devices, **options)
+        return float(decorate(step)(*batch))
+
+    return start
+
+
+def work(name: str, variables: int, options: dict[str, Any]) -> None:
+    """The fresh process. Its last line is the CPU seconds and the seconds on the clock."""
+    import towers
+
+    for public in ("function", "parallelize", "tower_fn"):  # Each is imported on first use.
+        getattr(towers, public)
+    devices = towers.configure_devices(TOWERS, virtual=True)
+    if name in ("keras", "parallelize"):
+        start = first_fit(devices, name == "parallelize", options)
+    else:
+        start = first_step(devices, name, variables, options)
+    cpu, clock = time.process_time(), time.perf_counter()
+    start()
+    print(time.process_time() - cpu, time.perf_counter() - clock)
+
+
+def measure(label: str, name: str, variables: int, options: dict[str, Any]) -> float:
+    command = [sys.executable, __file__, "--work", json.dumps([name, variables, options])]
+    done = subprocess.run(command, env={"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ}, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{label} ended with status {done.returncode}:\n{done.stderr}")
+    cpu, clock = map(float, done.stdout.split()[-2:])
+    print(f"{label:<36}{cpu:>8.1f} s of CPU{clock:>8.1f} s on the clock", flush=True)
+    return cpu
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=DEFAULT, help=f"default: {' '.join(DEFAULT)}; also tf_function")
+    parser.add_argument("--variables", type=lambda text: list(map(int, text.split(","))), default=[300, 3000])
+    parser.add_argument("--options", type=json.loads, default={}, help="the step's options, as JSON")
+    given = parser.parse_args()
+    if unknown := set(given.cases) - {*DEFAULT, "tf_function"}:
+        parser.error(f"there is no case {min(unknown)}")
+    for case in given.cases:
+        if case == "fit":
+            runs = [(f"EfficientNetV2B0, {name}", name, 0) for name in ("keras", "parallelize")]
+            ratio = "parallelize over plain Keras"
+        else:
+            runs = [(f"{case}, {count:,} variables", case, count) for count in given.variables]
+            ratio = f"{given.variables[-1]:,} over {given.variables[0]:,}"
+        seconds = [measure(*run, given.options) for run in runs]
+        print(f"  {ratio:<34}{seconds[-1] / seconds[0]:>8.2f}x\n", flush=True)
+
+
+if __name__ == "__main__":
+    work(*json.loads(sys.argv[2])) if sys.argv[1:2] == ["--work"] else main()
