@@ -1,31 +1,38 @@
 """Times a training step of towers beside its peers, on this machine's GPUs or else on logical CPUs.
 
-    python scripts/benchmark.py [MODEL:TOWERS ...] [--contenders A,B] [--json FILE] [--chart FILE]
+    python scripts/benchmark.py [MODEL:TOWERS ...] [--contenders A,B] [--loop] [--jax_python PYTHON] [--json FILE]
 
 Every contender has a process of its own, with the same batch, optimizer and oneDNN setting. They start one after
 another, and then take turns for some rounds. The figure is the median of the rounds, with their range. The
 ratio to the first contender is the median of the rounds' own ratios, which the machine's drift affects less.
 
+A process holds about a gigabyte, so at most five are alive at once. More contenders run in groups, each with the first.
+
+With --loop, the contenders that are loops also take turns at making ten steps in each call of a `tf.function`.
+
 A contender written NAME@FOLDER imports towers from that checkout, to compare two commits.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
-import operator
 import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import benchmark_report
+
 WORK = ["mlp:2", "deep:2", "deep:8", "cnn:2", "resnet:2", "embedding:2"]
-PEERS = ["central", "mirrored", "by_hand"]
-DEFAULT = ["towers", "function", "parallelize", *PEERS, "keras_fit", "one_device"] + ["torch"] * bool(
-    importlib.util.find_spec("torch")
-)
+# In this order, each of ours is in one group with its rivals.
+DEFAULT = ["towers", "function", *benchmark_report.LOOPS, "parallelize", "keras_fit", "keras_jax", "one_device"]
+DEFAULT += ["torch"] * bool(importlib.util.find_spec("torch"))
+MODULES = {"torch": "benchmark_torch", "keras_jax": "benchmark_jax"}
 EXTRA = ["towers_no_xla", "towers_replicated", "towers_100k"]
 EXTRA += [f"without_{name}" for name in ("fused_updates", "handles", "layer_norm", "small_updates")]
 
@@ -35,23 +42,28 @@ def serve(contender, model, towers, batch_size):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     try:
-        module = importlib.import_module("benchmark_torch" if contender == "torch" else "benchmark_contenders")
+        module = importlib.import_module(MODULES.get(contender, "benchmark_contenders"))
         print("{}", file=answers)
         sys.stdin.readline()  # Its turn to start.
         run = module.make(contender, model, int(towers), int(batch_size))
         started = time.perf_counter()
         run(1)
     except Exception as error:
-        print(
-            json.dumps({"error": f"{type(error).__name__}: {str(error).strip().splitlines()[-1].strip()}"}),
-            file=answers,
-        )
+        print(failure(error), file=answers)
         return
     first = {"first_step_s": time.perf_counter() - started, "tuning": getattr(run, "note", dict)()}
-    print(json.dumps(first), file=answers)
-    for line in sys.stdin:
-        step_ms = 1000 * run(int(line)) / int(line)
-        print(json.dumps({"step_ms": step_ms, **memory()}), file=answers)
+    print(json.dumps(first | {"has_loop": hasattr(run, "loop")}), file=answers)
+    for mode, count in map(str.split, sys.stdin):
+        try:
+            step_ms = 1000 * (run.loop if mode == "loop" else run)(int(count)) / int(count)
+            print(json.dumps({"step_ms": step_ms, **memory()}), file=answers)
+        except Exception as error:
+            print(failure(error), file=answers)
+
+
+def failure(error):
+    last_line = str(error).strip().rpartition("\n")[2].strip()
+    return json.dumps({"error": f"{type(error).__name__}: {last_line}"})
 
 
 def memory():
@@ -61,71 +73,85 @@ def memory():
     return {"peak_mb": peak, "peak_data_mb": peak - int(status.partition("RssFile:")[2].split()[0]) / 2**10}
 
 
-def ask(process, steps=None):
-    if steps:
-        print(steps, file=process.stdin, flush=True)
+def ask(process, request=None):
+    with contextlib.suppress(BrokenPipeError):
+        if request:
+            print(request, file=process.stdin, flush=True)
     return json.loads(process.stdout.readline() or '{"error": "its process died"}')
 
 
-def measure(work, options):
-    """Each contender's result for one MODEL:TOWERS."""
+def start(contender, work, options):
+    name, _, checkout = contender.partition("@")
     environ = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3", **os.environ}
-    results, processes, steps = {}, {}, {}
+    python = options.jax_python if name == "keras_jax" else sys.executable
+    command = [python, __file__, "--serve", name, *work.split(":"), str(options.batch_size)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, env=environ | ({"PYTHONPATH": checkout} if checkout else {}), text=True, **pipes)
+
+
+def warm_up(process, mode, seconds):
+    """The request that fills a turn, and the process's memory after one; or else the error."""
+    ask(process, f"{mode} 3")
+    if "error" in (answer := ask(process, f"{mode} 3")):
+        return None, answer
+    request = f"{mode} {max(3, round(1000 * seconds / answer['step_ms']))}"
+    return request, ask(process, request)
+
+
+def take_turns(work, contenders, options):
+    """The figures of contenders that are alive together. Memory is read before any loop is traced."""
+    results, processes, turns = {}, {}, []
     try:
-        for contender in options.contenders.split(","):
-            name, _, checkout = contender.partition("@")
-            own = environ | ({"PYTHONPATH": checkout} if checkout else {})
-            command = [sys.executable, __file__, "--serve", name, *work.split(":"), str(options.batch_size)]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            processes[contender] = subprocess.Popen(command, env=own, text=True, **pipes)
+        for contender in contenders:
+            processes[contender] = start(contender, work, options)
         imported = {contender: ask(process) for contender, process in processes.items()}
         for contender, process in processes.items():
-            results[contender] = imported[contender] or ask(process, 1)
-            if "error" not in results[contender]:
-                ask(process, 3)
-                steps[contender] = max(3, round(1000 * options.seconds / ask(process, 3)["step_ms"]))
-        rounds = [{name: ask(processes[name], count) for name, count in steps.items()} for _ in range(options.rounds)]
+            result = results[contender] = imported[contender] or ask(process, "start")
+            if "error" in result:
+                continue
+            request, answer = warm_up(process, "eager", options.seconds)
+            result |= answer
+            turns.append((process, request, result))
+            if result.pop("has_loop") and options.loop and request:
+                request, answer = warm_up(process, "loop", options.seconds)
+                result["loop"] = {} if request else answer
+                turns.append((process, request, result["loop"]))
+        for process, request, result in turns * options.rounds:
+            if "error" not in result:
+                answer = ask(process, request)
+                if "error" in answer:
+                    result.pop("rounds_ms", None)
+                    result |= answer
+                else:
+                    result.setdefault("rounds_ms", []).append(answer["step_ms"])
     finally:
         for process in processes.values():
             process.communicate()
-    for name in steps:
-        times = [each[name]["step_ms"] for each in rounds]
-        results[name] |= rounds[-1][name] | {"step_ms": statistics.median(times), "rounds_ms": times}
     return results
 
 
-def report(work, results):
-    first = next(iter(results.values())).get("rounds_ms")
-    print(f"\n{work:<32} step ms (range)         / first   first step s   peak MB   less code")
-    for name, result in results.items():
-        if "error" in result:
-            print(f"  {name:<31}does not run: {result['error'][:90]}")
-            continue
-        spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
-        ratio = f"{statistics.median(map(operator.truediv, result['rounds_ms'], first)):.2f}x" if first else ""
-        costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}{result['peak_data_mb']:>12.0f}"
-        print(f"  {name:<31}{spread:<25}{ratio:>6}{costs}  {result['tuning'] or ''}")
-    sys.stdout.flush()
-
-
-def draw(everything, path):
-    from matplotlib.figure import Figure
-
-    columns = min(3, len(everything))
-    rows = -(-len(everything) // columns)
-    figure = Figure(figsize=(4.4 * columns, 2.8 * rows), layout="constrained")
-    for number, (work, results) in enumerate(everything.items(), 1):
-        timed = {name: result for name, result in results.items() if "error" not in result}
-        medians = [result["step_ms"] for result in timed.values()]
-        spread = [
-            [abs(end(result["rounds_ms"]) - result["step_ms"]) for result in timed.values()] for end in (min, max)
-        ]
-        colors = ["tab:blue" if name.startswith(("towers", "parallelize")) else "silver" for name in timed]
-        axes = figure.add_subplot(rows, columns, number)
-        axes.barh(list(timed), medians, xerr=spread, color=colors)
-        axes.set(title=work.replace(":", ", ") + " towers", xlabel="milliseconds a step")
-        axes.invert_yaxis()
-    figure.savefig(path)
+def measure(work, options):
+    """Each contender's result for one MODEL:TOWERS. The first one's is from the first group."""
+    first, *others = contenders = list(dict.fromkeys(options.contenders.split(",")))
+    processes = {name: int(work.split(":")[1]) if name == "torch" else 1 for name in contenders}
+    groups, results = [[first]], {}
+    for name in others:
+        if processes[first] + processes[name] > options.alive:
+            results[name] = {"error": f"it needs --alive {processes[first] + processes[name]}"}
+        elif sum(map(processes.get, [*groups[-1], name])) > options.alive:
+            groups.append([first, name])
+        else:
+            groups[-1].append(name)
+    for number, group in enumerate(groups):
+        found = take_turns(work, group, options)
+        for mode in (found, {name: result.get("loop", {}) for name, result in found.items()}):
+            timed = {name: result for name, result in mode.items() if "rounds_ms" in result}
+            for result in timed.values():
+                result |= {"group": number, "step_ms": statistics.median(result["rounds_ms"])}
+            for result in timed.values() if first in timed else ():
+                result["over_first"] = benchmark_report.slowness(result, timed[first])
+        results = found | results
+    return {name: results[name] for name in contenders}
 
 
 def main():
@@ -133,20 +159,28 @@ def main():
     parser.add_argument(
         "work", nargs="*", default=WORK, help=f"default: {' '.join(WORK)}; also normalized, embedding_100k"
     )
-    parser.add_argument("--contenders", default=",".join(DEFAULT), help=f"default: %(default)s; also {','.join(EXTRA)}")
+    parser.add_argument("--contenders", help=f"default: {','.join(DEFAULT)}; also {','.join(EXTRA)}")
+    parser.add_argument("--loop", action="store_true", help="also time the steps inside a tf.function loop")
+    parser.add_argument("--jax_python", help="the Python that has Keras and JAX; without it, keras_jax is left out")
+    parser.add_argument("--alive", type=int, default=5, help="the most processes at once")
     parser.add_argument("--batch_size", type=int, default=128, help="global; a multiple of the number of towers")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.5, help="of each contender in each round")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
     options, everything = parser.parse_args(), {}
+    options.contenders = options.contenders or ",".join(n for n in DEFAULT if n != "keras_jax" or options.jax_python)
+    if "keras_jax" in options.contenders.split(",") and not shutil.which(options.jax_python or ""):
+        parser.error("keras_jax needs --jax_python, the path of a Python: see scripts/benchmark_jax.py")
     for work in options.work:
         everything[work] = measure(work, options)
-        report(work, everything[work])
+        benchmark_report.report(work, everything[work])
+        sys.stdout.flush()
         if options.json:
             options.json.write_text(json.dumps(everything, indent=2))
+    benchmark_report.summarize(everything)
     if options.chart:
-        draw(everything, options.chart)
+        benchmark_report.draw(everything, options.chart)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import functools
 import importlib
 import time
 
+import benchmark_fit
 import benchmark_models
-import keras
 import tensorflow as tf
 
 import towers
+
+STEPS_IN_A_LOOP = 10
 
 
 def losses(model, x, y):
@@ -27,14 +29,29 @@ def build(name, batch_size):
     return model, optimizer, tuple(map(tf.constant, benchmark_models.batch(model, batch_size)))
 
 
-def timed(step):
-    def run(count):
+def timed(step, *batch):
+    """Calls `step(*batch)` eagerly. The result's `loop` calls it from a loop in a `tf.function` instead."""
+
+    @tf.function
+    def several_steps(*batch):
+        loss = tf.constant(0.0)
+        for _ in tf.range(STEPS_IN_A_LOOP):
+            loss = step(*batch)
+        return loss
+
+    def seconds(function, calls):
         started = time.perf_counter()
-        for _ in range(count):
-            loss = step()
+        for _ in range(calls):
+            loss = function(*batch)
         float(loss)  # Waits for the devices.
         return time.perf_counter() - started
 
+    def loop(count):
+        calls = -(-count // STEPS_IN_A_LOOP)
+        return seconds(several_steps, calls) * count / (calls * STEPS_IN_A_LOOP)
+
+    run = functools.partial(seconds, step)
+    run.loop = loop
     return run
 
 
@@ -42,7 +59,7 @@ def with_towers(name, devices, batch_size, **options):
     with towers.pin_variables(devices[0] if options.get("variable_mode") == "replicated" else "/cpu:0"):
         model, optimizer, batch = build(name, batch_size)
     function = towers.tower_fn(functools.partial(losses, model), devices=devices, **options)
-    run = timed(lambda: function.step(optimizer, *batch).loss)
+    run = timed(lambda x, y: function.step(optimizer, x, y).loss, *batch)
     run.note = lambda: function.tuning
     return run
 
@@ -57,7 +74,7 @@ def with_function(name, devices, batch_size, **options):
         optimizer.apply(found, model.trainable_variables)
         return loss
 
-    run = timed(lambda: step(*batch))
+    run = timed(step, *batch)
     run.note = lambda: step.tuning
     return run
 
@@ -81,7 +98,7 @@ def one_device(name, devices, batch_size):
             optimizer.apply(found, model.trainable_variables)
         return loss
 
-    return timed(lambda: step(*batch))
+    return timed(step, *batch)
 
 
 def by_hand(name, devices, batch_size):
@@ -105,7 +122,7 @@ def by_hand(name, devices, batch_size):
             optimizer.apply(summed, model.trainable_variables)
             return tf.add_n([loss for loss, _ in results])
 
-    return timed(lambda: step(*batch))
+    return timed(step, *batch)
 
 
 def mirrored_strategy(devices):
@@ -126,24 +143,12 @@ def on_strategy(make_strategy, name, devices, batch_size):
         return loss
 
     step = tf.function(lambda shards: strategy.reduce("SUM", strategy.run(replica, shards), None))
-    return timed(lambda: step(shards))
+    return timed(step, shards)
 
 
 def fitting(model, optimizer, batch):
-    """Times from the first batch's start to the epoch's end, which leaves out what `fit` does once."""
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    data, marks = tf.data.Dataset.from_tensors(batch).repeat(), []
-
-    def mark(*_, **__):
-        marks.append(time.perf_counter())
-
-    def run(count):
-        marks.clear()
-        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_epoch_end=mark)
-        model.fit(data, steps_per_epoch=count, verbose=0, shuffle=False, callbacks=[clock])
-        return marks[-1] - marks[0]
-
-    return run
+    data = tf.data.Dataset.from_tensors(batch).repeat()
+    return benchmark_fit.fitting(model, optimizer, lambda: data)
 
 
 def keras_fit(name, devices, batch_size):

@@ -1,11 +1,10 @@
-"""The models of the benchmarks. Each takes a batch of inputs, and returns ten logits."""
+"""The models of the benchmarks. Each takes a batch of inputs, and returns ten logits.
+
+Only `resnet` imports TensorFlow and towers, so that the others can be built on JAX.
+"""
 
 import keras
 import numpy as np
-import tensorflow as tf
-from tensorflow.python.ops import variable_scope
-
-import towers
 
 CLASSES = 10
 layers = keras.layers
@@ -50,6 +49,11 @@ class SlimResNet:
     input_shape, layers = (None, 32, 32, 3), ()
 
     def __init__(self):
+        import tensorflow as tf
+        from tensorflow.python.ops import variable_scope
+
+        import towers
+
         slim = towers.load_slim()
         from tf_slim.nets import resnet_v2
 
@@ -63,6 +67,8 @@ class SlimResNet:
         self.trainable_variables = self._store.trainable_variables()
 
     def __call__(self, x, training):
+        import tensorflow as tf
+
         with self._store.as_default(), tf.compat.v1.variable_scope("resnet", reuse=tf.compat.v1.AUTO_REUSE):
             return self._network(x)
 

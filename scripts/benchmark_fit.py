@@ -1,0 +1,33 @@
+"""Times Keras's `fit`, on any backend."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+def fitting(
+    model: keras.Model, optimizer: Any, data: Callable[[], Any], wait: Callable[[], Any] = lambda: None
+) -> Callable[[int], float]:
+    """Times from the first batch's start to the epoch's end, which leaves out what `fit` does once.
+
+    `data()` gives endless batches, and `wait()` returns once the devices have finished.
+    """
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    marks: list[float] = []
+
+    def mark(*_: Any, **__: Any) -> None:
+        marks.append(time.perf_counter())
+
+    def finish(*_: Any, **__: Any) -> None:
+        wait()
+        mark()
+
+    def run(count: int) -> float:
+        marks.clear()
+        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_epoch_end=finish)
+        model.fit(data(), steps_per_epoch=count, verbose=0, shuffle=False, callbacks=[clock])
+        return marks[-1] - marks[0]
+
+    return run

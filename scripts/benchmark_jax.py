@@ -1,0 +1,38 @@
+"""The JAX contender: Keras's `fit` under `DataParallel`. It needs only Keras and JAX, in an environment of their own:
+
+python -m venv jax && jax/bin/pip install jax keras==VERSION    # for GPUs, "jax[cuda12]"
+python scripts/benchmark.py --jax_python jax/bin/python
+"""
+
+import itertools
+import os
+from collections.abc import Callable
+
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The other contenders are on the same cards.
+
+import benchmark_fit
+import benchmark_models
+import jax
+import keras
+
+
+def make(contender: str, name: str, count: int, batch_size: int) -> Callable[[int], float]:
+    if name == "resnet":
+        raise NotImplementedError("slim's ResNet needs TensorFlow")
+    # With a thread for each of only two cores, queued steps take them all, and the all-reduce waits for ever.
+    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4 * count)))
+    jax.config.update("jax_num_cpu_devices", count)
+    devices = jax.devices()[:count]
+    if len(devices) < count:
+        raise NotImplementedError(f"JAX cannot split {len(devices)} cards into {count} devices")
+    distribution = keras.distribution.DataParallel(devices=devices)
+    keras.distribution.set_distribution(distribution)
+    model = benchmark_models.MODELS[name]()
+    batch = benchmark_models.batch(model, batch_size)
+    return benchmark_fit.fitting(
+        model,
+        benchmark_models.optimizer(name),
+        lambda: (batch for _ in itertools.count()),  # Ready batches: sharding them beforehand is no faster on CPUs.
+        lambda: jax.block_until_ready([weight.value for weight in model.weights]),
+    )

@@ -1,0 +1,94 @@
+"""Prints and draws what benchmark.py has measured."""
+
+import operator
+import statistics
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, dict[str, Any]]
+"""Each contender's figures. Those of its steps inside a `tf.function` loop are under `loop`."""
+
+LOOPS = ["central", "mirrored", "by_hand"]
+RIVALS = {"towers": [LOOPS], "function": [LOOPS], "parallelize": [["keras_fit"], ["keras_jax"]]}
+
+
+def slowness(one: dict[str, Any], other: dict[str, Any]) -> float:
+    """One's time over the other's. Those of two groups never took turns, and are compared through the first."""
+    if one["group"] == other["group"]:
+        return statistics.median(map(operator.truediv, one["rounds_ms"], other["rounds_ms"]))
+    return one.get("over_first", float("nan")) / other.get("over_first", float("nan"))
+
+
+def report(work: str, results: Results) -> None:
+    print(f"\n{work:<32} step ms (range)         / first   first step s   peak MB   less code")
+    for name, result in results.items():
+        if "error" in result:
+            print(_row(name, result))
+            continue
+        costs = f"{result['first_step_s']:>15.1f}{result['peak_mb']:>10.0f}{result['peak_data_mb']:>12.0f}"
+        print(f"{_row(name, result)}{costs}  {result['tuning'] or ''}")
+    if looped := _looped(results):
+        print(f"{work}, in a tf.function loop")
+        print("\n".join(_row(name, result) for name, result in looped.items()))
+
+
+def summarize(everything: dict[str, Results]) -> None:
+    """How many times as fast as its fastest rival each of ours is, and its peak memory over the leanest rival's."""
+    lines = []
+    for work, results in everything.items():
+        for name in results:
+            for rivals in RIVALS.get(name.partition("@")[0], []):
+                speeds = [_lead(each, name, rivals) for each in (results, _looped(results))]
+                if any(speeds):
+                    lines.append(f"{work:<14}{name:<14}{speeds[0]:<20}{speeds[1]:<20}{_memory(results, name, rivals)}")
+    if lines:
+        print(f"\n{'Times as fast':<28}{'eager':<20}{'in a loop':<20}peak memory (less code)", *lines, sep="\n")
+
+
+def _row(name: str, result: dict[str, Any]) -> str:
+    if "error" in result:
+        return f"  {name:<31}does not run: {result['error'][:90]}"
+    spread = f"{result['step_ms']:.2f} ({min(result['rounds_ms']):.2f}-{max(result['rounds_ms']):.2f})"
+    ratio = f"{result['over_first']:.2f}x" if "over_first" in result else ""
+    return f"  {name:<31}{spread:<25}{ratio:>6}"
+
+
+def _looped(results: Results) -> Results:
+    return {name: result["loop"] for name, result in results.items() if "loop" in result}
+
+
+def _timed(results: Results, names: list[str]) -> list[str]:
+    return [name for name in names if "rounds_ms" in results.get(name, {})]
+
+
+def _lead(results: Results, name: str, rivals: list[str]) -> str:
+    if not (_timed(results, [name]) and _timed(results, rivals)):
+        return ""
+    lead, rival = min((slowness(results[rival], results[name]), rival) for rival in _timed(results, rivals))
+    return f"{lead:.2f}x {rival}"
+
+
+def _memory(results: Results, name: str, rivals: list[str]) -> str:
+    rival = min(_timed(results, rivals), key=lambda rival: results[rival]["peak_mb"])
+    whole, data = (results[name][key] / results[rival][key] - 1 for key in ("peak_mb", "peak_data_mb"))
+    return f"{whole:+.0%} ({data:+.0%}) {rival}"
+
+
+def draw(everything: dict[str, Results], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    columns = min(3, len(everything))
+    rows = -(-len(everything) // columns)
+    figure = Figure(figsize=(4.4 * columns, 2.8 * rows), layout="constrained")
+    for number, (work, results) in enumerate(everything.items(), 1):
+        timed = {name: result for name, result in results.items() if "error" not in result}
+        medians = [result["step_ms"] for result in timed.values()]
+        spread = [
+            [abs(end(result["rounds_ms"]) - result["step_ms"]) for result in timed.values()] for end in (min, max)
+        ]
+        colors = ["tab:blue" if name.startswith(("towers", "parallelize")) else "silver" for name in timed]
+        axes = figure.add_subplot(rows, columns, number)
+        axes.barh(list(timed), medians, xerr=spread, color=colors)
+        axes.set(title=work.replace(":", ", ") + " towers", xlabel="milliseconds a step")
+        axes.invert_yaxis()
+    figure.savefig(path)
