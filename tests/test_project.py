@@ -19,6 +19,7 @@ from tests.support.docs import ROOT, run_page
 
 LAYERS = [
     "cli",
+    "check",
     "training",
     "keras_fit",
     "models",

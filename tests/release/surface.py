@@ -18,6 +18,7 @@ import tensorflow as tf
 
 import towers
 from tests.support import runs
+from tests.support.checks import in_this_process
 from towers import cli
 from towers.training.config.schema import Config
 
@@ -131,6 +132,7 @@ def _json_keys():
     for command in [
         *(f"{name} --config job.yaml" for name in ("train", "evaluate", "export", "verify", "plan")),
         "bench --config job.yaml --seconds 0.01",
+        "check --towers 2 --only copies,dense,tower_fn,central,no_xla,mlp,one_device --seconds 0.01",
         "devices --count 2 --bench --max-size 64",
         "devices --config-proto session.pb",
         "inspect graph.pb",
@@ -141,7 +143,9 @@ def _json_keys():
         f"launch --workers 1 -- {sys.executable} -V",
     ]:
         name, *words = command.split()
-        yield from (f"json {name} {key}" for key in _keys(json.loads(_printed(name, "--json", *words))))
+        with in_this_process():
+            printed = _printed(name, "--json", *words)
+        yield from (f"json {name} {key}" for key in _keys(json.loads(printed)))
 
 
 def _keys(value, path=""):

@@ -8,6 +8,8 @@ The GPUs must exist before TensorFlow starts, so they are used in another proces
 
     @on_gpus                                                       # this test runs in one that has four
     python -m tests.support.running_gpus 4 towers.train --config digits    # any module, with its arguments
+
+A process that such a module spawns with `multiprocessing` gets as many GPUs of its own.
 """
 
 import atexit
@@ -117,3 +119,5 @@ if __name__ == "__main__":
     _start(int(sys.argv[1]))
     sys.argv = sys.argv[2:]
     _serve() if sys.argv == ["serve"] else runpy.run_module(sys.argv[0], run_name="__main__")
+elif __name__ == "__mp_main__":  # multiprocessing imports the main module again in each process that it spawns.
+    _start(len(_cards()))

@@ -27,6 +27,7 @@ _COMMANDS = {
     "export": "Write a run's checkpoint as a SavedModel.",
     "verify": "Check that the towers make one device's update.",
     "bench": "Measure throughput and scaling, and where the time goes.",
+    "check": "Check exactness and speed on your GPUs, and write a report.",
     "devices": "List, test and time this machine's devices.",
     "inspect": "Show what a model or a log has on which device.",
     "plan": "Predict where TensorFlow would put every op on N GPUs.",

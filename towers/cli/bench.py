@@ -33,7 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues) -> int:
-    counts = [_count(word) for word in values.towers or ()]
+    counts = [tower_count(word) for word in values.towers or ()]
     if not 0 < values.seconds < math.inf:
         raise TowersError(f"--seconds is {values.seconds}. Give a time above 0.")
     trace = Path(values.trace) if values.trace else None
@@ -56,7 +56,7 @@ def main(values: flags.FlagValues) -> int:
     return 0
 
 
-def _count(word: str) -> int:
+def tower_count(word: str) -> int:
     if not word.strip().isdecimal() or not 0 < int(word) <= MAX_TOWERS:
         raise TowersError(f"--towers has '{word}'. Give counts from 1 to {MAX_TOWERS}, as in --towers 1,2,4.")
     return int(word)

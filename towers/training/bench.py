@@ -68,7 +68,7 @@ def _measure(job: Job, seconds: float, trace: Path | None) -> Run:
 
     batches = _full_batches(job, sample.size)
     step, tensors = learner.stepper.parts(sample.rows)
-    times = _milliseconds(
+    times = milliseconds(
         {
             "compute": dry_run(step.towers_only, tensors),
             "reduction": dry_run(step.rehearse, tensors),
@@ -103,7 +103,7 @@ def _full_batches(job: Job, size: int) -> Iterator[tuple[Any, ...]]:
         yield from (batch for batch in block.batches(size) if tf.nest.flatten(batch)[0].shape[0] == size)
 
 
-def _milliseconds(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+def milliseconds(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
     """The median of some rounds. The input's come last and unbroken, so that prefetching gets no head start."""
 
     def one_round(work: Callable[[], Any]) -> float:

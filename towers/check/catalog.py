@@ -1,0 +1,73 @@
+"""Which checks there are, and how `--only` chooses among them. Needs no TensorFlow."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from towers.errors import TowersError, did_you_mean
+
+CONTENDERS: dict[str, dict[str, Any]] = {
+    "towers": {},
+    "towers_local_norm": {"batch_norm": "local"},
+    "towers_central": {"variable_mode": "central"},
+}
+"""Each is timed as `towers.function` with these options."""
+PEERS = ("one_device", "mirrored")
+
+AXES: dict[str, dict[str, Sequence[str]]] = {
+    "copies": {},
+    "exactness": {
+        "model": ("dense", "convolutional", "recurrent"),
+        "api": ("function", "tower_fn"),
+        "variable_mode": ("central", "replicated"),
+        "xla": ("no_xla", "xla"),
+    },
+    "speed": {"model": ("mlp", "resnet"), "contender": (*PEERS, *CONTENDERS)},
+}
+"""Each part has a check for every combination of these words."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One row of the report. `status` is `ok`, `wrong`, `failed`, `crashed`, `hung` or `not run`."""
+
+    part: str
+    case: dict[str, Any]
+    status: str = "not run"
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)
+    detail: str | None = None
+
+    @property
+    def name(self) -> str:
+        return ", ".join(map(str, [self.part, *self.case.values()]))
+
+    @property
+    def is_a_peers(self) -> bool:
+        return self.case.get("contender") in PEERS
+
+
+def words_of(part: str) -> list[str]:
+    return [part, *itertools.chain(*AXES[part].values())]
+
+
+def require_known(only: Sequence[str]) -> None:
+    known = [word for part in AXES for word in words_of(part)]
+    for word in only:
+        if word not in known:
+            raise TowersError(f"--only has '{word}'.{did_you_mean(word, known)} It takes {', '.join(known)}.")
+
+
+def chosen(only: Sequence[str], counts: Sequence[int]) -> Iterator[Check]:
+    """A part runs if it or one of its words is named. An axis of which no word is named runs whole."""
+    for part, axes in AXES.items():
+        if only and not set(only) & set(words_of(part)):
+            continue
+        narrowed = [[word for word in words if word in only] or words for words in axes.values()]
+        for words in itertools.product(*narrowed):
+            case = dict(zip(axes, words, strict=True))
+            if part != "speed":
+                yield Check(part, case)
+            else:
+                for count in [1] if case["contender"] == "one_device" else counts:
+                    yield Check(part, case | {"towers": count})

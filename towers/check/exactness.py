@@ -1,0 +1,79 @@
+"""Trains small models on the towers and in plain TensorFlow on one device, and compares the two as `verify` does."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from towers.check.steps import CLASSES, losses, training_step, variables_for
+from towers.devices.configure import configure_devices
+from towers.step.function import function
+from towers.step.plain import Named, Plain
+from towers.step.tower_fn import tower_fn
+from towers.step.verify import compare
+
+_BATCHES, _TOKENS = 3, 50
+
+
+def _dense() -> list[Any]:
+    return [keras.Input((24,)), layers.Dense(128, "tanh"), layers.Dense(128, "tanh")]
+
+
+def _convolutional() -> list[Any]:
+    kinds = (lambda: layers.Conv2D(8, 3, use_bias=False), layers.BatchNormalization, lambda: layers.Activation("tanh"))
+    return [keras.Input((8, 8, 3)), *(make() for _ in range(2) for make in kinds), layers.Flatten()]
+
+
+def _recurrent() -> list[Any]:
+    """XLA cannot compile cuDNN's LSTM."""
+    return [keras.Input((6,), dtype="int32"), layers.Embedding(_TOKENS, 8), layers.LSTM(16, use_cudnn=False)]
+
+
+# They are smooth: at a ReLU's kink, rounding alone can switch a unit off.
+MODELS = {"dense": _dense, "convolutional": _convolutional, "recurrent": _recurrent}
+
+
+def check_exactness(count: int, model: str, api: str, variable_mode: str, xla: str) -> dict[str, Any]:
+    """Compares each step's loss, and then the weights, the moving statistics and the optimizer's state."""
+    devices = configure_devices(count, virtual=True)
+    options: dict[str, Any] = {"variable_mode": variable_mode, "xla": xla == "xla", "batch_norm": "sync"}
+    keras.utils.set_random_seed(0)
+    with variables_for(devices, options):
+        network = keras.Sequential([*MODELS[model](), layers.Dense(CLASSES)])
+        optimizer = keras.optimizers.Adam(0.01, epsilon=1e-3)  # A smaller one makes whole steps of mere rounding.
+        optimizer.build(network.trainable_weights)
+    step = training_step(network, optimizer, is_dense=api == "tower_fn")
+    batches = _batches(network, size=4 * count + 1)  # Uneven shards.
+
+    @tf.function
+    def on_one_device(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        with tf.device(devices[0]):
+            return step(x, y)
+
+    def train(step: Callable[..., tf.Tensor]) -> Named:
+        return {f"the loss of batch {number}": step(*batch) for number, batch in enumerate(batches, 1)}
+
+    if api == "function":
+        on_towers = function(step, devices=devices, **options)
+    else:
+        of_shard = tower_fn(functools.partial(losses, network), devices=devices, **options)
+        on_towers = lambda x, y: of_shard.step(optimizer, x, y).loss  # noqa: E731
+    plain = Plain(lambda *_: train(on_one_device), [*network.variables, *optimizer.variables], is_half=False)
+    found = compare(plain, lambda: train(on_towers), [], "/cpu:0")
+    return {
+        "status": "ok" if found.ok else "wrong",
+        "figures": {"max_error": found.max_error if math.isfinite(found.max_error) else None},
+        "detail": None if found.ok else f"The largest error is in {found.worst}.",
+    }
+
+
+def _batches(network: Any, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    random, shape = np.random.default_rng(0), (_BATCHES, size, *network.input_shape[1:])
+    is_text = network.inputs[0].dtype == "int32"
+    x = random.integers(0, _TOKENS, shape, np.int32) if is_text else random.standard_normal(shape, np.float32)
+    return list(zip(x, random.integers(0, CLASSES, shape[:2], np.int32), strict=True))

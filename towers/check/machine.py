@@ -1,0 +1,53 @@
+"""The versions and the cards that a report names, and the test of copies between the cards."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.versions import KERAS, TENSORFLOW
+from towers.devices.configure import configure_devices
+from towers.devices.listing import list_devices
+
+
+def describe() -> dict[str, Any]:
+    """Starts no device, so that the same process can still split a card."""
+    machine, build = list_devices(), tf.sysconfig.get_build_info()
+    memory: dict[int | None, tuple[int | None, int | None]] = {
+        card.smi: (card.memory_mb, card.free_mb) for card in machine.cards
+    }
+    cards = []
+    for device in machine.devices:
+        if device.cuda is not None:
+            total, free = memory.get(device.smi, (None, None))
+            cards.append({"device": device.name, "name": device.hardware, "memory_mb": total, "free_mb": free})
+    versions = {
+        "towers": _installed("tf-towers"),
+        "tensorflow": TENSORFLOW.installed,
+        "keras": KERAS.installed,
+        "python": platform.python_version(),
+        "cuda": _installed("nvidia-cuda-runtime") or build.get("cuda_version"),
+        "cudnn": _installed("nvidia-cudnn") or build.get("cudnn_version"),
+        "nccl": _installed("nvidia-nccl"),
+        "driver": machine.driver,
+        "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+    }
+    return {"versions": versions, "cards": cards, "why_no_gpu": machine.why_no_gpu}
+
+
+def _installed(name: str) -> str | None:
+    """The versions of this package. NVIDIA's may have an ending such as -cu12."""
+    pattern = re.compile(rf"{name}(-cu\d+)?")
+    packages = importlib.metadata.distributions()
+    versions = {each.version for each in packages if pattern.fullmatch(str(each.name).replace("_", "-"))}
+    return ", ".join(sorted(versions)) or None
+
+
+def check_copies(count: int) -> dict[str, Any]:
+    configure_devices(count, virtual=True)
+    copies = list_devices(self_test=True).copies
+    errors = "\n".join(dict.fromkeys(copy.error for copy in copies if copy.error))
+    return {"status": "wrong" if errors else "ok", "figures": {"copies": len(copies)}, "detail": errors or None}
