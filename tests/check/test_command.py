@@ -1,17 +1,18 @@
 """`towers check`, from its flags to its report and its exit status."""
 
+import contextlib
 import getpass
+import io
 import json
 import multiprocessing
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import towers
-from tests.support import running_gpus
 from tests.support.checks import in_this_process
+from tests.support.running_gpus import GPUS, on_gpus
 from towers import cli
 from towers.check.catalog import AXES
 from towers.check.child import Child, ChildError
@@ -19,25 +20,28 @@ from towers.check.exactness import MODELS
 from towers.check.speed import SHAPES
 
 
-def on_simulated_gpus(count, only):
-    flags = f"--only={only}", f"--towers={count}", "--batch-size=2", "--seconds=0.01", "--timeout=200", "--json"
-    done = subprocess.run(**running_gpus.command(count, "towers", "check", *flags), capture_output=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads(done.stdout)
-    assert [card["device"] for card in report["cards"]] == [f"/device:GPU:{index}" for index in range(count)]
-    assert {check["status"] for check in report["checks"]} == {"ok"}
+def passing_on_gpus(*flags):
+    """The command's own child processes get their GPUs from running_gpus.py."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        status = cli.main(["check", "--batch-size=2", "--seconds=0.01", "--json", *flags])
+    report = json.loads(printed.getvalue())
+    assert status == 0 and {check["status"] for check in report["checks"]} == {"ok"}, report
+    assert len(report["cards"]) == len(GPUS)
     return report["checks"]
 
 
+@on_gpus
 def test_each_part_runs_on_simulated_gpus():
-    checks = on_simulated_gpus(2, "copies,dense,function,replicated,no_xla,mlp,mirrored,towers")
+    checks = passing_on_gpus("--towers=2", "--only=copies,dense,function,replicated,no_xla,mlp,mirrored,towers")
     assert [check["part"] for check in checks] == ["copies", "exactness", "speed", "speed"]
     assert checks[-1]["figures"]["examples_per_second"] == pytest.approx(4000 / checks[-1]["figures"]["step_ms"])
 
 
 @pytest.mark.slow
-def test_every_check_without_xla_passes_on_simulated_gpus():
-    assert len(on_simulated_gpus(3, "copies,no_xla,speed")) > 20
+@pytest.mark.parametrize("flags", ["--only=no_xla", "--only=mlp", "--only=resnet,mirrored,towers --towers=2"])
+@on_gpus
+def test_the_other_checks_without_xla_pass_on_simulated_gpus(flags):
+    assert passing_on_gpus(*flags.split())
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ class Child:
             self._log.touch()
             self._pipe, far_end = context.Pipe()
             stack.enter_context(self._pipe)
-            arguments = far_end, None if self._verbose else self._log, self._timeout_s
+            arguments = far_end, self._log, self._verbose, self._timeout_s
             self._process = context.Process(target=_serve, args=arguments, daemon=True)
             with far_end:
                 self._process.start()
@@ -79,9 +79,10 @@ def _ending(code: int | None) -> str:
     return f"The process ended with status {code}."
 
 
-def _serve(pipe: Connection, log: Path | None, timeout_s: float) -> None:
+def _serve(pipe: Connection, log: Path, verbose: bool, timeout_s: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
-    if log:
+    tempfile.tempdir = str(log.parent)  # This process is killed, so AutoGraph cannot remove its own files.
+    if not verbose:
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     os.dup2(2, 1)  # The parent's stdout is for the report.
     faulthandler.enable(all_threads=False)
