@@ -10,6 +10,7 @@ from towers.errors import TowersError, did_you_mean
 CONTENDERS: dict[str, dict[str, Any]] = {
     "towers": {},
     "towers_local_norm": {"batch_norm": "local"},
+    "towers_nccl": {"all_reduce": "nccl"},
     "towers_central": {"variable_mode": "central"},
 }
 """Each is timed as `towers.function` with these options."""

@@ -14,6 +14,7 @@ from absl import logging
 
 from towers.cluster.joining import spread
 from towers.compat.tensorflow.variables import hidden_variable
+from towers.compat.tensorflow.xla import tracing_loops_for_xla
 from towers.compat.versions import TENSORFLOW
 from towers.core.pinning import Pin, device_list
 from towers.devices.configure import default_devices
@@ -150,6 +151,9 @@ class Door(abc.ABC):
         if self._options.xla != "measure" and not self._world().is_graph:
             self._tuning = tuning
         return tuning.within(self._options, is_open)
+
+    def _tracing(self) -> contextlib.AbstractContextManager[None]:
+        return tracing_loops_for_xla() if self._choice(is_open=False).xla else contextlib.nullcontext()
 
     @property
     def _is_to_be_measured(self) -> bool:

@@ -150,7 +150,8 @@ class WholeFunction(Door):
         if variant := world.runners.get((arguments, is_relaxed)):
             return variant
         self._warn_if_retracing()
-        trace = trace_whole(self._fn, arguments, world.pin, self._options)
+        with self._tracing():
+            trace = trace_whole(self._fn, arguments, world.pin, self._options)
         self._check(trace)
         world.variables |= {id(variable): variable for variable in trace.variables.values()}
         analyse = functools.partial(WholeCall.of, trace, self._randomness, world.devices, self._options)

@@ -152,7 +152,8 @@ class TowerFunction(Door):
         self._warn_if_retracing()
         if request.optimizer is not None:
             Optimizer.of(request.optimizer)
-        call = Call.trace(self._function(), request, signature, world.devices, self._options)
+        with self._tracing():
+            call = Call.trace(self._function(), request, signature, world.devices, self._options)
         world.variables |= {id(variable): variable for variable in call.first.variables}
         runner = StepRunner(self._tuned_step(call, tensors), signature.specs)
         self._warn_if_rows_meet(call)

@@ -52,7 +52,7 @@ CASES = {
         noisy,
     ),
     "assertions": (lambda: [layers.Dense(4), layers.Dense(2)], checked),
-    "recurrent": (lambda: [layers.LSTM(3, use_cudnn=False, dropout=0.1), layers.Dense(2)], plain),
+    "recurrent": (lambda: [layers.Dense(4), layers.LSTM(3, use_cudnn=False, dropout=0.1)], plain),
     "map_fn": (lambda: [layers.Dense(4)], mapped),
 }
 
@@ -105,9 +105,9 @@ def wide():
 
 def assert_first_bucket_leaves_early(ops):
     last = [op for op in ops if any(name.startswith("gradient") and "/first" in name for name in names_inside(op))]
-    sums = [op for op in ops if op.type == "AddN" and "reduce" in op.name and op.outputs[0].shape.num_elements() > 1e4]
-    early = [before(op).isdisjoint(last) for op in sums]
-    assert last and any(early) and not all(early)
+    sums = [op for op in ops if op.type in ("AddN", "Add", "AddV2") and op.name.startswith("reduce/")]
+    early = [op for op in sums if before(op).isdisjoint(last)]
+    assert last and len(early) < len(sums) and max(op.outputs[0].shape.num_elements() for op in early) > 1e5
 
 
 @DOORS

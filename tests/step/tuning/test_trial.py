@@ -56,16 +56,16 @@ def test_what_xla_cannot_compile_is_left_out_of_a_later_trace(door, caplog):
     w = tf.Variable(2.0)
 
     def loss(x, odd):
-        counts = tf.histogram_fixed_width(x[0, 0], [0.0, 2.0], 4) if odd else [0, 0, 4, 0]
-        kept = tf.boolean_mask(x, x > 0) if odd else x
-        return {"loss": tf.reduce_mean(w * kept) * tf.math.zero_fraction(counts) * tf.reduce_mean(tf.abs(x))}
+        if odd:
+            x = tf.boolean_mask(tf.image.resize(x[..., None], (4, 4), "area")[..., 0], x > 0)
+        return {"loss": tf.reduce_mean(w * x)}
 
     function = door(loss, devices=cpus(2))
     function.tuning = {"xla": True}
     for odd in (False, True):
         result = function(X, odd=odd)
-        assert (result["loss"] if door is towers.function else result.loss) == 1.5
-        assert (f"XLA cannot compile the Where at {__file__}" in caplog.text) == odd
+        assert_close(result["loss"] if door is towers.function else result.loss, 2)
+        assert (f"XLA cannot compile the ResizeArea at {__file__}" in caplog.text) == odd
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
 """What XLA can compile, and where."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
+from tensorflow.python.ops import handle_data_util, while_v2
 
+from towers.compat.hooks import Hook
 from towers.compat.tensorflow import registry
-from towers.compat.tensorflow.graphs import eager_mode
+from towers.compat.tensorflow.graphs import call, eager_mode
+from towers.compat.tensorflow.variables import hidden_variable
+from towers.compat.versions import TENSORFLOW
 
 
 @functools.cache
@@ -38,14 +43,55 @@ def works_on_the_cards() -> bool:
     return True
 
 
-def can_lower(function: Any, specs: Sequence[tf.TensorSpec]) -> bool:
-    """Takes a compiled `tf.function` through the first and quickest part of its compilation."""
+def can_lower(function: Any, arguments: Sequence[tf.Tensor]) -> bool:
+    """Takes a concrete function through the first and quickest part of its compilation, for arguments like these."""
+    specs = [tf.TensorSpec(item.shape, item.dtype) for item in arguments if item.dtype != tf.resource]
+
+    def on_variables(*tensors: tf.Tensor) -> Any:
+        others = iter(tensors)
+        return call(
+            function, [variables[at].handle if at in variables else next(others) for at in range(len(arguments))]
+        )
+
     try:
-        with eager_mode(), tf.device(None):
-            function.experimental_get_compiler_ir(*specs)(stage="hlo_serialized", device_name="/device:CPU:0")
+        with tf.init_scope(), eager_mode(), tf.device(None), tf.device("/cpu:0"):
+            variables = {at: _variable_like(item) for at, item in enumerate(arguments) if item.dtype == tf.resource}
+            compiled = tf.function(on_variables, autograph=False, jit_compile=True)
+            compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
     except (ValueError, tf.errors.OpError):
         return False
     return True
+
+
+def tracing_loops_for_xla() -> contextlib.AbstractContextManager[None]:
+    """A loop's gradient would otherwise keep the length of a list in another list, where XLA needs a constant."""
+
+    def leave(move: Any, graph: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
+        if not op_type.startswith("TensorList"):
+            return move(graph, op_type, *args, **kwargs)
+        return super(while_v2._WhileBodyGradFuncGraph, graph)._create_op_internal(op_type, *args, **kwargs)
+
+    return _MOVING.using(leave) if _MOVING.probe.allows() else contextlib.nullcontext()
+
+
+def _differentiate_a_loop() -> None:
+    def gradient(x: tf.Tensor) -> Any:
+        return tf.gradients(tf.map_fn(tf.square, x), x)
+
+    tf.function(gradient, autograph=False).get_concrete_function(tf.TensorSpec([2]))
+
+
+_MOVING = Hook(
+    "Compiling loops",
+    TENSORFLOW,
+    "tensorflow.python.ops.while_v2:_WhileBodyGradFuncGraph._move_op_to_forward_graph",
+    _differentiate_a_loop,
+)
+
+
+def _variable_like(handle: tf.Tensor) -> tf.Variable:
+    (held,) = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return hidden_variable(lambda: tf.zeros(tf.TensorShape(held.shape), held.dtype), "trial", "/cpu:0")
 
 
 def _compile_on(device: str) -> None:

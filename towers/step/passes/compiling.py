@@ -100,7 +100,7 @@ def _has_stand_in(node: Node) -> bool:
 
 def _is_opaque(node: Node) -> bool:
     if node.op is None:
-        return any(name.startswith("variable/") and name not in node.inputs for name in node.outputs)
+        return any(name.startswith("variable/") and name.endswith("/final") for name in node.outputs)
     tensors = itertools.chain(node.op.source.inputs, node.op.source.outputs)
     return not node.exchange and (any(tensor.dtype in _OPAQUE for tensor in tensors) or bool(node.op.inner_types()))
 

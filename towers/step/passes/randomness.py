@@ -152,8 +152,10 @@ class _Rewriter:
             number = next(self.numbers)
             draw = self.replacement(op, self._first(_seeds(op), number) if any(_seeds(op)) else number)
 
-            def build(*inputs: tf.Tensor) -> list[tf.Tensor]:
-                pairs = zip(tf.nest.flatten(draw(*inputs)), op.source.outputs, strict=True)
+            def build(key: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+                if (shape := _fixed_shape(op)) is not None:
+                    inputs = shape, *inputs[1:]
+                pairs = zip(tf.nest.flatten(draw(key, *inputs)), op.source.outputs, strict=True)
                 return [tf.ensure_shape(drawn, original.shape) for drawn, original in pairs]
 
             specs = [_KEY_SPEC, *(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.source.inputs)]
@@ -199,6 +201,7 @@ class _Rewriter:
             next_key = [] if stride is None else [values[KEY] + tf.constant([stride, 0], tf.int64)]
             return [values[name] for name in results] + next_key
 
+        keyed.__name__ = f"{graph.name}_keyed"  # Later passes tell an op's functions apart by their names.
         specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), _KEY_SPEC]
         with tf.device(None):
             return tf.function(keyed, autograph=False).get_concrete_function(*specs)
@@ -213,6 +216,12 @@ def _formula(nodes: Sequence[Node], name: str) -> Hashable:
             own = _hash(node.type, attrs, [formulas.get(source, source) for source in node.inputs])
             formulas |= {output: (own, port) for port, output in enumerate(node.outputs)}
     return formulas.get(name, name)
+
+
+def _fixed_shape(op: OpRecord) -> tf.Tensor | None:
+    """The op's `shape` argument as a constant, so that what replaces the op has static shapes too."""
+    given = tf.get_static_value(op.source.inputs[0]) if op.source.op_def.input_arg[0].name == "shape" else None
+    return None if given is None else tf.constant(given)
 
 
 def _seeds(op: OpRecord) -> tuple[int, ...]:

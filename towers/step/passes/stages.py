@@ -46,7 +46,7 @@ def _staged(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[No
 def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
     """Stages have the odd numbers. A node with a place runs as early as it can, and ends a stage only if it is read."""
     runs, made_in, stage, last_in_order = collections.defaultdict(list), dict[str, int](), 1, 0
-    may_cut = not any(isinstance(node, Tentative) for node in nodes)  # No list or variable can leave XLA.
+    may_cut = not any(isinstance(node, Tentative) for node in nodes)  # No list can leave XLA.
     for node in nodes:
         after = max((made_in.get(name, 0) for name in node.inputs), default=0)
         if node is CUT:
@@ -126,7 +126,7 @@ class _Stage:
     def _call(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
         specs = tuple(tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments)
         if specs not in self.functions:
-            self.functions[specs] = self._trace(specs)
+            self.functions[specs] = self._trace(specs, arguments)
         function = self.functions[specs]
         return self._emit(self._in_pieces, arguments) if function is None else call(function, arguments)
 
@@ -135,22 +135,21 @@ class _Stage:
         emit(nodes, values)
         return [values[name] for name in self.outputs]
 
-    def _trace(self, specs: Sequence[tf.TensorSpec]) -> Any:
+    def _trace(self, specs: Sequence[tf.TensorSpec], given: Sequence[tf.Tensor]) -> Any:
         def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
             with standing_in(philox.UNDER_XLA) if self.xla else contextlib.nullcontext():
                 return self._emit(self.body, arguments)
 
         is_tentative = any(isinstance(node, Tentative) for node in self.body)
-        if is_tentative and not all(spec.shape.is_fully_defined() and spec.dtype not in _OPAQUE for spec in specs):
+        if is_tentative and not all(spec.shape.is_fully_defined() and spec.dtype != tf.variant for spec in specs):
             return None
-        function = tf.function(stage, autograph=False, jit_compile=self.xla)
         with tf.device(None):
-            traced = function.get_concrete_function(*specs)
+            traced = tf.function(stage, autograph=False, jit_compile=self.xla).get_concrete_function(*specs)
         if not is_tentative:
             return traced
         lets_out = any(tensor.dtype in _OPAQUE for tensor in traced.outputs)
         draws = any(map(draws_in_its_own_way, op_types(traced.graph)))
-        return traced if not lets_out and not draws and can_lower(function, specs) else None
+        return traced if not lets_out and not draws and can_lower(traced, given) else None
 
     @functools.cached_property
     def _in_pieces(self) -> list[Node]:

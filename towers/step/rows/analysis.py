@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from towers.step.rows.lengths import Open, holds_rows
+from towers.step.rows.narrowing import narrowing
 from towers.step.rows.survey import Region, Survey, arguments_of
 from towers.step.rows.table.products import HEAVY
 from towers.step.rows.table.reductions import LINEAR
@@ -71,12 +72,13 @@ class Division:
 def divide(survey: Survey, rows: Collection[str], data: Collection[str], may_span: bool) -> Division:
     """`rows` are the inputs that the towers have parts of, and `data` the others that may grow with the batch."""
     forms: dict[str, Form] = {name: 0 if name in rows else WHOLE for name in survey.scope.inputs}
-    return _Divider(survey, may_span).divide(survey.scope, forms, set(data), False, [WHOLE] * len(survey.scope.outputs))
+    divider = _Divider(survey, may_span, narrowing(survey, rows))
+    return divider.divide(survey.scope, forms, set(data), False, [WHOLE] * len(survey.scope.outputs))
 
 
 class _Divider:
-    def __init__(self, survey: Survey, may_span: bool) -> None:
-        self._survey, self._may_span = survey, may_span
+    def __init__(self, survey: Survey, may_span: bool, narrowing: Mapping[Node, int]) -> None:
+        self._survey, self._may_span, self._narrowing = survey, may_span, narrowing
         self._nested = functools.cache(self._nested_way)
 
     def divide(
@@ -137,7 +139,11 @@ class _Divider:
     def _keeping_parts(self, node: Node, division: Division, is_local: bool) -> Way | None:
         """A linear op on parts gives parts. So a loop adds up a weight's gradient with no tower waiting."""
         parts = [position for position, name in enumerate(node.inputs) if division.forms[name] == ADDED]
-        if not parts or any(map(division.is_cut, node.inputs)) or not (is_local or node.type in _KEEPING_PARTS):
+        if not parts or any(map(division.is_cut, node.inputs)):
+            return None
+        if parts == [self._narrowing.get(node)]:
+            return Way({parts[0]: ADDED}, [ADDED])
+        if not (is_local or node.type in _KEEPING_PARTS):
             return None
         linear = parts[:1] if node.type == "Mul" else list(range(len(node.inputs))[LINEAR.get(node.type, slice(0))])
         dtypes = (self._survey.dtypes[name] for name in (node.inputs[0], node.outputs[0]))
