@@ -47,6 +47,11 @@ class Check:
     def is_a_peers(self) -> bool:
         return self.case.get("contender") in PEERS
 
+    def suits(self, cards: int) -> bool:
+        """NCCL needs several towers, each with a card."""
+        uses_nccl = CONTENDERS.get(self.case.get("contender", ""), {}).get("all_reduce") == "nccl"
+        return not uses_nccl or 1 < self.case["towers"] <= cards
+
 
 def words_of(part: str) -> list[str]:
     return [part, *itertools.chain(*AXES[part].values())]

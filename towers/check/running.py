@@ -59,7 +59,7 @@ def run_checks(
             counts = sorted(set(counts)) or _doubling(max(2, len(checkup.cards)))
             checkup.towers = counts[-1]
             checkup.batch_size = batch_size or (_BATCH_ON_GPUS if checkup.cards else _BATCH_ON_CPUS)
-            checkup.checks = list(chosen(only, counts))
+            checkup.checks = [check for check in chosen(only, counts) if check.suits(len(checkup.cards))]
             _run_all(child, checkup, seconds, say)
         except ChildError as error:  # TensorFlow does not even load, so every check would end the same way.
             checkup.checks = [Check("start", {}, error.status, detail=anonymous(str(error)))]

@@ -14,6 +14,7 @@ from tensorflow.python.eager import context
 
 from towers.compat.hooks import Probe
 from towers.compat.tensorflow.graphs import call
+from towers.compat.tensorflow.grappler import optimized_once
 from towers.compat.versions import TENSORFLOW
 
 # A handle tells its name only in its repr. One with an escaped character does not match, and is passed instead.
@@ -65,7 +66,7 @@ def eager_function(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> 
 
     with tf.device(None):
         function = tf.function(traced, autograph=False).get_concrete_function(*specs)
-    return functools.partial(call, function, captures=function.captured_inputs)
+    return functools.partial(optimized_once, functools.partial(call, function, captures=function.captured_inputs))
 
 
 def _by_name(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor | None:

@@ -14,6 +14,8 @@ BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
 MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20
 """A bucket is closed once it has this much. A larger tensor travels by itself."""
+_MAX_ITEMS = 256
+"""TensorFlow's optimizer takes time with the square of an op's number of inputs."""
 LARGE_BYTES = 32 << 10
 _ALIGNMENT = 64
 _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
@@ -114,7 +116,7 @@ def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bu
         if not group:
             groups.append(group)
         group.append(item)
-        if size + item.bytes < full:
+        if size + item.bytes < full and len(group) < _MAX_ITEMS:
             filling[item.home, item.dtype] = group, size + item.bytes
     aligned_first = (sorted(group, key=lambda item: not item.is_aligned) for group in groups)
     return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(aligned_first))
