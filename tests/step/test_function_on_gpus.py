@@ -91,3 +91,20 @@ def test_a_loop_in_which_the_towers_meet_keeps_their_rows_on_their_cards():
     function(x)
     moved = {direction: sum(card.bytes for card in cards) for direction, cards in take_traffic().items()}
     assert sum(moved.values()) < 1.1 * 4 * 8 * 25_000, moved
+
+
+@pytest.mark.parametrize("slots", [None, "/gpu:0"])
+@on_gpus
+def test_weights_on_the_host_with_slots_that_the_step_makes_or_that_are_elsewhere(slots):
+    optimizers = []
+
+    def make():
+        with towers.pin_variables("/cpu:0"):
+            model = keras.Sequential([keras.Input((4,)), layers.Dense(3)])
+            optimizers.append(keras.optimizers.Adam(0.01, epsilon=1e-3))
+        if slots:  # As a plain tf.function leaves them.
+            tf.function(lambda: optimizers[-1].build(model.weights), autograph=False)()
+        return training(model, classifying, optimizers[-1])
+
+    same_as_tf_function(make, [(normal(8, 4), integers(3, 8))] * 3, devices=GPUS, variable_mode="central")
+    assert optimizers[-1].variables[-1].value.device.endswith("GPU:0" if slots else "CPU:0")

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -171,3 +172,23 @@ def test_failures_are_counted_on_the_card_that_has_the_loss():
         note(result)
     assert not any(card.copies for card in take_traffic()["to_host"])
     assert streak.read() == (pytest.approx(np.nan, nan_ok=True), 2)
+
+
+@pytest.mark.parametrize("model", [{"name": "mlp"}, {"factory": f"{__file__}:dropping"}], ids=["bundled", "factory"])
+@on_gpus
+def test_steps_between_two_logged_ones_send_nothing_to_the_host(model):
+    sections = {"data": {"name": "synthetic", "args": {"size": 64}}, "train": {"batch_size": 8, "ema": 0.9}}
+    job = open_job(load_config(config("unused", devices={"count": 4}, step={}, **sections) | {"model": model}))
+    learner = Learner(job, 8)
+    learner.prepare(None)
+    block = next(learner.blocks(Position()))
+    learner.run(block, 0, 8, 1)
+    take_traffic()
+    learner.run(block, 8, 8, 5)
+    assert [card.copies for card in take_traffic()["to_host"]] == [0] * 4
+    assert np.isfinite(learner.streak.read()[0])
+
+
+def dropping():
+    layers = keras.layers
+    return keras.Sequential([layers.Flatten(), layers.Dropout(0.1), layers.Dense(10), layers.BatchNormalization()])

@@ -93,7 +93,7 @@ class _Hooks:
         self._copies_may_be_stale = self._callbacks_may_assign = False
 
     def install(self) -> None:
-        model, kind = self._model, type(self._model)
+        model = self._model
         makers: dict[str, Callable[[], Any]] = {
             "train_function": self._train_function,
             "test_function": lambda: StepLoop(model, "test_step", self._setup),
@@ -104,7 +104,7 @@ class _Hooks:
             setattr(model, f"make_{name}", functools.partial(self._make, name, make))
         blocks = dict.fromkeys(("evaluate", "predict"), _feeding) | {"fit": self._fitting, "export": _exporting}
         for name, block in blocks.items():
-            setattr(model, name, _inside(block, getattr(kind, name).__get__(model)))
+            setattr(model, name, _inside(block, model, name))
         if mode_of(self._setup.options, self._setup.devices).has_copies:
             model.reset_metrics = self._reset_metrics
 
@@ -161,13 +161,13 @@ def _exporting(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[N
     return tracing_without_gpus()
 
 
-def _inside(block: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
-    """The method, in a block that gets its arguments too."""
+def _inside(block: Callable[..., Any], model: Any, name: str) -> Callable[..., Any]:
+    """The class's method, in a block that gets its arguments too."""
 
-    @functools.wraps(method)
+    @functools.wraps(getattr(type(model), name).__get__(model))
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         with block(*args, **kwargs):
-            return method(*args, **kwargs)
+            return getattr(type(model), name)(model, *args, **kwargs)
 
     return wrapped
 

@@ -71,6 +71,7 @@ def test_xla_gets_a_tower_in_one_piece_and_changes_no_draw(case, door):
         step = stepping(door, model, loss, xla=xla)
         outcomes.append(([step() for _ in range(3)], model.get_weights()))
     assert_close(*outcomes, 1e-4)
+    assert case != "recurrent" or tf.function(step, autograph=False)() < outcomes[0][0][0]
     pieces = compiled(of_tower(ops_of(step), 1))
     assert len(pieces) == 1 and "MatMul" in " ".join(types_in(pieces))
 
@@ -124,3 +125,14 @@ def test_so_it_does_under_xla(door):
     ops = ops_of(stepping(door, model, plain, X[:, 0], xla=True))
     assert len(compiled(of_tower(ops, 0))) > 1
     assert_first_bucket_leaves_early(ops)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_loops_gradient_in_a_session(xla):
+    with tf.Graph().as_default():
+        w = tf.compat.v1.Variable(2.0, use_resource=True)
+        function = towers.tower_fn(lambda x: tf.map_fn(lambda row: w * row, x), devices=cpus(2), xla=xla)
+        ((gradient, _),) = function.gradients(tf.constant(X)).gradients
+        with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            assert_close(session.run(gradient), X.mean())

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 from pathlib import Path
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import towers
 from tests.support.running_gpus import on_gpus
 from tests.support.runs import config
 from towers.compat.tensorflow.registry import SavedModel
@@ -103,3 +105,12 @@ def test_an_op_that_the_model_itself_takes_from_cudnn_is_named(tmp_path, caplog)
     with caplog.at_level(logging.WARNING, "towers"):
         make_portable(tmp_path)
     assert "serves only on a GPU, as the model calls CudnnRNN." in caplog.text
+
+
+@on_gpus
+def test_a_parallelized_model_exports_without_cudnn():
+    model = towers.parallelize(keras.Sequential([keras.Input((3, 2)), keras.layers.LSTM(2)]))
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(folder, verbose=False)
+        saved = (Path(folder) / "saved_model.pb").read_bytes()
+    assert b"MatMul" in saved and b"CudnnRNN" not in saved

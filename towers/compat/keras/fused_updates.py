@@ -36,10 +36,14 @@ def _fusing(kind: type) -> contextlib.AbstractContextManager[None]:
     def update_step(unfused: Any, optimizer: Any, gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
         if isinstance(gradient, tf.IndexedSlices) or variable.dtype not in (tf.float32, tf.float64):
             return unfused(optimizer, gradient, variable, learning_rate)
+        index = optimizer._get_variable_index(variable)
+        slots = (getattr(optimizer, name, ()) for name in ("_momentums", "_velocities", "momentums"))
+        if any(each and each[index] is not None and each[index].handle.device != variable.device for each in slots):
+            return unfused(optimizer, gradient, variable, learning_rate)  # One kernel cannot reach two devices.
         key = variable.dtype, variable.device
         if key not in kernels:
             kernels[key] = make(optimizer, functools.partial(_scalar, variable.dtype), learning_rate)
-        return kernels[key](gradient, variable.handle, optimizer._get_variable_index(variable))
+        return kernels[key](gradient, variable.handle, index)
 
     return hooked(kind, "update_step", update_step)
 

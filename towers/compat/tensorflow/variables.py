@@ -30,12 +30,15 @@ def keeping_device(scope: contextlib.AbstractContextManager[Any]) -> Iterator[No
 
 
 def slots_keep_their_device() -> contextlib.AbstractContextManager[None]:
-    """Marks optimizer slots as placed. Their colocation is invisible to a variable creator."""
-    return hooked(
-        type(tf.distribute.get_strategy().extended),
-        "colocate_vars_with",
-        lambda colocate, *args: keeping_device(colocate(*args)),
-    )
+    """Marks optimizer slots as placed. Their colocation is invisible to a variable creator, and lost in a trace."""
+
+    @contextlib.contextmanager
+    def with_its_variable(colocate: Any, strategy: Any, variable: tf.Variable) -> Iterator[None]:
+        is_lifted = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
+        with keeping_device(colocate(strategy, variable)), tf.device(variable.device if is_lifted else ""):
+            yield
+
+    return hooked(type(tf.distribute.get_strategy().extended), "colocate_vars_with", with_its_variable)
 
 
 def is_colocating() -> bool:

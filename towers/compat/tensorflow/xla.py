@@ -45,6 +45,8 @@ def works_on_the_cards() -> bool:
 
 def can_lower(function: Any, arguments: Sequence[tf.Tensor]) -> bool:
     """Takes a concrete function through the first and quickest part of its compilation, for arguments like these."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return False  # A Session turns the function's loops into ops that XLA does not know.
     specs = [tf.TensorSpec(item.shape, item.dtype) for item in arguments if item.dtype != tf.resource]
 
     def on_variables(*tensors: tf.Tensor) -> Any:

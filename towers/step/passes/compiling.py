@@ -10,11 +10,13 @@ from absl import logging
 
 from towers.compat.tensorflow import philox, xla
 from towers.devices.kernels import accepts
+from towers.step.rows.table.rules import MEASURES
 from towers.step.tracing.effects import is_check, only_uses_variables
 from towers.step.tracing.lines import line_of
 from towers.step.tracing.nodes import CALLS, TOWER, Node, ancestors
 
 _DRAWS = ("StatelessMultinomial", "StatelessParameterized", "StatelessRandom", "StatelessShuffle", "StatelessTrunc")
+_SELECTING = ("NonMaxSuppression", "Unique", "Where")
 _OPAQUE = (tf.resource, tf.variant)
 _PHILOX_OR_AUTO = (1, 3)
 _FEW = 32
@@ -50,15 +52,17 @@ def draws_in_its_own_way(kind: str) -> bool:
 
 def _left_out(nodes: Sequence[Node], device_type: str) -> Iterator[Node]:
     """A length that depends on the data is left out with all that has it, since XLA's support for those has gaps."""
-    open_lengths: set[str] = set()
+    of_shapes, open_lengths = set[str](), set[str]()
     for node in nodes:
+        follows = not open_lengths.isdisjoint(node.inputs)
+        if of_shapes.issuperset(node.inputs) or (node.type in MEASURES and not follows):
+            of_shapes.update(node.outputs)
         if node.op is None or node.is_constant:
             continue
-        inputs, outputs = node.op.source.inputs, node.op.source.outputs
-        follows = not open_lengths.isdisjoint(node.inputs)
-        opens = node.place is None and not all(map(_is_fixed, outputs)) and all(map(_is_fixed, inputs))
+        opens = node.place is None and _has_length_from_data(node, of_shapes)
         if follows or opens:
-            open_lengths.update(name for name, item in zip(node.outputs, outputs, strict=False) if not _is_fixed(item))
+            outputs = zip(node.outputs, node.op.source.outputs, strict=False)
+            open_lengths.update(name for name, tensor in outputs if not _is_fixed(tensor))
         if node.place is not None:
             continue
         if opens or not _has_kernels(node, device_type):
@@ -66,6 +70,16 @@ def _left_out(nodes: Sequence[Node], device_type: str) -> Iterator[Node]:
             yield node
         elif follows or (_draws(node) and not _has_stand_in(node)):
             yield node
+
+
+def _has_length_from_data(node: Node, of_shapes: set[str]) -> bool:
+    """`of_shapes` are the values that follow from constants and shapes alone."""
+    assert node.op is not None
+    inputs, outputs = node.op.source.inputs, node.op.source.outputs
+    if all(map(_is_fixed, outputs)) or not all(map(_is_fixed, inputs)):
+        return False
+    counts = (name for name, tensor in zip(node.inputs, inputs, strict=False) if not tensor.dtype.is_floating)
+    return node.type.startswith(_SELECTING) or not of_shapes.issuperset(counts)
 
 
 @functools.cache

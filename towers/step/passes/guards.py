@@ -63,8 +63,10 @@ def can_idle(nodes: Sequence[Node], variables: Mapping[str, Any]) -> bool:
         if node.op is None or node.type in HEAVY:
             return False
         if node.type in _BRANCHES:
-            results = {tensor.dtype for tensor in node.op.source.outputs}
-            return tf.resource not in results and all(can_idle(side, variables) for side, _ in _sides(node))
+            are_plain = (
+                x.shape.is_fully_defined() and (x.dtype.is_numeric or x.dtype.is_bool) for x in node.op.source.outputs
+            )
+            return all(are_plain) and all(can_idle(side, variables) for side, _ in _sides(node))
         if node.type in _WRITES:
             return node.inputs[0] in variables and tf.TensorShape(variables[node.inputs[0]].shape).is_fully_defined()
         return not (node.has_effect or node.place == HOST or node.op.inner_types())

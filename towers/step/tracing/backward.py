@@ -68,7 +68,9 @@ def _gradients(returned: Returned, given: Mapping[str, tf.Tensor], handles: dict
     }
 
     def of(*names: str) -> list[Any]:
-        return tf.gradients([sums[name] for name in names], list(handles.values()), [seeds[name] for name in names])
+        # `tf.gradients` would colocate a loop's gradient with the loop by name, and so tie all towers to one device.
+        ends, starts = [sums[name] for name in names], [seeds[name] for name in names]
+        return tf.compat.v1.gradients(ends, list(handles.values()), starts)
 
     if not returned.may_be_a_mean_of_nothing:
         found = of(*seeds)
