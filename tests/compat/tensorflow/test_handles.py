@@ -12,7 +12,7 @@ from towers.compat.tensorflow.handles import eager_function
 
 
 def passed(function):
-    return len(function.keywords["captures"])
+    return len(function.args[0].keywords["captures"])
 
 
 def test_variables_of_one_name_stay_apart_on_their_devices():

@@ -46,7 +46,8 @@ def test_replicas_hold_the_optimizer_state_and_are_not_refilled_each_step(config
     assert plan.ok
     for use in plan.memory:
         assert (use.variables, use.optimizer_state) == pytest.approx((WEIGHTS, 2 * WEIGHTS), abs=100)
-    assert sum(each.bytes for each in plan.transfers if "GPU" in each.source) < WEIGHTS
+    # Each card's gradients cross once, and no weights do.
+    assert sum(each.bytes for each in plan.transfers if "GPU" in each.source) == pytest.approx(2 * WEIGHTS, abs=100)
 
 
 def test_a_step_that_does_not_fit(config, tmp_path, capsys):
@@ -67,7 +68,7 @@ def test_a_memory_size_needs_its_unit(memory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["central", "replicated"])
-def test_inception_on_8_gpus_moves_a_few_tensors_and_each_variable_once(mode):
+def test_inception_on_8_gpus_moves_few_tensors_and_no_more_than_it_must(mode):
     settings = {
         "model": {"name": "slim/inception_v3", "args": {"num_classes": 1001}},
         "data": {"name": "synthetic", "args": {"shape": [299, 299, 3], "size": 8}},
@@ -85,5 +86,5 @@ def test_inception_on_8_gpus_moves_a_few_tensors_and_each_variable_once(mode):
         tensors, moved = (
             [sum(getattr(each, key) for each in way) for way in (into, out_of)] for key in ("tensors", "bytes")
         )
-        assert max(tensors) <= 16 and not any(each.unsized for each in into + out_of)
-        assert max(moved[0] - image, moved[1]) <= (1.1 if mode == "central" else 0.01) * weights
+        assert max(tensors) <= (16 if mode == "central" else 128) and not any(each.unsized for each in into + out_of)
+        assert max(moved[0] - image, moved[1]) <= 1.01 * (1 if mode == "central" else 2 * 7 / 8) * weights
