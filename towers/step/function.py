@@ -193,13 +193,17 @@ class WholeFunction(Door):
         if trace.batch_size or variant.is_relaxed or is_split_already:
             return Runner(step.run, trace.own_specs)
 
+        def shared(tensors: Sequence[tf.Tensor]) -> Any:
+            results = step.run(*tensors)
+            leave_results_in_place()
+            return results
+
         def checked(*tensors: tf.Tensor) -> Any:
             """Open lengths may turn out to differ, or to be too short to share."""
             with tf.device(self._world().host):
                 first, *others = (tf.shape(tensor)[0] for tensor in itertools.compress(tensors, trace.is_split))
                 is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
-            branches = (lambda: (step.run(*tensors), leave_results_in_place())[0]), (lambda: whole(tensors))
-            return tf.compat.v1.cond(is_batch, *branches, strict=True)
+            return tf.compat.v1.cond(is_batch, lambda: shared(tensors), lambda: whole(tensors), strict=True)
 
         return Runner(checked, trace.own_specs)
 

@@ -30,7 +30,7 @@ def narrowing(survey: Survey, rows: Collection[str]) -> dict[Node, int]:
         takes_it = node.type in _PRODUCTS or (node.type in _OF_FIRST_INPUT and node.inputs[0] == name)
         return is_alone and takes_it and all(survey.dtypes[each].is_floating for each in (name, *node.outputs))
 
-    least, found = dict[str, int](), {}
+    least, found = dict[str, int](), dict[Node, int]()
     for name in reversed([name for node in scope.nodes for name in node.outputs if name in from_rows]):
         least[name] = survey.bytes(name)
         if name not in scope.outputs and all(is_linear(node, name) for node in readers[name]):
