@@ -18,9 +18,9 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 from towers.training.config.reading import load_config
 from towers.training.evaluation import Evaluator
-from towers.training.job import open_job
 from towers.training.learner import Learner
 from towers.training.loop import Loop
+from towers.training.opening import open_job
 from towers.training.storage.checkpoints import State
 from towers.training.storage.history import History
 from towers.training.storage.run_folder import RunFolder

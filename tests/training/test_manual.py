@@ -4,7 +4,7 @@ from tests.support.docs import ROOT, run_page
 from towers.training.config.schema import Config
 
 
-@pytest.mark.parametrize("page", ["training.md", "config.md", "fine-tuning.md", "checkpoints.md"])
+@pytest.mark.parametrize("page", ["training.md", "config.md", "fine-tuning.md", "checkpoints.md", "memory.md"])
 def test_the_examples_run(tmp_path, page):
     run_page(page, tmp_path)
 

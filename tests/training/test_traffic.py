@@ -13,9 +13,9 @@ from tests.support.runs import config
 from towers.data.splits import Position
 from towers.training.config.reading import load_config
 from towers.training.evaluation import Evaluator
-from towers.training.job import open_job
 from towers.training.learner import Learner
 from towers.training.loop import Loop
+from towers.training.opening import open_job
 from towers.training.steppers import Stepped
 from towers.training.storage import checkpoints
 from towers.training.storage.checkpoints import State

@@ -65,8 +65,8 @@ def _print(plan: "Plan") -> None:
         print_lines(*_some([f"  {move.node}: {move.requested} to {move.device}" for move in plan.moved]))
     for table in plan_tables(plan):
         print_table(table)
-    if plan.memory:
-        print_lines("", "Activations and workspace come on top of these, and grow with the batch.")
+    if plan.choice:
+        print_lines("", f"The trainer would use {plan.choice}", "cuDNN's workspace and CUDA's own memory come on top.")
 
 
 def _print_problems(problems: Sequence["Problem"]) -> None:

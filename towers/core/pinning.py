@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
-from towers.compat.keras.variables import remembering_new_variables
+from towers.compat.keras.variables import backend_variable, remembering_new_variables
 from towers.compat.slim.repair import repair_if_imported
 from towers.compat.tensorflow.variables import device_is_chosen, is_colocating, keeping_device, slots_keep_their_device
 from towers.devices.configure import require_devices
@@ -23,6 +24,7 @@ _SUMMARY_OPS = frozenset(
     for kind in ("Audio", "Histogram", "Image", "Merge", "Scalar", "Tensor")
     for version in ("", "V2")
 )
+_spread: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
 
 
 def device_list(devices: Any, what: str) -> list[DeviceName]:
@@ -74,7 +76,14 @@ class Pin:
         with tf.device(None), keeping_device(tf.device(str(device))):
             variable = create(**kwargs)
         self.charge(device, variable.dtype.base_dtype, variable.shape)
+        if len(self._loads) > 1:
+            _spread[id(variable)] = variable
         return variable
+
+
+def was_spread(variable: Any) -> bool:
+    """Whether the variable was made under a pin to several devices."""
+    return id(backend_variable(variable)) in _spread
 
 
 def _dtype_of(kwargs: dict[str, Any]) -> tf.DType:

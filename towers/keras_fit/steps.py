@@ -13,7 +13,7 @@ from towers.compat.keras import trainer as keras_trainer
 from towers.compat.keras.statistics import Statistics
 from towers.compat.optimizers import skipping_unless_finite
 from towers.step.function import ManagedFunction
-from towers.step.memory import explaining_out_of_memory
+from towers.step.memory.errors import explaining_out_of_memory
 from towers.step.options import StepOptions
 from towers.step.tower_fn import TowerFunction
 
@@ -68,7 +68,7 @@ class StepLoop:
             batches = self._prepared(batches)
         if model.steps_per_execution == 1 and not (keras_trainer.has_open_size(source) and self._sizes_show):
             return self.step(_without_optionals(next(batches)))
-        with explaining_out_of_memory(self._rows, setup.devices, setup.options.micro_batches):
+        with explaining_out_of_memory(self._rows, setup.devices, setup.options.parts):
             return self._as_keras(batches, source)
 
     @property

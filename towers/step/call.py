@@ -11,15 +11,17 @@ from towers.cluster.joining import current_workers
 from towers.compat.optimizers import Optimizer
 from towers.errors import TowersError
 from towers.step.graph.calls import Calls
-from towers.step.graph.fan_out import Programs, shard_sizes
+from towers.step.graph.fan_out import Programs
+from towers.step.graph.micro_batches import shard_sizes
 from towers.step.graph.step import Step
 from towers.step.graph.workers import count_workers
 from towers.step.modes.gradients import Pairs
 from towers.step.modes.interface import mode_of
 from towers.step.modes.update import Update
-from towers.step.options import StepOptions
+from towers.step.options import NeedsWholeBatchError, StepOptions
 from towers.step.passes.order import Randomness, run_passes
 from towers.step.passes.program import Program, Target
+from towers.step.passes.streaming import Relay
 from towers.step.rows.meetings import RowFindings, examine, writes_state
 from towers.step.tracing.nodes import Node
 from towers.step.tracing.signature import Signature
@@ -64,7 +66,7 @@ class Call:
         options: StepOptions,
     ) -> "Call":
         batch_size = signature.batch_size
-        sizes = shard_sizes(batch_size, len(devices), options.micro_batches)
+        sizes = shard_sizes(batch_size, len(devices), options.parts)
         equal_shards = batch_size // sizes[0] if batch_size and sizes[0] and len(sizes) == 1 else None
         if (workers := count_workers()) > 1:  # The other workers' rows are known only as the step runs.
             batch_size = equal_shards = None
@@ -88,8 +90,9 @@ class Call:
             counters = [] if request.global_step is None else [request.global_step]
             workers.start_from_chief([*update.variables.values(), *counters])
         written = {*program.layout.written, *(program.layout.trained if update else ())}
+        read = [trace.variables[number] for number in program.layout.reads]
         frozen = [trace.variables[number] for number in program.layout.reads if number not in written]
-        mode = mode_of(self.options, self.devices)(self.devices, self.options, frozen, calls_sync, update)
+        mode = mode_of(self.options, self.devices)(self.devices, self.options, read, frozen, calls_sync, update)
         asked = trace.trained if request.variables is None else request.variables
         pairs = Pairs(program.layout, asked) if request.gradients else None
         outputs, is_split = trace.returned.outputs, self.signature.is_split
@@ -118,7 +121,7 @@ class Call:
     @property
     def has_shards(self) -> bool:
         """Whether the batch may run as more than one shard."""
-        return self.shard.batch_size != 1 and self.shard.towers * self.options.micro_batches > 1
+        return self.shard.batch_size != 1 and self.shard.towers * self.options.parts > 1
 
     @property
     def meeting(self) -> Node | None:
@@ -142,7 +145,7 @@ class Call:
 
     def _programs(self, target: Target, randomness: Randomness) -> Programs:
         if self.has_exchanges and target.has_micro_batches:
-            raise TowersError(
+            raise NeedsWholeBatchError(
                 "all_sum and all_gather need the whole batch at once, but micro_batches runs it part by part. "
                 "Use micro_batches=1 with this function."
             )
@@ -173,5 +176,5 @@ class Call:
 
 
 def _outline(program: Program) -> object:
-    exchanges = [node.exchange for node in program.nodes if node.exchange]
+    exchanges = [(n.leaving, n.fetched) if isinstance(n, Relay) else n.exchange for n in program.nodes if n.exchange]
     return program.layout, list(map(id, program.layout.variables)), exchanges

@@ -6,22 +6,26 @@ import dataclasses
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
-from towers.cluster.joining import spread
+from towers.cluster.joining import current_workers, spread
 from towers.compat.tensorflow.variables import hidden_variable
 from towers.compat.tensorflow.xla import tracing_loops_for_xla
 from towers.compat.versions import TENSORFLOW
 from towers.core.pinning import Pin, device_list
+from towers.core.splitting import Span
 from towers.devices.configure import default_devices
 from towers.devices.names import parse_device
 from towers.errors import TowersError
+from towers.step.memory.fitting import Fitting, memory_of
+from towers.step.memory.peaks import Peak, predict_peaks
 from towers.step.modes.interface import VariableMode, mode_of, variable_home
-from towers.step.options import StepOptions
+from towers.step.modes.sharded import is_spread_over_cards
+from towers.step.options import NeedsWholeBatchError, StepOptions
 from towers.step.passes.randomness import keyed_on_call_and_shard
 from towers.step.tuning.choice import Tuning
 
@@ -29,6 +33,10 @@ _SUSPICIOUS_TRACES = 20
 _RETRACING = (
     "%s has been traced for %d different calls, which is slow. "
     "Pass numbers that change as tensors or NumPy scalars, and keep one optimizer."
+)
+_UNPREDICTABLE = (
+    "micro_batches='auto' needs a prediction, and so a first call with fixed shapes, in one process. "
+    "Make that call eagerly, or give a number."
 )
 
 
@@ -86,6 +94,7 @@ class Door(abc.ABC):
         self._randomness = functools.partial(keyed_on_call_and_shard, seed=seed, entropy=secrets.randbits(63))
         self._worlds: dict[tf.Graph | None, World] = {}
         self._tuning: Tuning | None = None
+        self._parts: int | None = None
 
     @abc.abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -151,6 +160,36 @@ class Door(abc.ABC):
         if self._options.xla != "measure" and not self._world().is_graph:
             self._tuning = tuning
         return tuning.within(self._options, is_open)
+
+    def _fitted(
+        self,
+        build: Callable[[StepOptions], Any],
+        variables: Iterable[Any],
+        specs: Sequence[tf.TensorSpec],
+        rows: int | None,
+    ) -> StepOptions:
+        """The options with the mode and the micro-batches settled. `build` makes a step on a batch of these specs."""
+        world, options = self._world(), self._options
+        if options.variable_mode == "auto" and is_spread_over_cards(variables, world.devices):
+            options = options.model_copy(update={"variable_mode": "sharded"})
+        is_asked = options.micro_batches == "auto" or options.variable_mode == "sharded"
+        if world.is_graph or not is_asked or (memory := memory_of(world.devices)) is None:
+            return options
+        if not rows or current_workers() or not all(spec.shape.is_fully_defined() for spec in specs):
+            if options.micro_batches == "auto" and self._parts is None:
+                raise TowersError(_UNPREDICTABLE)
+            return options.in_parts(self._parts or options.parts)
+
+        def predict(parts: int) -> list[Peak] | None:
+            try:
+                return predict_peaks(build(options.in_parts(parts)).run, specs, world.devices)
+            except NeedsWholeBatchError:
+                return None
+
+        fitting = Fitting(predict, Span(0, rows).part(0, len(world.devices)).size)
+        parts = fitting.settle(options, memory, self._choice(is_open=False).xla)
+        self._parts = max(parts, self._parts or 1)
+        return options.in_parts(parts)
 
     def _tracing(self) -> contextlib.AbstractContextManager[None]:
         return tracing_loops_for_xla() if self._choice(is_open=False).xla else contextlib.nullcontext()

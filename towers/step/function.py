@@ -19,14 +19,15 @@ from towers.step.door import Door, decorate
 from towers.step.graph.calls import Calls
 from towers.step.graph.rounds import RoundsStep
 from towers.step.graph.running import Runner
-from towers.step.memory import explaining_out_of_memory
+from towers.step.memory.errors import explaining_out_of_memory
 from towers.step.modes.interface import mode_of
-from towers.step.options import parse_whole_options
+from towers.step.options import StepOptions, parse_whole_options
 from towers.step.plain import Named, named_results, plain_step
 from towers.step.rows.report import Report, culprit, report
 from towers.step.tracing.arguments import ArgumentReader, Arguments
 from towers.step.tracing.lines import is_users_file, line_of
 from towers.step.tracing.whole import WholeTrace, is_tracing, rows_in, trace_whole
+from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
 from towers.step.verify import Verification, compare
 from towers.step.whole_call import WholeCall
@@ -168,7 +169,8 @@ class WholeFunction(Door):
             )
 
     def _explaining_memory(self, arguments: Arguments) -> contextlib.AbstractContextManager[None]:
-        return explaining_out_of_memory(arguments.batch_size or 0, self._world().devices, self._options.micro_batches)
+        parts = self._parts or self._options.parts
+        return explaining_out_of_memory(arguments.batch_size or 0, self._world().devices, parts)
 
     def _prepared(self, variant: _Variant, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         variant.run = variant.run or self._runner(variant, tensors)
@@ -186,7 +188,7 @@ class WholeFunction(Door):
         if not is_split_already and trace.python_may_assign:
             self._warn_once(_AFTER_PYTHON, self._name)
             return whole
-        analysed = variant.analyse()
+        analysed = self._fitted_call(variant)
         self._warn_if_mostly_whole(analysed)
         step = self._tuned_step(analysed, variant.is_relaxed, tensors)
         self._note_copied(step.mode)
@@ -206,6 +208,19 @@ class WholeFunction(Door):
             return tf.compat.v1.cond(is_batch, lambda: shared(tensors), lambda: whole(tensors), strict=True)
 
         return Runner(checked, trace.own_specs)
+
+    def _fitted_call(self, variant: _Variant) -> WholeCall:
+        trace, whole = variant.trace, variant.analyse()
+
+        def analysed(options: StepOptions) -> WholeCall:
+            if (options.parts > 1) == (whole.options.parts > 1):
+                return dataclasses.replace(whole, options=options)
+            return WholeCall.of(trace, self._randomness, whole.devices, options)
+
+        def step(options: StepOptions) -> RoundsStep:
+            return analysed(options).step(Tuning(), Calls(), calls_sync=True)
+
+        return analysed(self._fitted(step, trace.variables.values(), trace.own_specs, trace.own_rows))
 
     def _on_one_device(self, trace: WholeTrace, run: Callable[[], Any]) -> Any:
         returned = run()

@@ -1,7 +1,7 @@
 """The options of a step: `tower_fn`'s keywords, and the config's `step` section. Needs no TensorFlow."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -12,12 +12,16 @@ MAX_MICRO_BATCHES = 65_536
 _HOST = "/cpu:0"
 
 
+class NeedsWholeBatchError(TowersError):
+    """The step cannot run in micro-batches."""
+
+
 class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
-    variable_mode: Literal["central", "replicated", "auto"] = "central"
+    variable_mode: Literal["central", "replicated", "sharded", "auto"] = "central"
     variable_device: str | list[str] = _HOST
     xla: bool | Literal["auto", "measure"] = "auto"
     batch_norm: Literal["local", "sync"] = "local"
-    micro_batches: int = pydantic.Field(default=1, ge=1, le=MAX_MICRO_BATCHES)
+    micro_batches: Annotated[int, pydantic.Field(ge=1, le=MAX_MICRO_BATCHES)] | Literal["auto"] = 1
     global_clip_norm: float | None = pydantic.Field(default=None, gt=0, allow_inf_nan=False)
     all_reduce: Literal["auto", "nccl", "copies"] = "auto"
 
@@ -37,7 +41,7 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
 
     @pydantic.model_validator(mode="after")
     def _whole_batch_for_sync(self) -> "StepOptions":
-        if self.batch_norm == "sync" and self.micro_batches > 1:
+        if self.batch_norm == "sync" and self.parts > 1:
             raise ValueError(
                 "batch_norm: sync needs the whole batch at once, but micro_batches runs it part by part. "
                 "Use batch_norm: local, or micro_batches: 1."
@@ -46,12 +50,29 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
 
     @pydantic.model_validator(mode="after")
     def _replicas_for_nccl(self) -> "StepOptions":
-        if self.all_reduce == "nccl" and self.variable_mode == "central":
+        if self.all_reduce == "nccl" and self.variable_mode in ("central", "sharded"):
             raise ValueError(
-                "all_reduce: nccl sums the gradients for replicated towers, but central ones send theirs to the "
-                "variables. Use variable_mode: replicated."
+                f"all_reduce: nccl sums the gradients for replicated towers, but {self.variable_mode} ones send theirs "
+                "to the variables. Use variable_mode: replicated."
             )
         return self
+
+    @pydantic.model_validator(mode="after")
+    def _own_devices_for_shards(self) -> "StepOptions":
+        if self.variable_mode == "sharded" and self.variable_device != _HOST:
+            raise ValueError(
+                "variable_mode: sharded keeps the variables on the towers' own devices, so variable_device cannot "
+                "hold. Remove it, or use variable_mode: central."
+            )
+        return self
+
+    @property
+    def parts(self) -> int:
+        """The number of micro-batches. `auto` is one, until a prediction has settled it."""
+        return 1 if self.micro_batches == "auto" else self.micro_batches
+
+    def in_parts(self, parts: int) -> "StepOptions":
+        return self.model_copy(update={"micro_batches": parts})
 
     def mode_on(self, devices: Sequence[str]) -> str:
         """`auto` replicates over GPUs, whose links are the bottleneck, unless the variables are to live elsewhere."""

@@ -17,14 +17,15 @@ from towers.step.door import Door, World, decorate
 from towers.step.graph.calls import Calls
 from towers.step.graph.running import Runner, StepRunner
 from towers.step.graph.step import Step
-from towers.step.memory import explaining_out_of_memory
-from towers.step.options import parse_options
+from towers.step.memory.errors import explaining_out_of_memory
+from towers.step.options import StepOptions, parse_options
 from towers.step.passes.randomness import without_randomness
 from towers.step.plain import Named, descending, named_step, plain_step
 from towers.step.result import Result
 from towers.step.tracing.lines import line_of
 from towers.step.tracing.signature import Signature, Signatures
 from towers.step.tracing.trace import UserFunction
+from towers.step.tuning.choice import Tuning
 from towers.step.tuning.trial import candidates, settle
 from towers.step.verify import Verification, compare
 
@@ -117,7 +118,7 @@ class TowerFunction(Door):
 
         with world.one_call:
             call = Call.trace(synced, request, signature, world.devices, options)
-            if call.has_exchanges and options.micro_batches > 1:  # Batch norm cannot be synced over micro-batches.
+            if call.has_exchanges and options.parts > 1:  # Batch norm cannot be synced over micro-batches.
                 call = Call.trace(
                     synced, request, signature, world.devices, options.model_copy(update={"micro_batches": 1})
                 )
@@ -136,7 +137,7 @@ class TowerFunction(Door):
 
     def _explaining_memory(self, signature: Signature, tensors: Sequence[tf.Tensor]) -> Any:
         rows = length_of(tensors[signature.is_split.index(True)]) or 0
-        return explaining_out_of_memory(rows, self._world().devices, self._options.micro_batches)
+        return explaining_out_of_memory(rows, self._world().devices, self._parts or self._options.parts)
 
     def _function(self) -> UserFunction:
         world = self._world()
@@ -152,8 +153,7 @@ class TowerFunction(Door):
         self._warn_if_retracing()
         if request.optimizer is not None:
             Optimizer.of(request.optimizer)
-        with self._tracing():
-            call = Call.trace(self._function(), request, signature, world.devices, self._options)
+        call = self._fitted_call(request, signature)
         world.variables |= {id(variable): variable for variable in call.first.variables}
         runner = StepRunner(self._tuned_step(call, tensors), signature.specs)
         self._warn_if_rows_meet(call)
@@ -161,6 +161,23 @@ class TowerFunction(Door):
         if not call.captures_callers_tensors:
             variants.append((call, call.trainable, runner))
         return runner
+
+    def _fitted_call(self, request: Request, signature: Signature) -> Call:
+        @functools.cache
+        def traced(parts: int) -> Call:
+            with self._tracing():
+                return Call.trace(
+                    self._function(), request, signature, self._world().devices, self._options.in_parts(parts)
+                )
+
+        def call(options: StepOptions) -> Call:
+            return dataclasses.replace(traced(options.parts), options=options)
+
+        def step(options: StepOptions) -> Step:
+            return call(options).step(Tuning(), self._randomness, Calls(), calls_sync=True)
+
+        variables = traced(self._options.parts).first.variables
+        return call(self._fitted(step, variables, signature.specs, signature.batch_size))
 
     def _warn_if_rows_meet(self, call: Call) -> None:
         if self._warns and call.has_shards and (node := call.meeting):

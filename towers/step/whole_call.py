@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from towers.cluster.joining import current_workers
-from towers.errors import TowersError
 from towers.step.graph.calls import Calls
-from towers.step.graph.fan_out import shard_sizes
+from towers.step.graph.micro_batches import shard_sizes
 from towers.step.graph.rounds import RoundsStep
 from towers.step.modes.interface import mode_of
-from towers.step.options import StepOptions
+from towers.step.options import NeedsWholeBatchError, StepOptions
 from towers.step.passes.order import FoundRows, Randomness, find_rows
 from towers.step.passes.rounds import schedule
 from towers.step.rows.sharding import Spanning
@@ -30,25 +29,25 @@ class WholeCall:
 
     @classmethod
     def of(cls, trace: WholeTrace, randomness: Randomness, devices: Sequence[str], options: StepOptions) -> "WholeCall":
-        may_span = options.micro_batches == 1 and not current_workers()
+        may_span = options.parts == 1 and not current_workers()
         return cls(trace, find_rows(trace, randomness, may_span), devices, options)
 
     def step(self, tuning: Tuning, calls: Calls, calls_sync: bool, limits_rounds: bool = True) -> RoundsStep:
-        parts, own_rows, workers = self.options.micro_batches, self.trace.own_rows, current_workers()
+        parts, own_rows, workers = self.options.parts, self.trace.own_rows, current_workers()
         sizes = shard_sizes(None if own_rows is None else max(own_rows, 1), len(self.devices), parts)
         if workers:
             workers.start_from_chief(self.trace.variables.values())
         target = tuning.target(self.devices, self.options, self.trace.variables.values())
         rounds = schedule(self.rows.sharded, self.trace.variables, target, sizes)
         if limits_rounds and parts > 1 and len(rounds.rounds) - 1 > MAX_ROUNDS_IN_PARTS:
-            raise TowersError(
+            raise NeedsWholeBatchError(
                 f"The towers have to meet {len(rounds.rounds) - 1} times in this step, and micro_batches would run the "
                 "batch again for each. Use micro_batches=1 or, if batch norm is the cause, batch_norm='local'."
             )
         written = set(map(id, self.trace.written))
         frozen = [variable for variable in rounds.read if id(variable) not in written]
         mode = mode_of(self.options, self.devices)(
-            self.devices, self.options, frozen, calls_sync, None, rounds.mirrored
+            self.devices, self.options, rounds.read, frozen, calls_sync, None, rounds.mirrored
         )
         return RoundsStep(self.trace, rounds, mode, calls, workers)
 

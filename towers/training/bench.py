@@ -13,8 +13,9 @@ import tensorflow as tf
 from towers.data.splits import Position
 from towers.step.graph.running import dry_run
 from towers.training.config.schema import Config
-from towers.training.job import Job, open_job
+from towers.training.job import Job
 from towers.training.learner import Learner
+from towers.training.opening import open_job
 from towers.training.team import own_devices
 
 _ROUNDS, _TRACED_STEPS = 5, 10

@@ -12,9 +12,10 @@ from towers.errors import RunFailedError, TowersError
 from towers.training.config.schema import Config
 from towers.training.display import say, show_layout
 from towers.training.evaluation import Evaluator, finite
-from towers.training.job import Job, open_job
+from towers.training.job import Job
 from towers.training.learner import Learner
 from towers.training.loop import Loop
+from towers.training.opening import open_job
 from towers.training.prefixes import listed
 from towers.training.storage import checkpoints
 from towers.training.storage.checkpoints import Checkpoint, State
@@ -131,7 +132,7 @@ def _restored(folder: RunFolder) -> tuple[Job, State]:
         raise TowersError(
             f"There is no checkpoint in {folder.checkpoints}. Run towers train first, or correct output_dir."
         )
-    job = open_job(folder.config)
+    job = open_job(folder.config, trains=False)
     checkpoint = checkpoints.newest(folder.checkpoints, had_one=True)
     assert checkpoint is not None
     _require_same_classes(job, checkpoint)

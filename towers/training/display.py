@@ -16,7 +16,6 @@ from rich.table import Table
 from towers.compat.keras.variables import backend_variable
 from towers.core.splitting import Span
 from towers.devices.names import canonical, parse_device
-from towers.step.modes.interface import mode_of
 from towers.training.learner import Learner
 
 _SECONDS_BETWEEN_LINES = 5
@@ -37,7 +36,7 @@ def show_layout(learner: Learner) -> None:
         variables[short(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
     towers = [short(device) for device in job.team.all_devices(job.devices)]
     shards = Span(0, job.config.train.batch_size).parts(len(towers))
-    elsewhere = "copies" if mode_of(job.config.step, job.devices).has_copies else ""
+    elsewhere = "copies" if job.mode.has_copies else ""
     table = Table("device", "tower", "examples a step", "variables", box=None, pad_edge=False)
     for device in dict.fromkeys([*towers, *variables]):
         here, sizes = [index for index, name in enumerate(towers) if name == device], variables.get(device)
@@ -48,6 +47,7 @@ def show_layout(learner: Learner) -> None:
             f"{len(sizes)} ({sum(sizes) / 1e6:.2f} MB)" if sizes else elsewhere,
         )
     _console().print(table)
+    say(f"Mode: {job.why}")
     say("Step: " + ", ".join(f"{key} {value}" for key, value in (learner.function.tuning or {}).items()))
 
 

@@ -11,7 +11,7 @@ from towers.errors import TowersError
 from towers.settings import describe
 from towers.step.function import ManagedFunction
 from towers.step.graph.workers import calling_workers
-from towers.step.memory import explaining_out_of_memory
+from towers.step.memory.errors import explaining_out_of_memory
 from towers.step.options import StepOptions
 from towers.training.job import Job
 
@@ -52,7 +52,7 @@ class Evaluator:
             return None
         names = ["loss", *self.job.objective.metrics]
         totals, examples = np.zeros((len(names), 2)), 0
-        memory = explaining_out_of_memory(split.batch_size, self.job.devices, self.job.config.step.micro_batches)
+        memory = explaining_out_of_memory(split.batch_size, self.job.devices, self.job.config.step.parts)
         with self.job.averages.applied(), memory, calling_workers():
             for block in split.blocks(Position(), self.job.share):
                 self.job.check_labels(split, block)

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from towers.cluster.joining import spread
 from towers.compat.keras.state import fresh_keras_state
 from towers.compat.versions import KERAS
 from towers.core.pinning import pin_variables
@@ -18,12 +17,12 @@ from towers.data.splits import Block, TableSplit
 from towers.data.stream import counted_labels
 from towers.errors import TowersError
 from towers.models.model import Model, build_model, expected_pixels
-from towers.step.modes.interface import variable_home
+from towers.step.modes.interface import VariableMode, mode_of, variable_home
 from towers.training.config.schema import Config
 from towers.training.prefixes import matching
 from towers.training.recipe.averages import Averages
 from towers.training.recipe.objective import Objective, class_count, make_objective, require_known_classes
-from towers.training.team import Team, own_devices, remote_variable_devices, with_variables_on
+from towers.training.team import Team
 
 MAX_INFERRED_CLASSES = 1_000_000
 
@@ -38,6 +37,12 @@ class Job:
     averages: Averages
     trainable: list[Any]
     team: Team = dataclasses.field(default_factory=Team)
+    why: str = ""
+    """The step's variable mode and micro-batches, and what speaks for them."""
+
+    @property
+    def mode(self) -> type[VariableMode]:
+        return mode_of(self.config.step, self.devices)
 
     @property
     def share(self) -> Share:
@@ -66,21 +71,6 @@ class Job:
         """A table's labels were all checked at the start. A factory's are seen only as they come."""
         if not isinstance(split, TableSplit) and self.classes:
             require_known_classes(counted_labels(block.rows), self.classes, split.origin)
-
-
-def open_job(config: Config, team: Team | None = None) -> Job:
-    """Without a team the job stays in this process, and so do the variables that a cluster would hold."""
-    if team is None and remote_variable_devices(config.step):
-        config = with_variables_on(config, "/cpu:0")
-    team = team or Team()
-    config, devices, data = team.placed(config), spread(own_devices(config)), load_data(config)
-    team.require_same(config, devices, data)
-    job = dataclasses.replace(build_job(config, devices, data), team=team)
-    for split in filter(None, (job.data.train, job.data.eval)):
-        if isinstance(split, TableSplit) and job.classes:
-            require_known_classes(split.labels, job.classes, split.origin)
-        job.check_labels(split, split.sample())
-    return job
 
 
 def load_data(config: Config) -> Data:

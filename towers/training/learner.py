@@ -14,7 +14,7 @@ from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
 from towers.models.model import by_name
 from towers.step.graph.workers import calling_workers
-from towers.step.memory import explaining_out_of_memory
+from towers.step.memory.errors import explaining_out_of_memory
 from towers.step.modes.interface import variable_home
 from towers.training import prefetch
 from towers.training.job import Job
@@ -92,7 +92,7 @@ class Learner:
         with tf.device("/cpu:0"):
             numbers = tf.constant(start), tf.constant(count)
         with (
-            explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.micro_batches),
+            explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.parts),
             calling_workers(),
         ):
             loop(block.on_towers if self._is_prefetched(size) else block.rows, *numbers)

@@ -16,7 +16,8 @@ MAX_FAILURES = 50
 
 def results_card(options: StepOptions, devices: Sequence[str]) -> str | None:
     """The GPU on which a step leaves its loss, or `None` where the host has it."""
-    return devices[0] if mode_of(options, devices).has_copies and parse_device(devices[0]).kind == "GPU" else None
+    mode = mode_of(options, devices)
+    return devices[0] if (mode.has_copies or mode.streams) and parse_device(devices[0]).kind == "GPU" else None
 
 
 class Streak:

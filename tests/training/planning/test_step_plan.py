@@ -4,6 +4,7 @@ import pytest
 
 import towers
 from tests.support.simulated_gpus import real_placer
+from tests.support.sized_models import sized
 from towers.cli import main
 from towers.training.config.reading import load_config
 from towers.training.planning.step_graph import step_graph
@@ -88,3 +89,32 @@ def test_inception_on_8_gpus_moves_few_tensors_and_no_more_than_it_must(mode):
         )
         assert max(tensors) <= (16 if mode == "central" else 128) and not any(each.unsized for each in into + out_of)
         assert max(moved[0] - image, moved[1]) <= 1.01 * (1 if mode == "central" else 2 * 7 / 8) * weights
+
+
+def deep(**step):
+    """4 MiB of weights."""
+    settings = sized("dense", step=step, train={"batch_size": 8})
+    return settings | {"model": settings["model"] | {"args": {"depth": 4}}}
+
+
+@pytest.mark.parametrize(("memory", "mode"), [("1GiB", "replicated"), ("15MiB", "sharded")])
+def test_auto_shards_only_if_replicas_do_not_fit(memory, mode):
+    plan = towers.plan(config=deep(), gpus=4, memory=memory)
+    assert plan.fits and plan.choice.startswith(mode)
+    fits = {fit.variable_mode: fit.micro_batches for fit in plan.modes}
+    assert fits == {"replicated": 1 if mode == "replicated" else None, "sharded": 1, "central": 1}
+    assert [use.peak for use in plan.memory] == next(fit.peaks for fit in plan.modes if fit.variable_mode == mode)
+
+
+def test_a_refusal_names_the_settings_that_fit():
+    [problem] = towers.plan(config=deep(variable_mode="replicated"), gpus=4, memory="15MiB").problems
+    assert "and has 15.0 MiB" in problem.message and "is for variables and slots" in problem.message
+    assert "step.variable_mode: sharded with step.micro_batches: 1" in problem.fix and "replicated" not in problem.fix
+
+
+def test_auto_takes_micro_batches_where_activations_are_too_large(config):
+    settings = config | {"train": {"batch_size": 128}, "model": {"name": "mlp", "args": {"hidden": [16]}}}
+    whole = towers.plan(config=settings, gpus=1)
+    assert whole.modes[0].largest == "activations"
+    plan = towers.plan(config=settings | {"step": {"micro_batches": "auto"}}, gpus=1, memory=whole.memory[0].peak)
+    assert plan.fits and "micro_batches 1:" not in plan.choice and plan.memory[0].peak < whole.memory[0].peak

@@ -16,7 +16,7 @@ from tests.support.runs import config
 from towers.compat.tensorflow.registry import SavedModel
 from towers.compat.versions import KERAS
 from towers.training.config.reading import load_config
-from towers.training.job import open_job
+from towers.training.opening import open_job
 from towers.training.storage.export import export
 from towers.training.storage.portability import make_portable
 

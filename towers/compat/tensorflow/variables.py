@@ -68,6 +68,14 @@ def is_variable_handle(tensor: tf.Tensor) -> bool:
     return tensor.op.type == "VarHandleOp"
 
 
+def held_by(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """What the variable of this handle holds, or `None` for any other tensor."""
+    if not is_variable_handle(handle):
+        return None
+    data = handle_data_util.get_resource_handle_data(handle) if tf.is_symbolic_tensor(handle) else handle._handle_data
+    return next((tf.TensorSpec(tf.TensorShape(item.shape), item.dtype) for item in data.shape_and_type), None)
+
+
 @contextlib.contextmanager
 def statistics_written_only_if(condition: tf.Tensor) -> Iterator[None]:
     """Inside the block, a write to a non-trainable float variable changes nothing unless `condition` holds."""

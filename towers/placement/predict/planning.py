@@ -30,7 +30,10 @@ class Move:
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """The bytes that a training step needs on one GPU, activations apart. `received` is what others send it."""
+    """The bytes of a training step on one GPU. `received` is what others send it, and `total` adds up the first four.
+
+    Not all of these are held at once. The `peak` is the most that is, and `activations` are a part of it.
+    """
 
     device: str
     variables: int
@@ -38,14 +41,26 @@ class Memory:
     gradients: int
     received: int
     total: int
+    activations: int = 0
+    peak: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class ModeFit:
+    """Each card's peak in one variable mode, what takes the `largest` part, and the fewest micro-batches that fit."""
+
+    variable_mode: str
+    peaks: list[int]
+    largest: str
+    micro_batches: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Where `ok` is false, `placement`, `transfers` and `variable_bytes` cover the nodes that can be placed.
 
-    `ok_if_soft` and `moved` describe soft placement, whether or not this plan is for it. `memory` is filled for a
-    training step, and `fits` when a memory size was given too.
+    `ok_if_soft` and `moved` describe soft placement, whether or not this plan is for it. `memory`, `modes` and the
+    `choice` among them are filled for a training step, and `fits` when a memory size was given too.
     """
 
     ok: bool
@@ -59,6 +74,8 @@ class Plan:
     variable_bytes: dict[str, int]
     memory: list[Memory] = dataclasses.field(default_factory=list)
     fits: bool | None = None
+    modes: list[ModeFit] = dataclasses.field(default_factory=list)
+    choice: str | None = None
 
 
 @collector_paused()

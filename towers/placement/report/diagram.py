@@ -2,8 +2,9 @@
 
 from html import escape
 
+from towers.devices.sizes import size
 from towers.placement.predict.sizes import Transfer
-from towers.placement.report.tables import Inspection, count, label, size, transfer_size
+from towers.placement.report.tables import Inspection, count, label, transfer_size
 
 _MAX_DEVICES, _MAX_ARROWS = 24, 24
 _BOX_WIDTH, _LINE, _GAP, _LANE, _PORT = 300, 22, 18, 26, 22

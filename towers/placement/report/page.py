@@ -8,12 +8,13 @@ from html import escape
 from pathlib import Path
 
 from towers.compat.tensorflow.registry import GraphDef
+from towers.devices.sizes import size
 from towers.errors import TowersError
 from towers.placement.predict.sizes import VARIABLE_OPS
 from towers.placement.read.graph import spellings
 from towers.placement.read.model_file import all_nodes
 from towers.placement.report.diagram import diagram
-from towers.placement.report.tables import Inspection, TextTable, headline, label, notes, size, tables
+from towers.placement.report.tables import Inspection, TextTable, headline, label, notes, tables
 from towers.placement.report.tower_scopes import tower_scope
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from towers.devices.sizes import size
 from towers.placement.predict.planning import Plan
 from towers.placement.predict.sizes import Transfer, Variable
 from towers.placement.read.events_file import KERAS_SUMMARY
@@ -89,14 +90,26 @@ def plan_tables(plan: Plan) -> list[TextTable]:
     """Those that have rows."""
     placed = collections.Counter(plan.placement.values())
     devices = [[label(name), f"{placed[name]:,}", size(plan.variable_bytes.get(name, 0))] for name in sorted(placed)]
-    memory = [[label(use.device), *map(size, dataclasses.astuple(use)[1:])] for use in plan.memory]
+    memory = [
+        [label(use.device), *map(size, (use.variables, use.optimizer_state, use.gradients, use.activations, use.peak))]
+        for use in plan.memory
+    ]
     verdict = {None: "", True: ": fits", False: ": does not fit"}[plan.fits]
     found = [
         TextTable("Devices", ["Device", "Nodes", "Variable bytes"], devices),
         _transfer_table(plan.transfers),
-        TextTable(f"Memory{verdict}", ["Device", "Variables", "Optimizer", "Gradients", "Received", "Total"], memory),
+        TextTable(f"Memory{verdict}", ["Device", "Variables", "Optimizer", "Gradients", "Activations", "Peak"], memory),
+        _mode_table(plan),
     ]
     return [table for table in found if table.rows]
+
+
+def _mode_table(plan: Plan) -> TextTable:
+    rows = [[fit.variable_mode, fit.largest, size(max(fit.peaks))] for fit in plan.modes]
+    if plan.fits is None:
+        return TextTable("Modes", ["Mode", "Most is for", "Peak"], rows, 2)
+    rows = [[*row, str(fit.micro_batches or "none")] for row, fit in zip(rows, plan.modes, strict=True)]
+    return TextTable("Modes", ["Mode", "Most is for", "Peak", "Micro-batches that fit"], rows, 2)
 
 
 def _transfer_table(transfers: Iterable[Transfer]) -> TextTable:
@@ -116,8 +129,3 @@ def label(device: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def size(number: int) -> str:
-    power = min((max(number, 1).bit_length() - 1) // 10, 4)
-    return f"{number / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{number} B"

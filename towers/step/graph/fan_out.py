@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,48 +11,25 @@ from towers.compat.tensorflow import int32, philox
 from towers.compat.tensorflow.graphs import StandIns, in_any_order, standing_in
 from towers.core.splitting import Count, Shards, Span
 from towers.devices.names import parse_device
+from towers.step.graph.micro_batches import MicroBatches
 from towers.step.graph.workers import Across
-from towers.step.passes.program import Program
+from towers.step.graph.working import WorkingTower
+from towers.step.modes.interface import Courier
+from towers.step.passes.program import Program, home_of, number_in
+from towers.step.passes.streaming import Relay
 from towers.step.tracing.exchange import GATHER, SUM, combine, contribution, exchange
-from towers.step.tracing.nodes import Node, Values, emit
+from towers.step.tracing.nodes import TOWER, Node, Values, emit
 
 Programs = Mapping[int | None, Program]
 """The program for each shard size; `None` serves any size."""
 
 
-def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequence[int | None]:
-    """The sizes that need a trace: at most two, whatever the number of towers."""
-    if not batch_size:
-        return [None]
-    shards = [span for span in Span(0, batch_size).parts(towers) if span.size]
-    return sorted({size for shard in shards for _, size in _runs(shard.size, micro_batches)}, reverse=True)
-
-
-def _runs(size: int, micro_batches: int) -> list[tuple[range, int]]:
-    """The micro-batches of a shard that have rows, grouped by size."""
-    count = min(size, micro_batches)
-    runs = [range(size % count), range(size % count, count)]
-    return [(numbers, Span(0, size).part(numbers[0], count).size) for numbers in runs if numbers]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Tower:
-    """A tower with work to do. Where its shard may turn out empty, `is_real` says whether its results count."""
-
-    index: int
-    device: str
-    rows: Span
-    is_real: tf.Tensor | None
-    values: Values
-
-    @property
-    def host(self) -> str:
-        return str(parse_device(self.device).host)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class FanOut:
-    """One batch on its way to the towers. Unless it `counts`, it only stands in for a share without rows."""
+    """One batch on its way to the towers. Unless it `counts`, it only stands in for a share without rows.
+
+    A `courier` goes on from the programs that ran before these.
+    """
 
     programs: Programs
     devices: Sequence[str]
@@ -61,8 +37,10 @@ class FanOut:
     is_split: Sequence[bool]
     batch: Span
     micro_batches: int
+    new_courier: Callable[[], Courier | None]
     across: Across | None = None
     counts: bool = True
+    courier: Courier | None = None
 
     @property
     def rows(self) -> Count:
@@ -92,10 +70,13 @@ class FanOut:
             contextlib.nullcontext() if self._program.acts_outside else in_any_order(),
             standing_in(self._stand_ins),
         ):
-            results = (
-                self._in_lockstep(towers) if self.micro_batches == 1 else list(map(self._in_micro_batches, towers))
-            )
-        return {tower.index: self._counted(tower, values) for tower, values in zip(towers, results, strict=True)}
+            if self.micro_batches == 1:
+                results = self._run_once(towers, [Span(0, tower.rows.size) for tower in towers], self.courier)
+            else:  # Towers that share a courier must keep in step.
+                groups = [towers] if self.new_courier() else [[tower] for tower in towers]
+                loops = (MicroBatches(group, self.micro_batches, self._program, self._run_once) for group in groups)
+                results = [values for loop in loops for values in loop.run()]
+        return {tower.index: values for tower, values in zip(towers, results, strict=True)}
 
     @property
     def _program(self) -> Program:
@@ -108,15 +89,15 @@ class FanOut:
             return {}
         return {**int32.ON_THE_DEVICE, **(philox.ON_THE_DEVICE if philox.PROBE.allows() else {})}
 
-    def _towers(self, given: Sequence[Values]) -> Iterator[_Tower]:
+    def _towers(self, given: Sequence[Values]) -> Iterator[WorkingTower]:
         for index, (device, values) in enumerate(zip(self.devices, given, strict=True)):
             span = self.batch.part(index, len(self.devices))
             if tf.is_tensor(span.size):
-                yield _Tower(index, device, span.or_last_row_of(self.batch), span.size > 0, values)
+                yield WorkingTower(index, device, span.or_last_row_of(self.batch), span.size > 0, values)
             elif span.size:
-                yield _Tower(index, device, span, None if self.counts else tf.constant(False), values)
+                yield WorkingTower(index, device, span, None if self.counts else tf.constant(False), values)
 
-    def _start(self, tower: _Tower, part: Span) -> tuple[list[Node], Values]:
+    def _start(self, tower: WorkingTower, part: Span) -> tuple[list[Node], Values]:
         """The nodes and first values for a part of the tower's shard."""
         program = self.programs[None if tf.is_tensor(part.size) else part.size]
         with tf.device(tower.host):
@@ -137,73 +118,69 @@ class FanOut:
         numbers = self.across.in_cluster(numbers) if self.across else numbers
         return program.nodes, {**tower.values, **program.captures, **inputs, **numbers}
 
-    def _in_lockstep(self, towers: list[_Tower]) -> list[Values]:
+    def _run_once(
+        self, towers: Sequence[WorkingTower], parts: Sequence[Span], courier: Courier | None = None
+    ) -> list[Values]:
+        return list(map(self._counted, towers, self._in_lockstep(towers, parts, courier or self.new_courier())))
+
+    def _in_lockstep(
+        self, towers: Sequence[WorkingTower], parts: Sequence[Span], courier: Courier | None
+    ) -> list[Values]:
         """Takes all towers as far as their next exchange, makes that, and goes on."""
-        programs, values = zip(*(self._start(tower, Span(0, tower.rows.size)) for tower in towers), strict=True)
+        programs, values = zip(*map(self._start, towers, parts), strict=True)
+        made: list[tf.Tensor] = []
         for segments in zip(*map(_segments, programs), strict=True):
-            parts = []
-            for tower, own, (nodes, marker) in zip(towers, values, segments, strict=True):
+            for tower, own, (nodes, _) in zip(towers, values, segments, strict=True):
                 with tf.name_scope(f"{tf.get_current_name_scope()}/tower_{tower.index}/".lstrip("/")):
                     emit(nodes, own, tower.device)
-                    if marker and marker.exchange:
-                        with tf.device(tower.device):
-                            parts.append(contribution(marker.exchange, own[marker.inputs[0]], tower.is_real))
-            if marker and marker.exchange:
-                with tf.name_scope("exchange"), tf.device(towers[0].device):
-                    make = self.across.exchange if self.across else exchange
-                    results = make(marker.exchange, parts, [tower.is_real for tower in towers])
-                for own, (_, own_marker), result in zip(values, segments, results, strict=True):
-                    own[own_marker.outputs[0]] = result
+                    made += _floats_made(nodes, own, tower.device) if courier else []
+            markers = [marker for _, marker in segments if marker]
+            if courier and markers and isinstance(markers[0], Relay):
+                courier.pass_on(made)
+                made = []
+                with tf.name_scope("relay"):
+                    self._relay(courier, towers, values, markers)
+            elif markers:
+                self._exchange(towers, values, markers)
         return list(values)
 
-    def _in_micro_batches(self, tower: _Tower) -> Values:
-        """A loop on the tower's own device, so that parameters and gradients still travel once."""
-        size, layout = tower.rows.size, self._program.layout
-        specs = layout.row_specs
+    def _exchange(self, towers: Sequence[WorkingTower], values: Sequence[Values], markers: Sequence[Node]) -> None:
+        kind, make = str(markers[0].exchange), self.across.exchange if self.across else exchange
+        parts = [tower.gives(kind, own[m.inputs[0]]) for tower, own, m in zip(towers, values, markers, strict=True)]
+        with tf.name_scope("exchange"), tf.device(towers[0].device):
+            results = make(kind, parts, [tower.is_real for tower in towers])
+        for own, marker, result in zip(values, markers, results, strict=True):
+            own[marker.outputs[0]] = result
 
-        def body(number: tf.Tensor, sums: Values, rows: Values, static_size: int | None) -> tuple[Any, ...]:
-            part = Span(0, size).part(number, self.micro_batches)
-            nodes, values = self._start(tower, Span(part.offset, static_size or part.size))
-            emit(nodes, values, tower.device)
-            with tf.device(tower.device):
-                sums = {name: total + values[name] for name, total in sums.items()}
-            return number + 1, sums, {name: array.write(number, values[name]) for name, array in rows.items()}
+    def _relay(
+        self, courier: Courier, towers: Sequence[WorkingTower], values: Sequence[Values], relays: Sequence[Any]
+    ) -> None:
+        """The sums that it makes go among the first tower's values."""
+        relay, first, program = relays[0], values[0], self._program
+        for at, name in enumerate(relay.leaving):
+            each = zip(towers, values, relays, strict=True)
+            parts = {tower.index: tower.gives(SUM, own[marker.inputs[at]]) for tower, own, marker in each}
+            first[name] = courier.sum(parts, self.devices, program.leaving[name].home)
+        homes = [home_of(program.layout.variables[number_in(name)]) for name in relay.fetched]
+        fetched = courier.fetch([first[name] for name in relay.fetched], homes, [tower.device for tower in towers])
+        for own, tensors in zip(values, fetched, strict=True):
+            own.update(zip(relay.outputs, tensors, strict=True))
 
-        with tf.name_scope(f"tower_{tower.index}"), tf.device(tower.host):
-            with tf.device(tower.device):
-                sums = {bucket.name: tf.zeros(bucket.spec.shape, bucket.spec.dtype) for bucket in layout.sums}
-            count = tf.minimum(size, self.micro_batches)
-            rows = {
-                name: tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=_any_lengths(spec))
-                for name, spec in specs.items()
-                if name in layout.rows
-            }
-            runs = (
-                [(0, count, None)]
-                if tf.is_tensor(size)
-                else [(n.start, n.stop, s) for n, s in _runs(size, self.micro_batches)]
-            )
-            for start, stop, static_size in runs:
-                _, sums, rows = tf.while_loop(
-                    lambda number, *_, stop=stop: number < stop,
-                    functools.partial(body, static_size=static_size),
-                    (tf.constant(start), sums, rows),
-                    parallel_iterations=1,
-                )
-            return sums | {
-                name: tf.ensure_shape(array.concat(), [None, *specs[name].shape[1:]]) for name, array in rows.items()
-            }
-
-    def _counted(self, tower: _Tower, values: Values) -> Values:
-        layout, counted = self._program.layout, {name: values[name] for name in self._program.layout.carried}
-        for name in layout.results:
+    def _counted(self, tower: WorkingTower, values: Values) -> Values:
+        """A tower's results, with nothing in them if it only stands in."""
+        layout, leaving = self._program.layout, self._program.leaving
+        counted = {name: values[name] for name in (*layout.carried, *leaving) if name in values}
+        for name in (name for name in layout.results if name not in leaving):
             with tf.device(layout.rows.get(name, tower.device)):
                 counted[name] = contribution(GATHER if name in layout.rows else SUM, values[name], tower.is_real)
         return counted
 
 
-def _any_lengths(spec: tf.TensorSpec) -> list[None] | None:
-    return None if spec.shape.rank is None else [None] * spec.shape.rank
+def _floats_made(nodes: Sequence[Node], values: Values, device: str) -> list[tf.Tensor]:
+    """To wait for a call is not to wait for its results, so each gets an op of its own."""
+    with tf.device(device):
+        made = (values[name] for node in nodes if node.place == TOWER and not node.is_constant for name in node.outputs)
+        return [tf.identity(tensor) for tensor in made if tensor.dtype.is_floating]
 
 
 def _segments(nodes: Sequence[Node]) -> Iterator[tuple[Sequence[Node], Node | None]]:

@@ -110,9 +110,11 @@ class RoundsStep:
             if not size:
                 tensors = [with_a_row(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
         batch = Span(0, 1) if size == 0 else batch
-        return FanOut({}, devices, tensors, is_split, batch, self.mode.options.micro_batches, across, counts=size != 0)
+        parts, courier = self.mode.options.parts, self.mode.courier
+        return FanOut({}, devices, tensors, is_split, batch, parts, courier, across, counts=size != 0)
 
     def _scope(self, schedule: Itinerary, state: _State, fan_out: FanOut) -> None:
+        fan_out = dataclasses.replace(fan_out, courier=self.mode.courier())
         for each in schedule.rounds:
             if each.programs:
                 with tf.device(self._host):

@@ -106,7 +106,7 @@ class Step:
             across = Across.meet(self.workers, batch.size, len(devices), outline)
             if None in self.programs:
                 tensors = [with_a_row(t) if split else t for t, split in zip(tensors, self.is_split, strict=True)]
-        return FanOut(self.programs, devices, tensors, self.is_split, batch, options.micro_batches, across)
+        return FanOut(self.programs, devices, tensors, self.is_split, batch, options.parts, self.mode.courier, across)
 
     def _loss_scale(self) -> Any:
         with tf.device(self.target.hub):

@@ -69,7 +69,7 @@ class Central(VariableMode):
     def _received(self, device: str, buckets: Sequence[Bucket], flat: Values) -> Values:
         sent = [bucket for bucket in buckets if not same_device(bucket.home, device)]
         with tf.device(device):
-            if self.options.micro_batches > 1:  # Or their loop would fetch a bucket of one again in every round.
+            if self.options.parts > 1:  # Or their loop would fetch a bucket of one again in every round.
                 flat = {bucket.name: tf.identity(flat[bucket.name]) for bucket in sent}
             return unpack_all(sent, flat, at_home=False)
 
@@ -80,7 +80,7 @@ class Central(VariableMode):
 
         def merged(kind: str, name: str, device: str) -> tf.Tensor:
             with tf.device(device):
-                return combine(kind, [tower[name] for tower in towers.values()])
+                return combine(kind, [tower[name] for tower in towers.values() if name in tower])
 
         sums = {bucket.name: merged(SUM, bucket.name, bucket.home) for bucket in buckets}
         rows = merge_joined(layout, {name: merged(GATHER, name, device) for name, device in layout.rows.items()})

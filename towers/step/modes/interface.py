@@ -25,6 +25,19 @@ class OtherWorkers(Protocol):
     def join(self, own: Mapping[str, tf.Tensor]) -> Values: ...
 
 
+class Courier(Protocol):
+    """Does the work of a run of relays, in their order."""
+
+    def pass_on(self, made: Sequence[tf.Tensor]) -> None:
+        """The towers have come to the next relay, and have `made` these since the last."""
+
+    def sum(self, parts: Mapping[int, tf.Tensor], devices: Sequence[str], home: str) -> tf.Tensor:
+        """`parts` are given by the index of their tower."""
+
+    def fetch(self, values: Sequence[tf.Tensor], homes: Sequence[str], devices: Sequence[str]) -> list[list[tf.Tensor]]:
+        """The values on each of the devices."""
+
+
 class Reduced(NamedTuple):
     """The whole batch's `totals` and joined outputs, and its `gradients`. `kept` is the mode's own, for its update."""
 
@@ -38,12 +51,13 @@ class VariableMode(abc.ABC):
     """The variables of one step. Its methods add ops to the current graph, and are called in the order below.
 
     A step of `tower_fn` has an `update`, and ends with `write` and `apply`. One of `function` has what may be
-    `mirrored`, and ends each of its rounds with `run`. The towers read the `frozen` variables, which the step never
-    writes. Unless the caller `calls_sync` after an assignment, the mode must notice one by itself.
+    `mirrored`, and ends each of its rounds with `run`. Of the variables `read_by_towers`, the step never writes the
+    `frozen`. Unless the caller `calls_sync` after an assignment, the mode must notice one by itself.
     """
 
     devices: Sequence[str]
     options: StepOptions
+    read_by_towers: Sequence[Any]
     frozen: Sequence[Any]
     calls_sync: bool
     update: Update | None = None
@@ -51,6 +65,8 @@ class VariableMode(abc.ABC):
 
     has_copies: ClassVar[bool] = False
     """Whether towers keep weights and slots between steps, and so see an `assign` only after `sync`."""
+    streams: ClassVar[bool] = False
+    """Whether `read` leaves large values at home, for a `courier` to fetch."""
 
     @property
     def copied(self) -> list[Any]:
@@ -76,9 +92,16 @@ class VariableMode(abc.ABC):
     def read(self, layout: Layout) -> list[Values]:
         """For each tower, `variable/N` for every variable, and `value/N` for those in the layout's `reads`."""
 
+    def courier(self) -> Courier | None:
+        """A new one, for a graph or a loop's body, if the mode `streams`."""
+        return None
+
     @abc.abstractmethod
     def reduce(self, layout: Layout, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
-        """Merges the results of the towers that had work, which are given by their index."""
+        """Merges the results of the towers that had work, which are given by their index.
+
+        A sum that a courier has made is among the first tower's results alone.
+        """
 
     @abc.abstractmethod
     def write(self, variable: Any, value: tf.Tensor, *, add: bool, only_if: tf.Tensor | None) -> None:

@@ -25,8 +25,8 @@ from towers.step.modes.fingerprints import can_be_watched, refresh_if_assigned, 
 from towers.step.modes.interface import OtherWorkers, Reduced
 from towers.step.modes.update import Update
 from towers.step.options import StepOptions
-from towers.step.passes.packing import LARGE_BYTES
 from towers.step.passes.program import Layout, home_of
+from towers.step.passes.streaming import LARGE_BYTES
 from towers.step.passes.work import Mirrored, Work
 from towers.step.tracing.nodes import Values, emit
 
@@ -51,7 +51,8 @@ class _Replicas:
         if len(homes) > 1:
             raise TowersError(
                 "variable_mode='replicated' needs the trained variables on one device, but they are spread over "
-                f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='central'."
+                f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='sharded' "
+                "or 'central'."
             )
         replicas = cls(homes.pop(), devices, weights, variables())
         for variable, device in itertools.product(replicas.variables, devices):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,8 +17,9 @@ from towers.devices.names import parse_device, same_device
 from towers.errors import TowersError
 from towers.step.modes.gradients import Summed, gradient_specs
 from towers.step.passes.guards import are_on_one_card, can_idle, only_if
+from towers.step.passes.homes import at_their_homes
 from towers.step.passes.program import Layout, home_of
-from towers.step.tracing.nodes import Values, emit, prune, read_function
+from towers.step.tracing.nodes import Node, Values, emit, prune, read_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,6 +86,11 @@ class Update:
         self.run_on(self.home, backend_variable, skipped, factor, gradients)
         return skipped
 
+    def run_at_their_homes(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values) -> None:
+        """As `run_unless`, with all arithmetic on a large weight at that weight's home."""
+        nodes, values = at_their_homes(*self._read), self._values(self._arguments(factor, gradients))
+        tf.cond(skipped, lambda: None, lambda: emit(nodes, values))
+
     def run_on(
         self, device: str, stand_in: Callable[[Any], Any], skipped: tf.Tensor, factor: tf.Tensor, gradients: Values
     ) -> None:
@@ -108,22 +114,31 @@ class Update:
         """The function with `skipped` as one more argument, in front, if that can take the place of a branch."""
         if not (self._is_at_home and are_on_one_card(self.written)):
             return None
-        graph, captures = self.function.graph, self.function.captured_inputs
-        names = [tensor.name for tensor in graph.inputs]
-        given = len(names) - len(captures)
-        handles = {name: self.variables.get(id(item)) for name, item in zip(names[given:], captures, strict=True)}
-        nodes = prune(read_function(graph, names)[0], ())
-        if not can_idle(nodes, {name: variable for name, variable in handles.items() if variable is not None}):
+        nodes, handles = self._read
+        if not can_idle(nodes, handles):
             return None
 
         def update(skipped: tf.Tensor, *arguments: tf.Tensor) -> tf.Tensor:
-            values = dict(zip(["is_due", *names], [~skipped, *arguments, *captures], strict=True))
+            values = {"is_due": ~skipped, **self._values(arguments)}
             emit([dataclasses.replace(node, place=None) for node in only_if("is_due", nodes)], values)
             return skipped
 
-        specs = [tf.TensorSpec([], tf.bool), *(tf.TensorSpec(item.shape, item.dtype) for item in graph.inputs[:given])]
+        specs = tf.TensorSpec([], tf.bool), tf.TensorSpec([], tf.float64), *gradient_specs(self.layout).values()
         with tf.device(None):
             return tf.function(update, autograph=False).get_concrete_function(*specs)
+
+    @functools.cached_property
+    def _read(self) -> tuple[list[Node], dict[str, Any]]:
+        """The function's nodes, and the variables by the names of their handles among them."""
+        graph = self.function.graph
+        handles = {
+            inner.name: self.variables[id(outer)] for outer, inner in graph.captures if id(outer) in self.variables
+        }
+        return prune(read_function(graph, [tensor.name for tensor in graph.inputs])[0], ()), handles
+
+    def _values(self, arguments: Sequence[tf.Tensor]) -> Values:
+        names = (tensor.name for tensor in self.function.graph.inputs)
+        return dict(zip(names, [*arguments, *self.function.captured_inputs], strict=True))
 
     def _arguments(self, factor: tf.Tensor, gradients: Values) -> list[tf.Tensor]:
         return [factor, *(gradients[name] for name in gradient_specs(self.layout))]

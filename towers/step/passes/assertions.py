@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from towers.step.rows.sharding import Part, Sharded, is_part
+from towers.step.rows.sharding import Part, ShardedScope, is_part
 from towers.step.tracing.effects import is_check, written_handles
 from towers.step.tracing.exchange import SUM
 from towers.step.tracing.nodes import TOWER, Node, alias, compute
@@ -31,7 +31,7 @@ def gate(output: str, source: str, tokens: Sequence[str], place: str | None = No
     return compute(output, _once_passed, source, *tokens, place=place)
 
 
-def with_writes_after_assertions(scope: Sharded) -> Sharded:
+def with_writes_after_assertions(scope: ShardedScope) -> ShardedScope:
     """For a whole batch's nodes. The token of a check on the towers is summed with their other results."""
     nodes, specs, passed = list[Node](), dict(scope.specs), list[str]()
     for number, node in enumerate(scope.nodes):

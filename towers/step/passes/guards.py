@@ -7,19 +7,19 @@ more. Here both sides run instead, and the writes of the side that is not taken 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from towers.devices.names import parse_device
+from towers.step.passes.homes import BRANCHES, sides_of
 from towers.step.passes.packing import Unpacking
 from towers.step.passes.program import home_of
 from towers.step.rows.table.products import HEAVY
 from towers.step.tracing.effects import written_handles
-from towers.step.tracing.nodes import HOST, Node, alias, compute, prune, read_function
+from towers.step.tracing.nodes import HOST, Node, alias, compute, prune
 
-_BRANCHES = ("If", "StatelessIf")
 _MOVES = ("Reshape", "SplitV", "StridedSlice")
 
 _IDLE: dict[str, dict[int, float]] = {
@@ -40,7 +40,7 @@ def finiteness_guards(nodes: Sequence[Node], variables: Mapping[str, Any]) -> se
     tests: set[str] = set()
     guards = set()
     for node in nodes:
-        if node.type in _BRANCHES and node.inputs[0] in tests:
+        if node.type in BRANCHES and node.inputs[0] in tests:
             written = [variables[name] for name in written_handles(node) if name in variables]
             if are_on_one_card(written) and can_idle([node], variables):
                 guards.add(node.inputs)
@@ -62,11 +62,11 @@ def can_idle(nodes: Sequence[Node], variables: Mapping[str, Any]) -> bool:
     def can(node: Node) -> bool:
         if node.op is None or node.type in HEAVY:
             return False
-        if node.type in _BRANCHES:
+        if node.type in BRANCHES:
             are_plain = (
                 x.shape.is_fully_defined() and (x.dtype.is_numeric or x.dtype.is_bool) for x in node.op.source.outputs
             )
-            return all(are_plain) and all(can_idle(side, variables) for side, _ in _sides(node))
+            return all(are_plain) and all(can_idle(side, variables) for side, _ in sides_of(node))
         if node.type in _WRITES:
             return node.inputs[0] in variables and tf.TensorShape(variables[node.inputs[0]].shape).is_fully_defined()
         return not (node.has_effect or node.place == HOST or node.op.inner_types())
@@ -79,7 +79,7 @@ def without_guards(nodes: Sequence[Node], guards: Collection[tuple[str, ...]], r
         return list(nodes)
     idling = _Idling()
     for node in nodes:
-        if node.type in _BRANCHES and node.inputs in guards:
+        if node.type in BRANCHES and node.inputs in guards:
             idling.add_both_sides(node, None)
         else:
             idling.add(node)
@@ -91,12 +91,6 @@ def only_if(condition: str, nodes: Sequence[Node]) -> list[Node]:
     idling = _Idling()
     idling.add_under(condition, nodes)
     return prune(idling.nodes, ())
-
-
-def _sides(node: Node, prefix: str = "") -> Iterator[tuple[list[Node], list[str]]]:
-    assert node.op is not None
-    for name in ("then_branch", "else_branch"):
-        yield read_function(node.op.function_graphs(name)[0], node.inputs[1:], f"{prefix}{name}/")
 
 
 class _Idling:
@@ -111,7 +105,7 @@ class _Idling:
 
     def add_both_sides(self, node: Node, outer: str | None) -> None:
         prefix, test, place = f"guard/{next(self._numbers)}/", node.inputs[0], node.place
-        sides = list(_sides(node, prefix))
+        sides = list(sides_of(node))
         for (nodes, _), wanted in zip(sides, (True, False), strict=True):
             condition = f"{prefix}is_{wanted}"
             self.add(compute(condition, functools.partial(_holds, wanted), test, *filter(None, [outer]), place=place))
@@ -121,7 +115,7 @@ class _Idling:
 
     def add_under(self, condition: str, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            if node.type in _BRANCHES:
+            if node.type in BRANCHES:
                 self.add_both_sides(node, condition)
             elif node.type in _WRITES:
                 self.add(self._idle_write(condition, node))

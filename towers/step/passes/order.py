@@ -18,7 +18,7 @@ from towers.step.passes.weighing import with_total_weight
 from towers.step.rows.analysis import Division, divide
 from towers.step.rows.lengths import BATCH
 from towers.step.rows.meetings import Tally
-from towers.step.rows.sharding import Part, Sharded, named, shard
+from towers.step.rows.sharding import Part, ShardedScope, named, shard
 from towers.step.rows.survey import Region, Survey
 from towers.step.tracing.nodes import TOWER, Node, prune
 from towers.step.tracing.trace import Trace
@@ -46,18 +46,18 @@ def run_passes(
     buckets = [unchecked.get(bucket.name, bucket) for bucket in layout.sums]
     nodes = prune(nodes, [*layout.rows, *(name for bucket in buckets for name in bucket.names)])
     nodes = [*with_packing(nodes, buckets, target.xla is not None, target.overlaps), *gates]
-    # 6. Each run of pure arithmetic becomes one function, which every tower calls.
-    program = Program.of(nodes, layout, trace.captures, target.xla)
+    # 6. Each run of pure arithmetic becomes one function, which every tower calls. Streamed weights come in between.
+    program = Program.of(nodes, layout, trace.captures, target)
     if not weighing:
         return program
-    return dataclasses.replace(program, weighing=_weighing(program, weighing, trace.sums["weight"], target.hub))
+    return dataclasses.replace(program, weighing=_weighing(program, weighing, trace.sums["weight"], target))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FoundRows:
     survey: Survey
     division: Division
-    sharded: Sharded
+    sharded: ShardedScope
 
 
 def find_rows(trace: WholeTrace, randomness: Randomness, may_span: bool) -> FoundRows:
@@ -77,7 +77,7 @@ def find_rows(trace: WholeTrace, randomness: Randomness, may_span: bool) -> Foun
     )
 
 
-def _weighing(program: Program, nodes: list[Node], spec: tf.TensorSpec, hub: str) -> Program:
-    weight = Bucket("weight", (Item("weight", spec.shape, spec.dtype, hub),))
+def _weighing(program: Program, nodes: list[Node], spec: tf.TensorSpec, target: Target) -> Program:
+    weight = Bucket("weight", (Item("weight", spec.shape, spec.dtype, target.hub),))
     layout = dataclasses.replace(program.layout, gradients=(), totals=(weight,), rows={})
-    return Program.of(nodes, layout, program.captures, xla=None)
+    return Program.of(nodes, layout, program.captures, dataclasses.replace(target, xla=None))

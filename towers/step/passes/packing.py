@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from towers.step.passes.stages import CUT
+from towers.step.passes.streaming import LARGE_BYTES
 from towers.step.tracing.nodes import TOWER, Node, alias, compute
 
 BUCKETS = 8
@@ -16,7 +17,6 @@ MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20
 """A bucket is closed once it has this much. A larger tensor travels by itself."""
 _MAX_ITEMS = 256
 """TensorFlow's optimizer takes time with the square of an op's number of inputs."""
-LARGE_BYTES = 32 << 10
 _ALIGNMENT = 64
 _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
 
@@ -153,13 +153,14 @@ def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: C
     """Where the squares of all items are added up, as for a global norm, takes those of the buckets instead."""
     sources = {node.outputs[0]: node.inputs[0] for node in nodes if node.is_alias}
     squared = {node.outputs[0]: sources.get(node.inputs[0]) for node in nodes if node.type == "L2Loss"}
+    places = {node.outputs[0]: node.place for node in nodes if node.type == "L2Loss"}
     readers = collections.Counter([*needed, *(name for node in nodes for name in node.inputs)])
     replaced: dict[str, Node | None] = {}
     for node in (node for node in nodes if node.type == "AddN"):
         terms = {squared[name]: name for name in node.inputs if name in squared and readers[name] == 1}
         for bucket in (bucket for bucket in buckets if terms.keys() >= set(bucket.names)):
             first, *others = (terms[name] for name in bucket.names)
-            replaced |= dict.fromkeys(others) | {first: compute(first, tf.nn.l2_loss, bucket.name, place=node.place)}
+            replaced |= dict.fromkeys(others) | {first: compute(first, tf.nn.l2_loss, bucket.name, place=places[first])}
 
     def rewritten(node: Node) -> Node | None:
         if node.type == "AddN" and (kept := [name for name in node.inputs if replaced.get(name, node)]) != list(

@@ -11,6 +11,7 @@ from towers.devices.names import canonical, parse_device
 from towers.step.passes.localize import state_dtype
 from towers.step.passes.packing import Bucket, Item, make_buckets
 from towers.step.passes.stages import into_stages
+from towers.step.passes.streaming import LARGE_BYTES, with_relays
 from towers.step.tracing.effects import only_uses_variables
 from towers.step.tracing.nodes import Node
 from towers.step.tracing.trace import Trace
@@ -21,6 +22,7 @@ class Target:
     """What the passes must know of the step that they are for.
 
     The `hub` is where losses and other small sums are merged. `xla` is the type of device to compile for, if any.
+    Towers to which the mode `streams` get large weights only for as long as they need them.
     """
 
     first_tower: str
@@ -29,6 +31,7 @@ class Target:
     has_micro_batches: bool
     xla: str | None
     packed: bool
+    streams: bool = False
 
     @property
     def host(self) -> str:
@@ -36,8 +39,8 @@ class Target:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a bucket that is complete early can be summed while the towers go on."""
-        return self.has_peers and not self.has_micro_batches
+        """Whether a stage should end where a bucket is complete, so that it is summed while the towers go on."""
+        return self.has_peers and not self.has_micro_batches and not self.streams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +82,11 @@ class Layout:
         return [*(bucket.name for bucket in self.sums), *self.rows]
 
     @property
+    def large(self) -> dict[int, int]:
+        """The bytes of the variables that are worth streaming, by number."""
+        return large_among(self.variables)
+
+    @property
     def written(self) -> list[int]:
         """The numbers of the variables that the forward pass writes."""
         names = (name for bucket in self.totals for name in bucket.names)
@@ -107,19 +115,33 @@ class Layout:
 class Program:
     """`weighing`, if there is one, gives the shard's `weight`. All towers run it first, and get the `total_weight`.
 
-    One that `acts_outside`, by printing for instance, does so on one tower after another.
+    One that `acts_outside`, by printing for instance, does so on one tower after another. The sums that are `leaving`
+    do so at its relays, and are not among its results.
     """
 
     nodes: list[Node]
     layout: Layout
     captures: Mapping[str, tf.Tensor]
     acts_outside: bool
+    leaving: dict[str, Bucket]
     weighing: "Program | None" = None
 
     @classmethod
-    def of(cls, nodes: Sequence[Node], layout: Layout, captures: Mapping[str, tf.Tensor], xla: str | None) -> "Program":
+    def of(cls, nodes: Sequence[Node], layout: Layout, captures: Mapping[str, tf.Tensor], target: Target) -> "Program":
         acts_outside = not all(only_uses_variables(node) for node in nodes if node.has_effect)
-        return cls(into_stages(nodes, [*layout.results, *layout.carried], xla), layout, captures, acts_outside)
+        results, leaving = [*layout.results, *layout.carried], {}
+        if target.streams:
+            leaving = {b.name: b for b in layout.sums if len(b.items) == 1 and b.items[0].bytes >= LARGE_BYTES}
+            weights = {f"value/{number}": size for number, size in layout.large.items()}
+            nodes = with_relays(nodes, weights, {name: b.items[0].bytes for name, b in leaving.items()}, results)
+        staged = into_stages(nodes, [name for name in results if name not in leaving], target.xla)
+        return cls(staged, layout, captures, acts_outside, leaving)
+
+
+def large_among(variables: Sequence[Any]) -> dict[int, int]:
+    owns = enumerate(map(backend_variable, variables))
+    sizes = {number: (own.shape.num_elements() or 0) * own.dtype.size for number, own in owns if own.dtype.is_numeric}
+    return {number: size for number, size in sizes.items() if size >= LARGE_BYTES}
 
 
 def number_in(name: str) -> int:

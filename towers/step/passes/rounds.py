@@ -4,19 +4,21 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from towers.devices.names import parse_device
 from towers.step.passes.assertions import with_writes_after_assertions
 from towers.step.passes.guards import finiteness_guards, without_guards
+from towers.step.passes.homes import homes_of_nodes, spread_inside
 from towers.step.passes.localize import localize
 from towers.step.passes.packing import Item, make_buckets, norms_of_buckets, with_packing
-from towers.step.passes.program import Layout, Program, Target, number_in
+from towers.step.passes.program import Layout, Program, Target, large_among, number_in
 from towers.step.passes.stages import arrival
+from towers.step.passes.streaming import made_of_weights
 from towers.step.passes.timing import NUMBERS, timetable
 from towers.step.passes.work import Mirrored, Work, devices_of, mirrored_work
-from towers.step.rows.sharding import Part, Sharded, Spanning, for_size, is_part
+from towers.step.rows.sharding import Part, ShardedScope, Spanning, for_size, is_part
 from towers.step.tracing.effects import written_handles
 from towers.step.tracing.exchange import SUM
 from towers.step.tracing.nodes import Node, ancestors, prune
@@ -38,14 +40,18 @@ class Round:
 class Itinerary:
     """The towers get the values of the variables in `read` from the mode."""
 
-    scope: Sharded
+    scope: ShardedScope
     rounds: list[Round]
     read: list[Any]
     mirrored: Mirrored | None
 
 
 def schedule(
-    scope: Sharded, variables: Mapping[str, Any], target: Target, sizes: Sequence[int | None], is_outermost: bool = True
+    scope: ShardedScope,
+    variables: Mapping[str, Any],
+    target: Target,
+    sizes: Sequence[int | None],
+    is_outermost: bool = True,
 ) -> Itinerary:
     """`sizes` are the shards'. Only the outermost scope's work is mirrored: what a loop writes is passed on."""
     return _Scheduler(with_writes_after_assertions(scope), variables, target, sizes, is_outermost).itinerary()
@@ -54,13 +60,13 @@ def schedule(
 class _Scheduler:
     def __init__(
         self,
-        scope: Sharded,
+        scope: ShardedScope,
         variables: Mapping[str, Any],
         target: Target,
         sizes: Sequence[int | None],
         may_mirror: bool,
     ) -> None:
-        table = timetable(scope, variables)
+        table = timetable(scope, variables, sums_early=target.streams and not target.has_micro_batches)
         self._scope, self._table, self._variables, self._target, self._sizes = scope, table, variables, target, sizes
         self._snapshots = tuple(variables[node.inputs[0]] for node in table.snapshots)
         self._once, self._on_towers = _by_round(table.once), _by_round(table.on_towers)
@@ -81,6 +87,8 @@ class _Scheduler:
         weights = (table.snapshots[number].inputs[0] for number in self._by_mode)
         self._mirrored = mirrored_work(whole, weights, variables) if may_mirror else None
         self._devices = devices_of(whole, itertools.chain(*self._inputs), variables, target)
+        if target.streams:
+            self._devices |= homes_of_nodes(whole, variables, table.specs)
 
     def itinerary(self) -> Itinerary:
         """From the last round back, so that each knows what the later ones need, of the towers and of whole work."""
@@ -112,13 +120,27 @@ class _Scheduler:
             checks = [node for node in own if node.has_effect]
             needed = {*checks, *ancestors(list(table.on_towers), [*results, *(n for c in checks for n in c.inputs)])}
             return [node for node in table.on_towers if node in needed]
-        earlier = (self._copied.get(name) for name in _outside(own))
-        return [*dict.fromkeys(filter(None, earlier)), *own]
+        return [*self._made_again(_outside(own), {name for node in own for name in node.outputs}), *own]
+
+    def _made_again(self, names: Sequence[str], made: set[str]) -> Iterator[Node]:
+        for name in names:
+            if name not in made and (node := self._copied.get(name)):
+                made.update(node.outputs)
+                yield from self._made_again(node.inputs, made)
+                yield node
 
     @functools.cached_property
     def _copied(self) -> dict[str, Node]:
-        """Constants and reads, which are made again in each round that uses them."""
-        return {node.outputs[0]: node for node in self._table.on_towers if node.is_constant or node.type in _COPIED}
+        """What is made again in each round that uses it: constants, reads, and what is made of streamed weights."""
+        nodes = self._table.on_towers
+        copied = {node.outputs[0]: node for node in nodes if node.is_constant or node.type in _COPIED}
+        reads = {name: number_in(node.inputs[0]) for name, node in copied.items() if node.type == "ReadVariableOp"}
+        weights = [name for name, number in reads.items() if number in self._streamed]
+        return copied | (made_of_weights(nodes, weights, reads) if weights else {})
+
+    @functools.cached_property
+    def _streamed(self) -> Collection[int]:
+        return large_among(self._snapshots) if self._target.streams else ()
 
     def _localized(self, time: int, size: int | None) -> list[Node]:
         nodes = for_size([self._cut_at_source(node) for node in self._own[time]], size)
@@ -169,19 +191,19 @@ class _Scheduler:
         for time, names in enumerate(self._inputs):
             for name in names:
                 times[name].append(time)
-        shared = (
-            name for name in times if len(times[name]) > 1 and name not in self._from_towers and name not in NUMBERS
-        )
+        left_out = {*self._from_towers, *NUMBERS, *(f"value/{number}" for number in self._streamed)}
+        shared = (name for name in times if len(times[name]) > 1 and name not in left_out)
         return _by_round({arrival(name): times[name][0] for name in shared})
 
     def _program(self, time: int, size: int | None, layout: Layout, needed_later: set[str]) -> Program:
-        nodes, xla = self._localized(time, size), self._target.xla
+        nodes = self._localized(time, size)
         if not self._target.has_micro_batches:
             nodes = [*self._arrivals[time], *nodes]
             made = dict.fromkeys(name for node in nodes for name in node.outputs if not name.startswith("variable/"))
             layout = dataclasses.replace(layout, carried=tuple(name for name in made if name in needed_later))
         nodes = prune(nodes, [*layout.rows, *layout.carried, *(name for each in layout.sums for name in each.names)])
-        return Program.of(with_packing(nodes, layout.sums, xla is not None, self._target.overlaps), layout, {}, xla)
+        nodes = with_packing(nodes, layout.sums, self._target.xla is not None, self._target.overlaps)
+        return Program.of(nodes, layout, {}, self._target)
 
     def _work(self, nodes: list[Node], layout: Layout, needed: set[str]) -> Work:
         """It starts from the layout's buckets and rows. Exchanges are left as mere changes of name."""
@@ -202,6 +224,8 @@ class _Scheduler:
         guards = finiteness_guards(placed, variables)
         placed, mirrored = (norms_of_buckets(each, layout.gradients, results) for each in (placed, mirrored))
         placed = without_guards(placed, guards, results)
+        if self._target.streams:
+            placed = [spread_inside(node, variables) for node in placed]
         mirrored = without_guards(
             mirrored, guards, [name for node in mirrored for name in node.outputs if name in needed]
         )

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from towers.compat.tensorflow import philox
 from towers.compat.tensorflow.graphs import call, op_types, standing_in
 from towers.compat.tensorflow.xla import can_lower
 from towers.step.passes.compiling import Tentative, draws_in_its_own_way, for_xla
+from towers.step.passes.streaming import Relay
 from towers.step.tracing.effects import is_check
 from towers.step.tracing.nodes import TOWER, Node, Values, alias, compute, emit
 
@@ -31,7 +33,8 @@ def into_stages(nodes: Sequence[Node], results: Sequence[str], xla: str | None) 
 def _staged(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[Node]:
     """Constants are made again wherever they are used, since XLA needs to see them."""
     constants = {node.outputs[0]: node for node in nodes if node is not CUT and node.is_constant}
-    needed, runs = set(results), _runs([node for node in nodes if node is CUT or not node.is_constant])
+    stretches = itertools.groupby((node for node in nodes if node is CUT or not node.is_constant), _is_relay)
+    needed, runs = set(results), [run for _, stretch in stretches for run in _runs(list(stretch))]
     for at, run in reversed(list(enumerate(runs))):
         if run[0].place is None:
             runs[at] = [_Stage.of(run, constants, needed, xla).node]
@@ -41,6 +44,10 @@ def _staged(nodes: Sequence[Node], results: Sequence[str], xla: bool) -> list[No
     staged = [node for run in runs for node in run]
     fixed = [Node(constants[name].build, (), (name,), place=TOWER) for name in results if name in constants]
     return _arrivals(staged) + staged + fixed
+
+
+def _is_relay(node: Node) -> bool:
+    return isinstance(node, Relay)
 
 
 def _runs(nodes: Sequence[Node]) -> list[list[Node]]:

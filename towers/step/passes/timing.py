@@ -13,9 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
-from towers.step.rows.sharding import Once, Part, Sharded, Spanning, is_part
+from towers.step.passes.streaming import is_large
+from towers.step.rows.sharding import Once, Part, ShardedScope, Spanning, is_part
 from towers.step.tracing.effects import only_uses_variables, written_handles
-from towers.step.tracing.exchange import GATHER
+from towers.step.tracing.exchange import GATHER, SUM
 from towers.step.tracing.nodes import HOST, TOWER, Node, alias, compute
 
 NUMBERS = frozenset({"offset", "size"})
@@ -45,8 +46,11 @@ class Timetable:
     last: int
 
 
-def timetable(scope: Sharded, variables: Mapping[str, Any]) -> Timetable:
-    """`variables` are those that the modes manage, by the name of their handle."""
+def timetable(scope: ShardedScope, variables: Mapping[str, Any], sums_early: bool = False) -> Timetable:
+    """`variables` are those that the modes manage, by the name of their handle.
+
+    With `sums_early`, a large sum is made as soon as it can be, so that the towers can let their parts go.
+    """
     specs = dict(scope.specs)
     steps = list(_with_snapshots(_by_side(scope, variables, specs), variables))
     before = _order(steps, variables)
@@ -55,6 +59,8 @@ def timetable(scope: Sharded, variables: Mapping[str, Any]) -> Timetable:
         [*on_towers.values(), *(time + isinstance(node, Spanning) for node, time in earliest.items())], default=0
     )
     once = _latest(steps, before, on_towers, earliest, last)
+    if sums_early:
+        once |= {node: earliest[node] for node in once if node.exchange == SUM and is_large(specs[node.inputs[0]])}
     snapshots = [node for node in once if isinstance(node, Snapshot)]
     return Timetable(on_towers, once, snapshots, _lives(once, last), specs, last)
 
@@ -63,7 +69,7 @@ _Step = tuple[Node, bool]
 """A node, and whether it is on the towers."""
 
 
-def _by_side(scope: Sharded, variables: Mapping[str, Any], specs: dict[str, tf.TensorSpec]) -> list[_Step]:
+def _by_side(scope: ShardedScope, variables: Mapping[str, Any], specs: dict[str, tf.TensorSpec]) -> list[_Step]:
     """From the results back, puts each node on the sides that need it."""
     needs: dict[bool, set[str]] = {True: set(filter(is_part, scope.outputs)), False: set(scope.outputs)}
     steps: list[_Step] = []

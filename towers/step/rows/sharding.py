@@ -44,11 +44,11 @@ class Once(Node):
 class Spanning(Once):
     """A loop or a branch inside which the towers meet. It is one op, with all of the towers in its `bodies`."""
 
-    bodies: Sequence["Sharded"] = ()
+    bodies: Sequence["ShardedScope"] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sharded:
+class ShardedScope:
     """A scope's nodes: `Part`s, exchanges from parts to a whole, and whole ones. `specs` are those of what crosses."""
 
     nodes: list[Node]
@@ -69,7 +69,7 @@ def for_size(nodes: Sequence[Node], size: int | None) -> list[Node]:
     return [node.for_size(size) if isinstance(node, Part) else node for node in nodes]
 
 
-def shard(division: Division, survey: Survey) -> Sharded:
+def shard(division: Division, survey: Survey) -> ShardedScope:
     return _Sharder(division, survey).sharded()
 
 
@@ -80,7 +80,7 @@ class _Sharder:
         self._specs: dict[str, tf.TensorSpec] = {}
         self._made: set[str] = set()
 
-    def sharded(self) -> Sharded:
+    def sharded(self) -> ShardedScope:
         division, scope = self._division, self._division.scope
         inputs = [named(name, division.forms[name]) for name in scope.inputs]
         self._made.update(inputs)
@@ -95,7 +95,7 @@ class _Sharder:
         for name, form in division.forms.items():
             if form is WHOLE:
                 self._specs[name] = self._spec(name, form, None)
-        return Sharded(prune(self._nodes, outputs), inputs, outputs, self._specs)
+        return ShardedScope(prune(self._nodes, outputs), inputs, outputs, self._specs)
 
     def _add(self, node: Node) -> None:
         self._nodes.append(node)
@@ -288,7 +288,7 @@ class _Sharder:
         return tf.TensorSpec(lengths, dtype)
 
 
-def _local_function(body: Sharded, specs: Sequence[tf.TensorSpec], size: int | None, passes_rows_on: bool) -> Any:
+def _local_function(body: ShardedScope, specs: Sequence[tf.TensorSpec], size: int | None, passes_rows_on: bool) -> Any:
     """A loop's body or a branch, for one tower. It takes the shard's `Rows` as one more argument."""
 
     def local(*arguments: tf.Tensor) -> list[tf.Tensor]:

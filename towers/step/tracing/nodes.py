@@ -49,7 +49,7 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return self.type == "Const" or not (self.op or self.inputs)
+        return self.type == "Const" or not (self.op or self.inputs or self.exchange)
 
 
 def compute(output: str, function: Callable[..., tf.Tensor], *inputs: str, place: str | None = None) -> Node:

@@ -10,6 +10,7 @@ from towers.cluster.joining import current_workers
 from towers.compat.tensorflow import xla
 from towers.devices.names import parse_device
 from towers.errors import TowersError
+from towers.step.modes.interface import mode_of
 from towers.step.options import StepOptions
 from towers.step.passes.program import Target, home_of
 
@@ -43,12 +44,14 @@ class Tuning:
     def target(self, devices: Sequence[str], options: StepOptions, variables: Iterable[Any]) -> Target:
         """Small sums stay on the cards if the variables do. Between workers, each bucket is a collective."""
         first, has_workers = parse_device(devices[0]), current_workers() is not None
+        streams = mode_of(options, devices).streams
         is_on_cards = first.kind == "GPU" and any(parse_device(home_of(item)).kind == "GPU" for item in variables)
         return Target(
             first_tower=devices[0],
             hub=devices[0] if is_on_cards and not has_workers else str(first.host),
             has_peers=len(devices) > 1 or has_workers,
-            has_micro_batches=options.micro_batches > 1,
+            has_micro_batches=options.parts > 1,
             xla=("GPU" if first.kind == "GPU" else "CPU") if self.xla else None,
-            packed=self.packed or has_workers,
+            packed=(self.packed or has_workers) and not streams,
+            streams=streams,
         )

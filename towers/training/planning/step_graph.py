@@ -4,14 +4,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.data.sources import Data
 from towers.training.config.schema import Config
 from towers.training.job import build_job, count_classes, load_data
 from towers.training.learner import Learner
 
 
-def step_graph(config: Config, gpus: int) -> tuple[Any, Learner]:
+def step_graph(config: Config, gpus: int, data: Data | None = None) -> tuple[Any, Learner]:
     """The `GraphDef` of one training step on /gpu:0 to /gpu:N-1, fed from the CPU, and the learner that made it."""
-    data, size = load_data(config), config.train.batch_size
+    data, size = data or load_data(config), config.train.batch_size
     spec = data.train.spec
     if config.model.name and "num_classes" not in config.model.args:
         count_classes(config, data)  # Reads a factory's labels now, which cannot be done in a graph.

@@ -3,21 +3,23 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from towers.devices.sizes import bytes_in
 from towers.errors import TowersError
 from towers.placement.predict.placer import check_gpus
 from towers.placement.predict.planning import Memory, ModelSource, Plan, graph_of, plan_graph
 from towers.placement.predict.problems import Problem
 from towers.placement.read.graph import Graph, GraphNode, reachable
-from towers.placement.report.tables import size
 from towers.training.config.reading import ConfigSource, load_config
+
+if TYPE_CHECKING:
+    from towers.step.memory.peaks import Peak
 
 MAX_TOWERS = 256
 _FILLS_REPLICAS = re.compile(r"/parameters/(cond|All|VarIsInitializedOp)")
-_SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT])(?:i?B)?\s*", re.IGNORECASE)
 
 
 def plan(
@@ -44,25 +46,34 @@ def plan(
         raise TowersError("Plan either a model or a config. Only a config's step is checked against a memory size.")
     if gpus > MAX_TOWERS:
         raise TowersError(f"A step can be planned for at most {MAX_TOWERS} GPUs, not {gpus:,}.")
-    return _plan_step(config, gpus, soft, None if memory is None else _bytes_in(memory))
+    return _plan_step(config, gpus, soft, None if memory is None else bytes_in(memory))
 
 
-def _plan_step(config: ConfigSource, gpus: int, soft: bool, limit: int | None) -> Plan:
+def _plan_step(source: ConfigSource, gpus: int, soft: bool, limit: int | None) -> Plan:
     # Imported here, because a saved model's plan has no use for Keras and the trainer.
-    from towers.step.modes.interface import mode_of
+    from towers.training.job import load_data
+    from towers.training.planning.modes import MODES, Modes, with_step
     from towers.training.planning.step_graph import step_graph
 
-    graph_def, learner = step_graph(load_config(config), gpus)
+    config = load_config(source)
+    modes = Modes(config, [f"/gpu:{index}" for index in range(gpus)] or ["/cpu:0"], load_data(config))
+    choice = modes.choose(limit)
+    graph_def, learner = step_graph(with_step(config, choice.step), gpus, modes.data)
     found = plan_graph(graph_def, gpus, soft, _in_every_step)
-    has_copies = mode_of(learner.job.config.step, learner.job.devices).has_copies
-    memory = [_memory(found, learner, f"/device:GPU:{index}", has_copies) for index in range(gpus)]
-    too_large = [_too_large(use, limit) for use in memory if limit is not None and use.total > limit]
+    if not gpus:
+        return dataclasses.replace(found, fits=None if limit is None else True)
+    peaks = modes.fitting(choice.step.mode_on(modes.devices)).peaks(choice.step.parts) or ()
+    problems = []
+    if limit is not None and choice.peak.total > limit:
+        problems.append(Problem("out_of_memory", "", *modes.refusal(choice, limit)))
     return dataclasses.replace(
         found,
-        ok=found.ok and not too_large,
-        problems=found.problems + too_large,
-        memory=memory,
-        fits=None if limit is None else not too_large,
+        ok=found.ok and not problems,
+        problems=found.problems + problems,
+        memory=[_memory(found, learner, peak) for peak in peaks],
+        fits=None if limit is None else not problems,
+        modes=[modes.fit(mode, limit) for mode in MODES],
+        choice=choice.why,
     )
 
 
@@ -74,31 +85,18 @@ def _in_every_step(graph: Graph) -> set[GraphNode]:
     return {node for node in needed if not _FILLS_REPLICAS.search(node.name)}
 
 
-def _memory(found: Plan, learner: Any, device: str, has_copies: bool) -> Memory:
-    held = found.variable_bytes.get(device, 0)
-    slots = [s for s in learner.optimizer.variables if has_copies or found.placement.get(s.handle.op.name) == device]
-    state, gradients = min(_bytes_of(slots), held), _bytes_of(learner.job.trainable)
-    variables = held - state
-    received = sum(transfer.bytes for transfer in found.transfers if transfer.destination == device)
-    return Memory(device, variables, state, gradients, received, variables + state + gradients + received)
+def _memory(found: Plan, learner: Any, peak: "Peak") -> Memory:
+    def at_home(variables: Iterable[Any]) -> list[Any]:
+        return [item for item in variables if found.placement.get(item.handle.op.name) == peak.device]
 
-
-def _too_large(use: Memory, limit: int) -> Problem:
-    message = f"{use.device} needs {size(use.total)} before any activations, and has {size(limit)}."
-    fix = (
-        "Keep variables and optimizer state on the CPU (step.variable_mode: central), or train fewer (train.trainable)."
-    )
-    return Problem("out_of_memory", "", message, fix)
+    mode, slots, trained = learner.job.mode, learner.optimizer.variables, learner.job.trainable
+    held = found.variable_bytes.get(peak.device, 0)
+    state = min(_bytes_of(slots if mode.has_copies else at_home(slots)), held)
+    gradients = _bytes_of(at_home(trained) if mode.streams else trained)
+    received = sum(transfer.bytes for transfer in found.transfers if transfer.destination == peak.device)
+    total = held + gradients + received
+    return Memory(peak.device, held - state, state, gradients, received, total, peak.activations, peak.total)
 
 
 def _bytes_of(variables: Iterable[Any]) -> int:
     return sum(tf.TensorShape(v.shape).num_elements() * tf.as_dtype(v.dtype).size for v in variables)
-
-
-def _bytes_in(memory: int | str) -> int:
-    """Cards are sold in binary units under decimal names, so 16GB is 16GiB."""
-    if isinstance(memory, int) and memory > 0:
-        return memory
-    if not (match := _SIZE.fullmatch(str(memory))):
-        raise TowersError(f"{memory!r} is not a memory size. Write it with its unit, like 16GiB or 512MiB.")
-    return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())))

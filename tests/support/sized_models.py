@@ -1,0 +1,69 @@
+"""Configs of models that take tens of megabytes, and the peaks that their steps really reach."""
+
+import gc
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from tests.support.running_gpus import take_peaks
+from tests.support.runs import config
+from towers.data.splits import Position
+from towers.training.config.reading import load_config
+from towers.training.learner import Learner
+from towers.training.opening import open_job
+
+CLASSES = 4
+
+
+def dense(depth=24, width=512):
+    body = [layers.Dense(width, "tanh") for _ in range(depth)]
+    return keras.Sequential([keras.Input((width,)), *body, layers.Dense(CLASSES)])
+
+
+def convolutional():
+    """Depthwise and pointwise, since the CPU's kernels for other convolutions take 30 MB of scratch space."""
+    kinds = (lambda: layers.DepthwiseConv2D(3, padding="same"), lambda: layers.Conv2D(128, 1), layers.ReLU)
+    blocks = [make() for _ in range(6) for make in (*kinds[:2], layers.BatchNormalization, kinds[2])]
+    return keras.Sequential([keras.Input((16, 16, 3)), *blocks, layers.GlobalAveragePooling2D(), layers.Dense(CLASSES)])
+
+
+def transformer():
+    inputs = keras.Input((64, 16))
+    x = layers.Dense(256)(inputs)
+    for _ in range(4):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(256)(layers.Dense(1024, "gelu")(x)))
+    return keras.Model(inputs, layers.Dense(CLASSES)(layers.GlobalAveragePooling1D()(x)))
+
+
+_BATCHES = {"dense": (256, [512]), "convolutional": (128, [16, 16, 3]), "transformer": (16, [64, 16])}
+NAMES = list(_BATCHES)
+
+
+def sized(name, folder="unused", cards=4, **sections):
+    rows, shape = _BATCHES[name]
+    return config(
+        folder,
+        model={"factory": f"{__file__}:{name}"},
+        data={"name": "synthetic", "args": {"shape": shape, "num_classes": CLASSES, "size": 2 * rows}},
+        optimizer={"name": "adam"},
+        devices={"count": cards},
+        **sections | {"train": {"batch_size": rows} | sections.get("train", {})},
+    )
+
+
+def measured_peaks(settings):
+    """Each card's, in the second step."""
+    gc.collect()
+    take_peaks()
+    before = take_peaks()
+    learner = Learner(open_job(load_config(settings)), total_steps=9)
+    learner.prefetches = False
+    learner.prepare(None)
+    with tf.device("/cpu:0"):
+        block = next(learner.job.data.train.blocks(Position()))
+    for _ in range(2):
+        take_peaks()
+        learner.run(block, 0, settings["train"]["batch_size"], 1)
+    return [peak - held for peak, held in zip(take_peaks(), before, strict=True)]

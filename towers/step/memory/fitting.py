@@ -1,0 +1,94 @@
+"""Finds the micro-batches with which a step fits its cards, and words the refusal of one that cannot fit."""
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from towers.compat.tensorflow.runtime import gpu_memory
+from towers.devices.names import parse_device
+from towers.devices.sizes import size
+from towers.errors import TowersError
+from towers.step.memory.flat import card_name
+from towers.step.memory.peaks import Peak
+from towers.step.options import MAX_MICRO_BATCHES, StepOptions
+
+MARGIN = 0.15
+"""How far a prediction may be off. A choice leaves this much room, and a refusal gives it."""
+_SHARD_OR_GROW = (
+    "Build the model under towers.pin_variables(devices), and use variable_mode='sharded'.",
+    "Use more or larger cards, or mixed precision, or train fewer variables.",
+)
+
+
+def memory_of(devices: Sequence[str]) -> int | None:
+    """The bytes that TensorFlow may use on the smallest of these cards. `None` unless all are GPUs of this process."""
+    names = list(map(parse_device, devices))
+    if not all(name.kind == "GPU" and name.job in (None, "localhost") for name in names):
+        return None
+    return min(gpu_memory()[card_name(device)] for device in devices)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fitting:
+    """`predict` gives the cards' peaks for a number of micro-batches, or `None` if the step cannot have that many."""
+
+    predict: Callable[[int], Sequence[Peak] | None]
+    shard: int
+
+    def peak(self, parts: int) -> Peak | None:
+        """That of the fullest card."""
+        peaks = self.peaks(parts)
+        return max(peaks, key=lambda peak: peak.total) if peaks else None
+
+    @functools.cached_property
+    def peaks(self) -> Callable[[int], Sequence[Peak] | None]:
+        return functools.cache(self.predict)
+
+    def has_room(self, parts: int, memory: int) -> bool:
+        return (peak := self.peak(parts)) is not None and peak.total * (1 + MARGIN) <= memory
+
+    def fewest(self, memory: int) -> int | None:
+        """The fewest micro-batches that leave room, or failing that the most, if they may just fit."""
+        if self.has_room(1, memory):
+            return 1
+        counts = self._counts
+        if (whole := self.peak(1)) and whole.variables > memory:
+            return None
+        if counts and self.has_room(counts[-1], memory):
+            return counts[bisect.bisect_left(counts, True, key=lambda parts: self.has_room(parts, memory))]
+        return next((n for n in (1, *counts[-1:]) if (peak := self.peak(n)) and peak.total <= memory), None)
+
+    def settle(self, options: StepOptions, memory: int, xla: bool) -> int:
+        """The number of micro-batches for these options. Raises if the step cannot fit."""
+        parts = (self.fewest(memory) or self.least()) if options.micro_batches == "auto" else options.parts
+        if (peak := self.peak(parts)) and cannot_fit(peak, memory, xla):
+            enough = self.fewest(memory)
+            fix = (
+                f"It would fit with micro_batches={enough}."
+                if enough
+                else _SHARD_OR_GROW[options.variable_mode == "sharded"]
+            )
+            raise TowersError(f"{too_large(peak, memory)} {fix}")
+        return parts
+
+    def least(self) -> int:
+        """The number of micro-batches with the lowest peak."""
+        return min((1, *self._counts[-1:]), key=lambda parts: peak.total if (peak := self.peak(parts)) else math.inf)
+
+    @property
+    def _counts(self) -> list[int]:
+        """Above 1, the fewest for each size of micro-batch."""
+        counts = {math.ceil(self.shard / rows) for rows in range(1, self.shard)}
+        return sorted(count for count in counts if count <= MAX_MICRO_BATCHES)
+
+
+def cannot_fit(peak: Peak, memory: int, xla: bool) -> bool:
+    """XLA fuses many activations away, so under it they do not count against a step."""
+    return peak.variables + (peak.gradients + (0 if xla else peak.activations)) * (1 - MARGIN) > memory
+
+
+def too_large(peak: Peak, memory: int) -> str:
+    holder, held = peak.largest
+    return f"{peak.device} needs {size(peak.total)}, and has {size(memory)}. The most, {size(held)}, is for {holder}."

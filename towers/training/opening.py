@@ -1,0 +1,55 @@
+"""Turns a config into a job, on this process's devices and with settings that fit them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from towers.cluster.joining import alone, spread
+from towers.data.sources import Data
+from towers.data.splits import TableSplit
+from towers.errors import TowersError
+from towers.settings import describe
+from towers.step.memory.fitting import cannot_fit, memory_of
+from towers.step.tuning.choice import Tuning
+from towers.training.config.schema import Config
+from towers.training.job import Job, build_job, load_data
+from towers.training.planning.modes import Modes, with_step
+from towers.training.recipe.objective import require_known_classes
+from towers.training.team import Team, own_devices, remote_variable_devices, with_variables_on
+
+
+def open_job(config: Config, team: Team | None = None, *, trains: bool = True) -> Job:
+    """Without a team the job stays in this process, and so do the variables that a cluster would hold."""
+    if team is None and remote_variable_devices(config.step):
+        config = with_variables_on(config, "/cpu:0")
+    team = team or Team()
+    config, devices, data = team.placed(config), spread(own_devices(config)), load_data(config)
+    team.require_same(config, devices, data)
+    config, why = _fitted(config, devices, data, team, trains)
+    job = dataclasses.replace(build_job(config, devices, data), team=team, why=why)
+    for split in filter(None, (job.data.train, job.data.eval)):
+        if isinstance(split, TableSplit) and job.classes:
+            require_known_classes(split.labels, job.classes, split.origin)
+        job.check_labels(split, split.sample())
+    return job
+
+
+def _fitted(config: Config, devices: Sequence[str], data: Data, team: Team, trains: bool) -> tuple[Config, str]:
+    """The config with its mode and micro-batches settled, and why they are so."""
+    step = config.step
+    plain = with_step(config, step.in_parts(step.parts))
+    as_given = f"{step.mode_on(devices)}, micro_batches {step.parts}"
+    if team.driver or (memory := memory_of(devices)) is None:
+        return plain, f"{as_given}."
+    memory = team.least(memory >> 20) << 20
+    modes = Modes(config, devices, data, team.workers.count if team.workers else 1)
+    with alone():
+        try:
+            choice = modes.choose(memory)
+        except Exception as error:  # A factory may need eager execution. A real fault shows again when it is built.
+            return (
+                plain,
+                f"{as_given}. No peak is predicted, as the model cannot be built in a graph: {describe(error)}",
+            )
+        if trains and cannot_fit(choice.peak, memory, Tuning.by_rule(devices).within(step).xla):
+            raise TowersError(" ".join(modes.refusal(choice, memory)))
+    return with_step(config, choice.step), choice.why
