@@ -1,5 +1,6 @@
 """Pretrained KerasHub models through `parallelize`. They need the `hub` extra: `pytest -m hub`."""
 
+import runpy
 import urllib.request
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import towers
+from tests.support.docs import ROOT
 from tests.support.reference import assert_close, cpus
 
 pytestmark = pytest.mark.hub
@@ -55,3 +57,15 @@ def test_distilbert_has_plain_kerass_losses_and_weights_with_dropout_on():
     )
     print("losses:", actual[1]["loss"], expected[1]["loss"])
     assert_close(actual, expected, 1e-4)
+
+
+def test_the_sharded_distilgpt2_example_has_plain_kerass_losses():
+    require("distilbert/distilgpt2")
+    example = runpy.run_path(str(ROOT / "examples/distilgpt2.py"))
+    losses = example["main"](cpus(2), epochs=3, xla=False)
+    keras.utils.set_random_seed(0)
+    texts = example["TEXTS"]
+    plain = example["load"]().fit(texts, batch_size=len(texts), epochs=3, shuffle=False, verbose=0).history["loss"]
+    print("losses:", losses, plain)
+    assert losses[-1] < losses[0]
+    assert_close(losses, plain, 1e-3)
