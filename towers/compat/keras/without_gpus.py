@@ -31,7 +31,7 @@ def _recurrent_hook(kind: str) -> Hook:
 
 def _convolve() -> None:
     with tf.Graph().as_default():
-        keras.ops.conv(tf.zeros([1, 1, 1, 1]), tf.zeros([1, 1, 1, 1]), data_format="channels_first")
+        keras.ops.depthwise_conv(tf.zeros([1, 1, 1, 1]), tf.zeros([1, 1, 1, 1]), data_format="channels_first")
 
 
 _RECURRENT = [_recurrent_hook("LSTM"), _recurrent_hook("GRU")]
