@@ -1,17 +1,21 @@
 """The trainer in sharded mode, and on cards that cannot hold the model."""
 
+import functools
+import gc
 import json
 import subprocess
+import tempfile
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.support.reference import assert_close
-from tests.support.running_gpus import command
+from tests.support.running_gpus import command, on_gpus, take_peaks
 from tests.support.runs import config, logged, tensors
 from tests.support.sized_models import sized
-from towers import run
+from towers import pin_variables, plan, run
 
 ADAM = {"name": "adam", "learning_rate": 1e-4, "args": {"epsilon": 1e-4}}
 
@@ -73,3 +77,74 @@ def test_replicas_that_cannot_fit_are_refused_before_anything_is_written(tmp_pat
     assert status != 0 and not list(tmp_path.glob("run/checkpoints/*"))
     for part in ("and has 80.0 MiB", "is for variables and slots", "step.variable_mode: sharded"):
         assert part in printed
+
+
+HALF, DRAWS = tf.constant(0.5), np.random.default_rng(0)
+TOKENS = {"factory": f"{__file__}:tokens"}
+
+
+def tokens(split):
+    ids = np.random.default_rng(0).integers(50, size=(16, 4))
+    return tf.data.Dataset.from_tensor_slices((ids, ids[:, 0] % 2))
+
+
+def classifier(table, *body):
+    head = keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(2)
+    return keras.Sequential([keras.Input((4,), dtype="int64"), table, *body, *head])
+
+
+@functools.cache
+def with_state():
+    start = keras.initializers.Constant(DRAWS.normal())
+    return classifier(keras.layers.Embedding(50, 4, start), keras.layers.Lambda(lambda x: x * HALF))
+
+
+@on_gpus
+def test_the_prediction_leaves_a_factorys_own_state_alone():
+    with tempfile.TemporaryDirectory() as folder:
+        model, still = {"factory": f"{__file__}:with_state"}, {"name": "sgd", "learning_rate": 1e-9}
+        run(config(folder, model=model, data=TOKENS, optimizer=still, train={"steps": 1}))
+        [table] = (value for value in tensors(folder).values() if value.shape == (50, 4))
+    np.testing.assert_allclose(table, np.random.default_rng(0).normal(), rtol=1e-5)
+
+
+def with_table_on_the_host():
+    with pin_variables("/cpu:0"):
+        (table := keras.layers.Embedding(20_000, 256)).build()
+    return classifier(table, keras.layers.Dense(8))
+
+
+@on_gpus
+def test_the_update_of_a_table_on_the_host_stays_there():
+    gc.collect()
+    take_peaks()
+    before = max(take_peaks())
+    with tempfile.TemporaryDirectory() as folder:
+        model, step = {"factory": f"{__file__}:with_table_on_the_host"}, {"variable_mode": "sharded"}
+        run(config(folder, model=model, data=TOKENS, optimizer=ADAM, step=step, train={"steps": 1}))
+    assert max(take_peaks()) - before < 4 << 20
+
+
+class Blocks(keras.Model):
+    def __init__(self, recomputes):
+        super().__init__()
+        self.wrap, self.head = tf.recompute_grad if recomputes else lambda block: block, keras.layers.Dense(2)
+        self.blocks = [
+            keras.Sequential([keras.Input((4096, 1)), keras.layers.Dense(16, "tanh"), keras.layers.Dense(1)])
+            for _ in range(8)
+        ]
+
+    def call(self, ids):
+        x = tf.tile(tf.cast(ids[..., None], tf.float32), [1, 1024, 1])
+        for block in self.blocks:
+            x = self.wrap(block)(x)
+        return self.head(x[:, 0])
+
+
+@pytest.mark.slow
+def test_recomputed_layers_lower_the_predicted_peak():
+    def peak(recomputes):
+        model = {"factory": f"{__file__}:Blocks", "args": {"recomputes": recomputes}}
+        return plan(config=config("unused", model=model, data=TOKENS), gpus=1).memory[0].peak
+
+    assert peak(True) < 0.6 * peak(False)

@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from towers.cluster.joining import alone, spread
+from towers.cluster.joining import spread
 from towers.data.sources import Data
 from towers.data.splits import TableSplit
 from towers.errors import TowersError
-from towers.settings import describe
-from towers.step.memory.fitting import cannot_fit, memory_of
+from towers.step.memory.fitting import memory_of
 from towers.step.tuning.choice import Tuning
 from towers.training.config.schema import Config
 from towers.training.job import Job, build_job, load_data
-from towers.training.planning.modes import Modes, with_step
+from towers.training.planning.deciding import Cards, decide
+from towers.training.planning.modes import with_step
 from towers.training.recipe.objective import require_known_classes
 from towers.training.team import Team, own_devices, remote_variable_devices, with_variables_on
 
@@ -40,16 +40,10 @@ def _fitted(config: Config, devices: Sequence[str], data: Data, team: Team, trai
     as_given = f"{step.mode_on(devices)}, micro_batches {step.parts}"
     if team.driver or (memory := memory_of(devices)) is None:
         return plain, f"{as_given}."
-    memory = team.least(memory >> 20) << 20
-    modes = Modes(config, devices, data, team.workers.count if team.workers else 1)
-    with alone():
-        try:
-            choice = modes.choose(memory)
-        except Exception as error:  # A factory may need eager execution. A real fault shows again when it is built.
-            return (
-                plain,
-                f"{as_given}. No peak is predicted, as the model cannot be built in a graph: {describe(error)}",
-            )
-        if trains and cannot_fit(choice.peak, memory, Tuning.by_rule(devices).within(step).xla):
-            raise TowersError(" ".join(modes.refusal(choice, memory)))
-    return with_step(config, choice.step), choice.why
+    workers, xla = team.workers.count if team.workers else 1, Tuning.by_rule(devices).within(step).xla
+    outcome = decide(config, Cards(list(devices), workers, team.least(memory >> 20) << 20, xla), data)
+    if not outcome.settings:
+        return plain, f"{as_given}. No peak is predicted, as {outcome.why}"
+    if trains and outcome.refusal:
+        raise TowersError(outcome.refusal)
+    return with_step(config, step.model_copy(update=outcome.settings)), outcome.why

@@ -48,6 +48,12 @@ def test_micro_batches_are_not_advised_for_variables(mode, advice):
         fitting(20 * MIB, 1, 32).settle(StepOptions(variable_mode=mode, micro_batches="auto"), 11 * MIB, xla=False)
 
 
+def test_a_step_that_cannot_have_parts_is_told_why():
+    whole_only = Fitting(lambda parts: [Peak("/device:GPU:0", 0, 0, 99 * MIB)] if parts == 1 else None, 8)
+    with pytest.raises(towers.TowersError, match=r"cannot run in micro-batches.*batch_norm='local'"):
+        whole_only.settle(StepOptions(micro_batches="auto"), MIB, xla=False)
+
+
 def test_a_step_that_may_just_fit_is_tried():
     assert fitting(0, MIB, 11).settle(StepOptions(), 10 * MIB, xla=False) == 1
     assert fitting(0, MIB, 99).settle(StepOptions(), 10 * MIB, xla=True) == 1

@@ -20,6 +20,9 @@ _SHARD_OR_GROW = (
     "Build the model under towers.pin_variables(devices), and use variable_mode='sharded'.",
     "Use more or larger cards, or mixed precision, or train fewer variables.",
 )
+_NO_PARTS = (
+    " This step cannot run in micro-batches, as its rows meet. If batch norm is the cause, use batch_norm='local'."
+)
 
 
 def memory_of(devices: Sequence[str]) -> int | None:
@@ -70,8 +73,14 @@ class Fitting:
                 if enough
                 else _SHARD_OR_GROW[options.variable_mode == "sharded"]
             )
-            raise TowersError(f"{too_large(peak, memory)} {fix}")
+            raise TowersError(f"{too_large(peak, memory)} {fix}{self.obstacle()}")
         return parts
+
+    def obstacle(self) -> str:
+        """A sentence to add to a refusal, where micro-batches would help and cannot be had."""
+        whole = self.peak(1)
+        is_wanted = whole is not None and whole.largest[0] == "activations" and self.shard > 1
+        return _NO_PARTS if is_wanted and self.peak(2) is None else ""
 
     def least(self) -> int:
         """The number of micro-batches with the lowest peak."""

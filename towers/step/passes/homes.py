@@ -85,5 +85,10 @@ def _large_values(nodes: Sequence[Node], specs: Mapping[str, tf.TensorSpec]) -> 
         if node.op:
             source = node.op.source
             pairs = (*zip(node.inputs, source.inputs, strict=False), *zip(node.outputs, source.outputs, strict=False))
-            large.update(name for name, tensor in pairs if is_large(tensor))
+            large.update(name for name, tensor in pairs if is_large(tensor) or _is_open(tensor))
     return large
+
+
+def _is_open(tensor: tf.Tensor) -> bool:
+    """Such as a table's gradient, made dense inside a branch that does not know its shape."""
+    return tensor.dtype.is_floating and not tensor.shape.is_fully_defined()

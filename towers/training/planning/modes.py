@@ -7,10 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.tensorflow.comparing import comparing_by_element
 from towers.core.splitting import Span
 from towers.data.sources import Data
 from towers.devices.sizes import size
 from towers.placement.predict.planning import ModeFit
+from towers.settings import load_function
 from towers.step.memory.fitting import Fitting, too_large
 from towers.step.memory.peaks import Peak, predict_peaks
 from towers.step.options import NeedsWholeBatchError, StepOptions
@@ -44,6 +46,9 @@ class Modes:
         if mode not in self._fittings:
             if self.config.model.name and "num_classes" not in self.config.model.args:
                 count_classes(self.config, self.data)  # Reads a factory's labels now, which cannot be done in a graph.
+            for key, options in {"model": self.config.model, "loss": self.config.loss}.items():
+                if options.factory:  # The tensors that its file makes on import must outlive the graph.
+                    load_function(f"{key}.factory", options.factory)
             with tf.Graph().as_default() as graph:
                 job = build_job(with_step(self.config, self._options(mode, 1)), self.devices, self.data)
             shard = Span(0, self._rows).part(0, len(self.devices)).size
@@ -75,6 +80,7 @@ class Modes:
         fitting = [(mode, parts) for mode in MODES if (parts := self.fitting(mode).fewest(memory))]
         settings = [f"step.variable_mode: {mode} with step.micro_batches: {parts}" for mode, parts in fitting]
         fix = f"These would fit: {'; '.join(settings)}." if settings else _NOTHING_FITS
+        fix += self.fitting(choice.step.mode_on(self.devices)).obstacle()
         return too_large(choice.peak, memory), fix
 
     def _in_mode(self, mode: str, memory: int | None) -> Decision:
@@ -100,7 +106,7 @@ class Modes:
         job = dataclasses.replace(job, config=with_step(job.config, self._options(mode, parts)))
         specs = batch_specs(self.data, self._rows)
         try:
-            with graph.as_default():
+            with graph.as_default(), comparing_by_element():
                 return predict_peaks(Learner(job, total_steps=2**31).step, specs, self.devices)
         except NeedsWholeBatchError:
             if parts == self.config.step.parts:
