@@ -3,6 +3,7 @@
 import gc
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers
 
@@ -54,7 +55,7 @@ def sized(name, folder="unused", cards=4, **sections):
 
 
 def measured_peaks(settings):
-    """Each card's, in the second step."""
+    """Each card's, as the median of five steps. It varies with how far the cards drift apart."""
     gc.collect()
     take_peaks()
     before = take_peaks()
@@ -63,7 +64,8 @@ def measured_peaks(settings):
     learner.prepare(None)
     with tf.device("/cpu:0"):
         block = next(learner.job.data.train.blocks(Position()))
-    for _ in range(2):
-        take_peaks()
+    peaks = []
+    for _ in range(6):
         learner.run(block, 0, settings["train"]["batch_size"], 1)
-    return [peak - held for peak, held in zip(take_peaks(), before, strict=True)]
+        peaks.append(take_peaks())
+    return list(np.median(peaks[1:], axis=0) - before)

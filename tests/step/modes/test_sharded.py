@@ -87,7 +87,7 @@ def tied():
 
 
 def recurrent():
-    body = [layers.Reshape((2, WIDTH // 2)), layers.GRU(WIDTH, use_cudnn=False), layers.Dense(WIDTH)]
+    body = [layers.Reshape((2, WIDTH // 2)), layers.LSTM(WIDTH, use_cudnn=False), layers.Dense(WIDTH)]
     return keras.Sequential([keras.Input((WIDTH,)), layers.Dense(WIDTH), *body])
 
 
