@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -56,29 +57,38 @@ print(f"Python {python_version()}, TensorFlow {version('tensorflow')}, Keras {ve
 """
 
 
-def make_environment(folder, python, tensorflow, keras):
+def make_environment(folder, wheel, python, tensorflow, keras):
     """Returns its interpreter."""
     if python == "{}.{}".format(*sys.version_info):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     elif not shutil.which(f"python{python}") or subprocess.run([f"python{python}", "-m", "venv", folder]).returncode:
         create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"python={python}", "pip"]
         subprocess.run(create, check=True)
-    wanted = [".[test]", f"tensorflow=={tensorflow}", f"keras=={keras}"] if tensorflow else [".[test,hub]"]
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", *wanted], check=True, cwd=ROOT)
+    wanted = (
+        [f"{wheel}[test]", f"tensorflow=={tensorflow}", f"keras=={keras}"] if tensorflow else [f"{wheel}[test,hub]"]
+    )
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", *wanted], check=True)
     return folder / "bin/python"
 
 
-def run_tests(name, tests):
+def run_tests(name, python, tests):
     """Returns whether they passed, and a line for the summary."""
     started = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch:
-        python = make_environment(Path(scratch, "environment"), *VERSIONS[name])
-        installed = subprocess.check_output([python, "-c", _INSTALLED], text=True).strip()
-        markers = "not slow and not gpu" + (" and not hub" if name != "hub" else "")
-        environ = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # Or every process would compile TensorFlow anew.
-        command = [python, "-m", "pytest", "-q", "-n", "2", "--disable-warnings", "-m", markers, *tests]
-        passed = subprocess.run(command, cwd=ROOT, env=environ).returncode == 0
+    installed = subprocess.check_output([python, "-c", _INSTALLED], text=True).strip()
+    markers = "not slow and not gpu" + (" and not hub" if name != "hub" else "")
+    environ = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # Or every process would compile TensorFlow anew.
+    command = [python, "-m", "pytest", "-q", "-n", "2", "--disable-warnings", "-m", markers, *tests]
+    passed = subprocess.run(command, cwd=ROOT, env=environ).returncode == 0
     return passed, f"{name:<12}{installed}: {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s"
+
+
+def run_pair(names, tests):
+    """Installing takes one core, so two environments are made at once, from one build of the project."""
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, ROOT], check=True)
+        [wheel] = Path(scratch).glob("*.whl")
+        pythons = list(pool.map(lambda name: make_environment(Path(scratch, name), wheel, *VERSIONS[name]), names))
+        return [run_tests(name, python, tests) for name, python in zip(names, pythons, strict=True)]
 
 
 def main():
@@ -88,7 +98,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(VERSIONS):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(VERSIONS)}")
-    outcomes = [run_tests(name, SHORT if options.short else FULL) for name in options.names]
+    pairs = (options.names[start : start + 2] for start in range(0, len(options.names), 2))
+    outcomes = [outcome for pair in pairs for outcome in run_pair(pair, SHORT if options.short else FULL)]
     print("", *(line for _, line in outcomes), sep="\n")
     return not all(passed for passed, _ in outcomes)
 

@@ -30,6 +30,7 @@ def passing_on_gpus(*flags):
     return report["checks"]
 
 
+@pytest.mark.slow
 @on_gpus
 def test_each_part_runs_on_simulated_gpus():
     checks = passing_on_gpus("--towers=2", "--only=copies,dense,function,replicated,no_xla,mlp,mirrored,towers")

@@ -30,7 +30,7 @@ def on_cpus(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("cpus", "dropout"), [(1, 0), (4, 0.1)], ids=["one CPU", "four, with dropout's masks"])
-@pytest.mark.parametrize("mode", ["central", "replicated"])
+@pytest.mark.parametrize("mode", [pytest.param("central", marks=pytest.mark.slow), "replicated"])
 def test_digits_trains_to_the_weights_of_cpus(mode, cpus, dropout, on_cpus, tmp_path):
     flags = digits("devices.count=4", f"step.variable_mode={mode}", f"model.args.dropout={dropout}")
     done = subprocess.run(**running_gpus.command(4, "towers.train", *flags), cwd=tmp_path, capture_output=True)

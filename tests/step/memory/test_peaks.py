@@ -58,13 +58,9 @@ def test_a_function_and_a_branch_are_opened():
     assert blocks_held(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x) * 2, lambda: tf.zeros([192, 64]))) == 4
 
 
-CASES = [(name, mode) for name in NAMES for mode in ("central", "replicated", "sharded")]
-QUICK = ("dense", "central")
-
-
-@pytest.mark.parametrize(
-    ("name", "mode"), [case if case == QUICK else pytest.param(*case, marks=pytest.mark.slow) for case in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["central", "replicated", "sharded"])
+@pytest.mark.parametrize("name", NAMES)
 @on_gpus
 def test_the_plan_is_within_15_percent_of_the_allocator(name, mode):
     settings = sized(name, step={"variable_mode": mode})
