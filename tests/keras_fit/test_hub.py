@@ -24,6 +24,7 @@ def require(model):
         pytest.skip(f"Hugging Face cannot be reached: {error}")
 
 
+@pytest.mark.slow
 def test_verify_passes_on_a_pretrained_resnet():
     import keras_hub
 
@@ -59,6 +60,7 @@ def test_distilbert_has_plain_kerass_losses_and_weights_with_dropout_on():
     assert_close(actual, expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_sharded_distilgpt2_example_has_plain_kerass_losses():
     require("distilbert/distilgpt2")
     example = runpy.run_path(str(ROOT / "examples/distilgpt2.py"))

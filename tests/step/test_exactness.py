@@ -81,10 +81,11 @@ def check(name, mode, make_step):
 
 
 def table():
-    """XLA is slow to compile, so by default each model meets it in one mode, and each mode with every library."""
+    """By default each model meets XLA in one mode, and runs without it in the other two."""
     for (row, name), (column, mode) in itertools.product(enumerate(MODELS), enumerate(RUNNERS)):
-        yield pytest.param(name, mode, False)
-        yield pytest.param(name, mode, True, marks=() if (row + row // 3) % 3 == column else pytest.mark.slow)
+        for xla in (False, True):
+            is_quick = xla == ((row + row // 3) % 3 == column)
+            yield pytest.param(name, mode, xla, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "mode", "xla"), list(table()))

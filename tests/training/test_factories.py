@@ -71,6 +71,7 @@ def test_it_trains_and_scores_as_plain_keras(user, step, capsys):
         assert json.loads(capsys.readouterr().out)["ok"]
 
 
+@pytest.mark.slow
 def test_two_workers_of_which_one_is_sometimes_without_rows(user):
     towers.run(settings(user, "one", devices={"count": 1}))
     with Tasks(training(settings(user, "two"), user.parent), user.parent, workers=2) as tasks:

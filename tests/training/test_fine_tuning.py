@@ -21,6 +21,7 @@ def inception(images, classes):
         return inception_v3.inception_v3(images, classes, is_training=False, **NARROW)[0]
 
 
+@pytest.mark.slow
 def test_the_example_tunes_the_heads_of_a_tf1_checkpoint(tmp_path, capsys):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         inception(tf.zeros([1, SIZE, SIZE, 3]), 1001)

@@ -92,7 +92,7 @@ def recurrent():
 
 
 @pytest.mark.parametrize("make", [partly_frozen, tied, slow(recurrent)])
-@pytest.mark.parametrize("door", ["function", "tower_fn"])
+@pytest.mark.parametrize("door", ["function", slow("tower_fn")])
 def test_weights_that_are_frozen_shared_or_read_in_a_loop(door, make):
     assert_as_on_one_device(door, make, adam)
 

@@ -62,7 +62,7 @@ def built(case):
     return keras.Sequential([keras.Input(X.shape[1:]), *CASES[case][0]()]), CASES[case][1]
 
 
-@DOORS
+@pytest.mark.parametrize("door", ["function", pytest.param("tower_fn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_xla_gets_a_tower_in_one_piece_and_changes_no_draw(case, door):
     outcomes = []
