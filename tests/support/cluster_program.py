@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import towers
-from towers.step.passes.packing import LARGE_BYTES, MIN_BUCKET_BYTES
+from towers.compiler.scheduling.buckets import LARGE_BYTES, MIN_BUCKET_BYTES
 
 TIMEOUT_S = 30 if "--only-fail" in sys.argv else 120
 cluster = towers.join_cluster(timeout_s=TIMEOUT_S)

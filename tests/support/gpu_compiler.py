@@ -23,7 +23,7 @@ from tensorflow.python.profiler.internal import _pywrap_profiler
 from tests.support.simulated_gpus import compiled, require_simulated_gpus
 from towers.compat.tensorflow import xla
 from towers.compat.tensorflow.graphs import call
-from towers.step.passes.lowering import StageTrial
+from towers.compiler.xla.lowering import StageTrial
 
 GPUS = {"A100": 2, "H100": 8, "H200": 9, "P100": 11, "V100": 13}  # Positions in xla::gpu::GpuModel.
 _NO_LAUNCH = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}

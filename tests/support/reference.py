@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import towers
-from towers.step.modes import copies
+from towers.runtime.modes import copies
 
 CLASSES = 3
 

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from towers.api.function import function
+from towers.api.reference import Named, Plain
+from towers.api.tower_fn import tower_fn
+from towers.api.verify import compare
 from towers.check.steps import CLASSES, losses, training_step, variables_for
 from towers.devices.configure import configure_devices
-from towers.step.function import function
-from towers.step.plain import Named, Plain
-from towers.step.tower_fn import tower_fn
-from towers.step.verify import compare
 
 _BATCHES, _TOKENS = 3, 50
 

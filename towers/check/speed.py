@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from towers.api.function import function
 from towers.check.catalog import CONTENDERS
 from towers.check.steps import CLASSES, training_step, variables_for
 from towers.devices.configure import configure_devices
 from towers.devices.local import logical_devices
 from towers.models.bundled import BUNDLED
-from towers.step.function import function
 from towers.training.bench import milliseconds
 
 SHAPES = {"mlp": (784,), "resnet": (64, 64, 3)}

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.core.options import parse_options
 from towers.core.pinning import pin_variables
-from towers.step.options import parse_options
 
 CLASSES = 10
 

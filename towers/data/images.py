@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from towers.data.decoding import decode_image
 from towers.data.geometry import Augmentation, crop, flip_and_shift, is_per_pixel
+from towers.data.keyed import call_keyed
 from towers.data.preprocessor import Preprocessor
 from towers.errors import TowersError
 from towers.settings import describe
-from towers.step.keyed import call_keyed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.data.splits import Position
-from towers.step.graph.running import dry_run
+from towers.runtime.runner import dry_run
 from towers.training.config.schema import Config
 from towers.training.job import Job
 from towers.training.learner import Learner

@@ -21,7 +21,7 @@ from towers.data.stream import counted_labels
 from towers.errors import TowersError
 from towers.models.model import Model, expected_pixels, make_source, traced_model
 from towers.models.pretrained import drop_preprocessor, own_preprocessor
-from towers.step.modes.interface import VariableMode, mode_of, variable_home
+from towers.runtime.modes.interface import VariableMode, mode_of, variable_home
 from towers.training.config.schema import Config
 from towers.training.prefixes import listed, matching
 from towers.training.recipe.averages import Averages

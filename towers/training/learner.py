@@ -9,19 +9,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.api.managed import ManagedFunction
+from towers.api.verify import Verification
 from towers.compat.keras.state import fresh_keras_state
 from towers.compat.optimizers import Optimizer
 from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compat.tensorflow.handles import for_eager_calls_only
+from towers.core.options import NeedsWholeBatchError
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
 from towers.models.model import by_name
-from towers.step.graph.workers import calling_workers
-from towers.step.managed import ManagedFunction
-from towers.step.memory.errors import explaining_out_of_memory
-from towers.step.modes.interface import variable_home
-from towers.step.options import NeedsWholeBatchError
-from towers.step.verify import Verification
+from towers.runtime.modes.interface import variable_home
+from towers.runtime.out_of_memory import explaining_out_of_memory
+from towers.runtime.workers import calling_workers
 from towers.training import prefetch
 from towers.training.job import Job
 from towers.training.recipe.class_weights import with_class_weights

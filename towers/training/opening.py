@@ -7,7 +7,7 @@ from towers.cluster.joining import spread
 from towers.data.sources import Data
 from towers.devices.local import memory_of
 from towers.errors import TowersError
-from towers.step.tuning.choice import Tuning
+from towers.runtime.tuning.choice import Tuning
 from towers.training.config.schema import Config
 from towers.training.job import Job, build_job, load_data
 from towers.training.planning.deciding import Cards, decide

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from towers.compat.tensorflow.variables import hidden_variable
+from towers.core.options import StepOptions
 from towers.devices.hardware import are_gpus
-from towers.step.modes.interface import mode_of
-from towers.step.options import StepOptions
+from towers.runtime.modes.interface import mode_of
 from towers.training.stepping import Stepped
 
 # Dynamic loss scaling may rightly skip some twenty steps in a row while it finds its scale.

@@ -14,13 +14,13 @@ from towers.cluster.joining import current_driver, current_workers, join
 from towers.cluster.layout import read_layout
 from towers.cluster.node_cards import hide_others_cards
 from towers.cluster.workers import Workers
+from towers.core.options import StepOptions
 from towers.data.shares import WHOLE, Share
 from towers.data.sources import Data
 from towers.data.splits import TableSplit
 from towers.devices.configure import configure_devices
 from towers.devices.names import parse_device
 from towers.errors import RunFailedError, TowersError
-from towers.step.options import StepOptions
 from towers.training.config.flat import flattened
 from towers.training.config.schema import Config
 from towers.training.signals import RESUMABLE, Stopped, noting_signals, stopping_when_asked

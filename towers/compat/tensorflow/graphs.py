@@ -18,8 +18,9 @@ from tensorflow.python.ops import control_flow_util, control_flow_util_v2, op_se
 from tensorflow.python.saved_model import save_context
 
 # A user's tf.function would otherwise have AutoGraph rewrite the whole engine, and all of slim.
+_ENGINE = ("api", "cluster", "compat", "compiler", "core", "data.keyed", "devices", "runtime")
 autograph_config.CONVERSION_RULES = (
-    *(autograph_config.DoNotConvert(f"towers.{name}") for name in ("cluster", "compat", "core", "devices", "step")),
+    *(autograph_config.DoNotConvert(f"towers.{name}") for name in _ENGINE),
     autograph_config.DoNotConvert("tf_slim"),
     *autograph_config.CONVERSION_RULES,
 )

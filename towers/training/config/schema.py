@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from towers.core.options import StepOptions
 from towers.data.options import DataOptions
 from towers.models.options import ModelOptions
 from towers.settings import AnyCase, Count, Name, Names, Section
-from towers.step.options import StepOptions
 
 Args = Annotated[dict[str, Any], Field(default_factory=dict)]
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from towers.cluster.joining import alone
+from towers.compiler.memory.fitting import cannot_fit
 from towers.data.sources import Data
 from towers.settings import describe
-from towers.step.memory.fitting import cannot_fit
 from towers.training.config.schema import Config
 from towers.training.job import load_data
 from towers.training.planning.modes import Modes

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from towers.compat.tensorflow.comparing import comparing_by_element
+from towers.compiler.memory.fitting import Fitting, too_large
+from towers.compiler.memory.peaks import Peak, predict_peaks
+from towers.core.options import NeedsWholeBatchError, StepOptions
 from towers.core.splitting import Span
 from towers.data.sources import Data
 from towers.devices.sizes import size
 from towers.placement.predict.planning import ModeFit
-from towers.step.memory.fitting import Fitting, too_large
-from towers.step.memory.peaks import Peak, predict_peaks
-from towers.step.options import NeedsWholeBatchError, StepOptions
 from towers.training.config.schema import Config
 from towers.training.job import Job
 from towers.training.learner import Learner, in_a_configs_terms

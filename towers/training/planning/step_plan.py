@@ -17,7 +17,7 @@ from towers.placement.read.graph import Graph, GraphNode, reachable
 from towers.training.config.reading import ConfigSource, load_config
 
 if TYPE_CHECKING:
-    from towers.step.memory.peaks import Peak
+    from towers.compiler.memory.peaks import Peak
 
 MAX_TOWERS = 256
 _FILLS_REPLICAS = re.compile(r"/parameters/(cond|All|VarIsInitializedOp)")

@@ -7,15 +7,15 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
+from towers.api.managed import ManagedFunction
 from towers.compat.keras.metrics import is_higher_better
+from towers.core.options import StepOptions
 from towers.data.sources import Split
 from towers.data.splits import Position
 from towers.errors import TowersError
+from towers.runtime.out_of_memory import explaining_out_of_memory
+from towers.runtime.workers import calling_workers
 from towers.settings import describe
-from towers.step.graph.workers import calling_workers
-from towers.step.managed import ManagedFunction
-from towers.step.memory.errors import explaining_out_of_memory
-from towers.step.options import StepOptions
 from towers.training.job import Job
 from towers.training.recipe.keras_metrics import KerasMetric
 from towers.training.recipe.measures import HIGHER_IS_BETTER

@@ -1,0 +1,276 @@
+"""What the two front doors, `function` and `tower_fn`, have in common."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import secrets
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from towers.cluster.joining import current_driver, current_workers, has_workers, spread
+from towers.compat.keras.variables import is_split
+from towers.compat.tensorflow.functions import identity_trace_type
+from towers.compat.tensorflow.variables import hidden_variable
+from towers.compat.tensorflow.xla import tracing_loops_for_xla
+from towers.compat.versions import TENSORFLOW
+from towers.compiler.memory.fitting import Fitting
+from towers.compiler.memory.peaks import Peak, predict_peaks
+from towers.compiler.pipeline import Randomness
+from towers.compiler.randomness import keyed_on_call_and_shard
+from towers.compiler.scheduling.tower_program import home_of
+from towers.core.options import NeedsWholeBatchError, StepOptions
+from towers.core.pinning import Pin, device_list
+from towers.core.splitting import Span
+from towers.devices.configure import default_devices
+from towers.devices.local import memory_of
+from towers.devices.names import parse_device, same_device
+from towers.errors import TowersError
+from towers.runtime.call_counter import Calls
+from towers.runtime.modes.interface import VariableMode, mode_of, variable_home
+from towers.runtime.modes.sharded import is_spread_over_cards
+from towers.runtime.tuning.choice import Tuning, noting_layers_without_jit
+
+COMPILED_STEPS = 4
+"""`xla="auto"` compiles this many of a function's steps: the full and the last batch, in training and in evaluation."""
+_SUSPICIOUS_TRACES = 8
+_RETRACING = (
+    "%s has been traced for %d different calls, which is slow. If its tensors' shapes keep changing, pass "
+    "reduce_retracing=True. Pass numbers that change as tensors or NumPy scalars, and keep one optimizer."
+)
+_UNPREDICTABLE = (
+    "micro_batches='auto' needs a prediction, and so a first call with fixed shapes, in one process. "
+    "Make that call eagerly, or give a number."
+)
+
+
+def decorate(kind: Callable[..., "Door"], name: str, fn: Any, devices: Any, seed: Any, options: StepOptions) -> Any:
+    """The body of the decorator `name`, which may be bare or have arguments."""
+    TENSORFLOW.require()
+    seed = checked_seed(seed)
+    if fn is None:
+        return lambda fn: decorate(kind, name, fn, devices, seed, options)
+    if not callable(fn):
+        raise TowersError(f"{name} takes a function, not {fn!r}. Name its other arguments: {name}(devices=...).")
+    return kind(fn, devices, seed, options)
+
+
+def checked_seed(seed: Any) -> int | None:
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TowersError(f"seed must be an integer or None, not {seed!r}.")
+    return None if seed is None else int(seed)
+
+
+@dataclasses.dataclass(eq=False)
+class World:
+    """What a function keeps for eager execution, or for one `tf.Graph`.
+
+    A step reads its variables early and writes them late, so threads take turns through `one_call`.
+    """
+
+    is_graph: bool
+    devices: list[str]
+    options: StepOptions
+    pin: Pin
+    calls: dict[bool, tf.Variable] = dataclasses.field(default_factory=dict)
+    one_call: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    variables: dict[int, Any] = dataclasses.field(default_factory=dict)
+    copied: dict[int, Any] = dataclasses.field(default_factory=dict)
+    runners: dict[tuple[Any, ...], Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def host(self) -> str:
+        return str(parse_device(self.devices[0]).host)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Method:
+    instance: Any
+    function: "Door"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the object makes its own."""
+        return type(None), ()
+
+
+class Door(abc.ABC):
+    """A decorated function. An owner that `calls_sync` after any assignment saves its training steps a check."""
+
+    calls_sync = False
+
+    def __init__(self, fn: Callable[..., Any], devices: Any, seed: int | None, options: StepOptions) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._devices, self._seed, self._options = fn, devices, seed, options
+        self._entropy = secrets.randbits(63)
+        self._worlds: dict[tf.Graph | None, World] = {}
+        self._tuning: Tuning | None = None
+        self._parts: int | None = None
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def verify(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        """As an argument of a `tf.function`, it would otherwise be replaced by the function that it decorates."""
+        return identity_trace_type(self)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """A decorated method becomes a function of its own for each object, which keeps it."""
+        if instance is None:
+            return self
+        key = f"_towers_method_{id(self)}"
+        if getattr(vars(instance).get(key), "instance", None) is not instance:
+            bound = self._with(self._fn.__get__(instance, owner))
+            (setattr if isinstance(instance, type) else object.__setattr__)(instance, key, _Method(instance, bound))
+        return vars(instance)[key].function
+
+    @abc.abstractmethod
+    def _with(self, fn: Callable[..., Any]) -> "Door":
+        """The same decorator on another function."""
+
+    def sync(self) -> tf.Operation | None:
+        """Sets the replicated towers' copies. Only a `tf.Graph` needs that, and there it returns the op that does."""
+        world = self._world()
+        with world.one_call:
+            return mode_of(world.options, world.devices).sync(list(world.copied.values()))
+
+    @property
+    def variables(self) -> list[Any]:
+        """Every variable that the function has used, from its first call on."""
+        return list(self._world().variables.values())
+
+    @property
+    def calls(self) -> tf.Variable:
+        """Counts the calls that drew random numbers, and keys the next draws. Checkpoint it to resume exactly."""
+        return self._counter(is_alone=False)
+
+    def _counter(self, is_alone: bool) -> tf.Variable:
+        """The calls that a worker makes alone are counted apart, so that all workers keep drawing alike."""
+        world = self._world()
+        if is_alone not in world.calls:
+            world.calls[is_alone] = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", world.host)
+        return world.calls[is_alone]
+
+    def _calls(self) -> Calls:
+        return Calls(functools.partial(self._counter, has_workers() and not current_workers()))
+
+    @property
+    def tuning(self) -> dict[str, bool] | None:
+        """How the step is compiled, once that is settled. An earlier value takes the place of the rule or trial."""
+        return None if self._tuning is None else dataclasses.asdict(self._tuning)
+
+    @tuning.setter
+    def tuning(self, choice: dict[str, bool] | None) -> None:
+        self._tuning = None if choice is None else Tuning.parse(choice).within(self._options)
+        for world in self._worlds.values():
+            world.runners.clear()
+
+    @property
+    def _randomness(self) -> Randomness:
+        return functools.partial(keyed_on_call_and_shard, seed=self._seed, entropy=self._entropy)
+
+    def _world(self) -> World:
+        graph = None
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            with tf.init_scope():
+                graph = tf.compat.v1.get_default_graph()
+        if graph not in self._worlds:
+            if self._options.compress != "none" and current_driver():
+                raise TowersError("compress is for synchronous workers, but this job has parameter servers. Remove it.")
+            asked = default_devices() if self._devices is None else self._devices
+            devices = spread([str(device) for device in device_list(asked, "devices")])
+            # In a graph, only the owner's sync could bring an assignment to the towers' copies.
+            is_central = graph is not None and self._options.may_be_central and not self.calls_sync
+            options = self._options.in_mode("central") if is_central else self._options
+            pin = Pin(device_list(variable_home(options, devices), "variable_device"))
+            self._worlds.setdefault(graph, World(graph is not None, devices, options, pin))
+        return self._worlds[graph]
+
+    def _choice(self, may_compile: bool = True) -> Tuning:
+        """The settled tuning, or else the rule's."""
+        tuning = self._tuning or Tuning.by_rule(self._world().devices).within(self._options)
+        if self._options.xla != "measure" and not self._world().is_graph:
+            self._tuning = tuning
+        return tuning.within(self._options, may_compile)
+
+    def _in_mode_for(self, variables: Collection[Any]) -> StepOptions:
+        """Variables never move, so where they are settles the mode."""
+        world = self._world()
+        options, is_auto = world.options, world.options.variable_mode == "auto"
+        has_split_table = any(map(is_split, variables)) and options.variable_mode != "central"
+        if has_split_table or (is_auto and is_spread_over_cards(variables, world.devices)):
+            return options.in_mode("sharded")
+        homes = {home_of(variable) for variable in variables if variable.trainable}
+        are_elsewhere = homes and not any(same_device(home, device) for home in homes for device in world.devices)
+        return options.in_mode("central") if options.may_be_central and are_elsewhere else options
+
+    def _fitted(
+        self,
+        build: Callable[[StepOptions], Any],
+        variables: Collection[Any],
+        specs: Sequence[tf.TensorSpec],
+        rows: int | None,
+    ) -> StepOptions:
+        """The options with the mode and the micro-batches settled. `build` makes a step on a batch of these specs."""
+        world, options = self._world(), self._in_mode_for(variables)
+        is_asked = options.micro_batches == "auto" or options.variable_mode == "sharded"
+        if world.is_graph or not is_asked or (memory := memory_of(world.devices)) is None:
+            return options
+        if not rows or current_workers() or not all(spec.shape.is_fully_defined() for spec in specs):
+            if options.micro_batches == "auto" and self._parts is None:
+                raise TowersError(_UNPREDICTABLE)
+            return options.in_parts(self._parts or options.parts)
+
+        def predict(parts: int) -> list[Peak] | None:
+            try:
+                return predict_peaks(build(options.in_parts(parts)).run, specs, world.devices)
+            except NeedsWholeBatchError:
+                return None
+
+        fitting = Fitting(predict, Span(0, rows).part(0, len(world.devices)).size)
+        parts = fitting.settle(options, memory, self._choice().xla)
+        self._parts = max(parts, self._parts or 1)
+        return options.in_parts(parts)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """As in Keras, a layer with `supports_jit = False` turns XLA off, unless the caller has asked for it."""
+        loops = tracing_loops_for_xla() if self._choice().xla else contextlib.nullcontext()
+        with loops, noting_layers_without_jit() as layers:
+            yield
+        if layers and not self._world().is_graph:
+            self._tuning = self._choice(may_compile=False)
+
+    @property
+    def _is_to_be_measured(self) -> bool:
+        return self._options.xla == "measure" and self._tuning is None and tf.executing_eagerly()
+
+    def _note_copied(self, mode: VariableMode) -> None:
+        if copied := mode.copied:
+            self._world().copied |= {id(variable): variable for variable in copied}
+            with tf.init_scope():
+                mode.sync(copied)  # Another function may have made the copies, and long ago.
+
+    @contextlib.contextmanager
+    def _syncing_after_a_failure(self) -> Iterator[None]:
+        """An update that was cut short may have gone further on some towers than on others."""
+        try:
+            yield
+        except tf.errors.OpError:
+            with contextlib.suppress(tf.errors.OpError):
+                self.sync()
+            raise
+
+    def _warn_if_retracing(self, traces: int) -> None:
+        if traces == _SUSPICIOUS_TRACES:
+            logging.warning(_RETRACING, self._name, traces)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__name__", "A function")

@@ -1,0 +1,435 @@
+"""`function`: a step that was written for one device runs on all of them."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from absl import logging
+
+from towers.api.entry_point import COMPILED_STEPS, Door, World, decorate
+from towers.api.failures import blaming_towers
+from towers.api.reference import Named, named_results, plain_call
+from towers.api.verify import Verification, compare
+from towers.api.worker_batches import given_in_shares, given_whole, whole_on_each
+from towers.cluster.joining import alone, current_workers
+from towers.cluster.roll_call import Activity
+from towers.cluster.workers import Workers
+from towers.compat.tensorflow.functions import forgetting_new_traces
+from towers.compat.tensorflow.graphs import (
+    call_recorded,
+    is_being_compiled,
+    is_being_saved,
+    is_taped,
+    leave_results_in_place,
+)
+from towers.compiler.ir.lines import line_of
+from towers.compiler.scheduling.global_ops import is_weight
+from towers.compiler.sharding.report import Report, culprit, report
+from towers.compiler.tracing.arguments import Arguments, batch_size_of
+from towers.compiler.tracing.global_trace import WholeTrace, read_trace
+from towers.compiler.tracing.traced_call import StepKey, TracedCall
+from towers.compiler.tracing.tracer import TracingOptions, is_tracing, tracer_of
+from towers.core.options import StepOptions, parse_options, reads_own_rows, with_jit_compile
+from towers.core.splitting import Shards
+from towers.errors import InternalError, TowersError
+from towers.runtime.call_counter import Calls
+from towers.runtime.modes.interface import mode_of
+from towers.runtime.out_of_memory import explaining_out_of_memory
+from towers.runtime.runner import Runner
+from towers.runtime.step import RoundsStep
+from towers.runtime.step_builder import WholeCall, without_towers
+from towers.runtime.trace_comparison import require_same_trace
+from towers.runtime.tuning.choice import Tuning
+from towers.runtime.tuning.trial import candidates, settle
+from towers.runtime.workers import require_eager_world
+
+Run = Callable[[Sequence[Any]], Any]
+Result = TypeVar("Result")
+
+_CALLS_BETWEEN_COMPARISONS = 128
+_MOSTLY_WHOLE = (
+    "Only %.0f%% of the arithmetic in %s runs on shards, mostly because of the %s at %s:%d. "
+    "The result is right, but more devices will gain little. Its report() lists where rows are joined."
+)
+_STAYS_OPEN = "%s keeps its lengths open, and is not compiled, since a branch or a loop cannot take the shapes %s: %r"
+_AFTER_PYTHON = "%s reads a variable after a py_function, which may have assigned it, and so runs on one device."
+_COMPILED = "%s is called under jit_compile=True, and so runs on one device. Give that option to towers.function."
+_TAPED = "%s is called under a GradientTape, and so runs on one device. Move the tape into the function."
+_TAPED_SHARE = "With rows='own', a tape outside the function would miss the other workers' rows. Move the tape into it."
+_TAPED_TABLE = "A table that is split by rows gets no gradient from a tape outside the function. Move the tape into it."
+
+
+def function(
+    fn: Callable[..., Any] | None = None,
+    input_signature: Sequence[Any] | None = None,
+    *,
+    autograph: bool = True,
+    jit_compile: bool | None = None,
+    reduce_retracing: bool = False,
+    devices: Any = None,
+    seed: int | None = None,
+    rows: str = "all",
+    **options: Any,
+) -> Any:
+    """Takes the place of `tf.function`, and runs `fn`'s work on the batch on every device. A decorator.
+
+    It returns and writes what `tf.function(fn)` does, to rounding, and traces `fn` exactly when that would.
+
+    Args:
+        fn: Any step. Its positional tensors that are as long as the first are the batch.
+        input_signature: As in `tf.function`.
+        autograph: As in `tf.function`.
+        jit_compile: `tf.function`'s name for the option `xla`.
+        reduce_retracing: As in `tf.function`.
+        devices: One for each tower. By default, those of `configure_devices`.
+        seed: Makes the random ops in `fn` repeat between runs.
+        rows: Among several workers, whether each is given `"all"` rows of the batch, or only its `"own"`.
+        **options: `variable_mode`, `variable_device`, `xla`, `batch_norm`, `micro_batches`, `global_clip_norm`,
+            `all_reduce`, `compress`.
+    """
+    tracing = TracingOptions(input_signature, reduce_retracing, autograph)
+    kind = functools.partial(WholeFunction, reads_own_rows=reads_own_rows(rows), tracing=tracing)
+    return decorate(kind, "function", fn, devices, seed, parse_options(with_jit_compile(options, jit_compile)))
+
+
+@dataclasses.dataclass(eq=False)
+class _Variant:
+    """The trace for one `key`, and once it has been called, what runs it.
+
+    `whole_batch` joins and checks the workers' tensors. `may_compile` is false if `xla="auto"` is to leave XLA off.
+    """
+
+    key: StepKey
+    trace: WholeTrace
+    analyse: Callable[[], WholeCall]
+    calls_sync: bool
+    may_compile: bool
+    needs_agreement: bool
+    whole_batch: Run = list
+    run: Run | None = None
+    has_failed: bool = False
+
+
+class WholeFunction(Door):
+    """A function under `towers.function`."""
+
+    _has_warned = False
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        devices: Any,
+        seed: int | None,
+        options: StepOptions,
+        reads_own_rows: bool = False,
+        tracing: TracingOptions = TracingOptions(),  # noqa: B008 - it is frozen.
+    ) -> None:
+        super().__init__(fn, devices, seed, options)
+        self._reads_own_rows, self._tracing_options, self._shared_calls = reads_own_rows, tracing, 0
+        self._weights: dict[int, Any] = {}
+        self._tracers: dict[tuple[World, Workers | None], Any] = {}
+
+    def _with(self, fn: Callable[..., Any]) -> Door:
+        return type(self)(fn, self._devices, self._seed, self._options, self._reads_own_rows, self._tracing_options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing.get():
+            return self._inside_another_step(args, kwargs)
+        return self._watched_call(self._read(args, kwargs))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """`tf.saved_model.save` keeps only the methods that are `tf.function`s."""
+        method = super().__get__(instance, owner)
+        return method._tracer if instance is not None and is_being_saved() else method
+
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
+        """As a `tf.function`'s. The concrete function runs on all the devices."""
+        return self._tracing_options.function_like(self._fn, self.__call__).get_concrete_function(*args, **kwargs)
+
+    def experimental_get_tracing_count(self) -> int:
+        """As a `tf.function`'s."""
+        return sum(tracer.experimental_get_tracing_count() for tracer in self._tracers.values())
+
+    @alone()
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """How much of a call with these arguments would run on shards, and where rows are joined. Runs nothing."""
+
+        def of_variant(variant: _Variant) -> Report:
+            if not _has_rows_to_share(variant.trace):
+                return Report(0.0, ())
+            with blaming_towers():
+                rows = variant.analyse().rows
+                return report(rows.division, rows.survey)
+
+        with self._inspecting():
+            return self._using_variant(self._traced(self._bound(args, kwargs)), of_variant)
+
+    @alone()
+    def verify(self, *args: Any, **kwargs: Any) -> Verification:
+        """Compares two calls, made as any other would be, with a plain `tf.function`'s. Restores the variables."""
+        return self._verify(self._bound(args, kwargs))
+
+    def _verify(self, arguments: Arguments) -> Verification:
+        world, fn = self._world(), self._tracing_options.converted(self._fn)
+
+        def compared(variant: _Variant) -> Verification:
+            # The step is built once more, since XLA would keep what it has compiled with TensorFloat-32.
+            runner = functools.cache(lambda: self._runner(variant, call.tensors, Calls()))
+
+            @blaming_towers()
+            def on_towers(*_: tf.Tensor) -> Named:
+                return named_results(runner()(call.tensors))
+
+            return compare(plain, on_towers, tensors, world.host)
+
+        with self._inspecting():
+            call, clip_norm = self._traced(arguments), self._options.global_clip_norm
+            plain, tensors = plain_call(fn, call.arguments, world.pin, self._randomness, world.devices[0], clip_norm)
+            return self._using_variant(call, compared)
+
+    # From the arguments to a trace.
+
+    @property
+    def _tracer(self) -> Any:
+        """What a worker traces alone must not change which trace serves a call that all workers make."""
+        key = (world := self._world()), current_workers()
+        if key not in self._tracers:
+            tracer = tracer_of(self._fn, self._tracing_options, world.pin, self._options, self._tracing)
+            self._tracers.setdefault(key, tracer)
+        return self._tracers[key]
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments.of(self._tracer, args, kwargs)
+
+    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        arguments = self._bound(args, kwargs)
+        if not (workers := current_workers()) or is_being_saved():
+            return arguments
+        require_eager_world()
+        if self._reads_own_rows:
+            if batch_size_of((self._tracing_options.input_signature or ())[: len(args)]):
+                raise TowersError("With rows='own', the batch's size must be None in the input_signature.")
+            return given_in_shares(arguments, workers)
+        return given_whole(arguments, workers, len(self._world().devices))
+
+    def _traced(self, arguments: Arguments) -> TracedCall:
+        tracer = self._tracer
+        before = tracer.experimental_get_tracing_count()
+        call = TracedCall.of(tracer, arguments)
+        if (traces := tracer.experimental_get_tracing_count()) > before:
+            self._warn_if_retracing(traces)
+        return call
+
+    def _inside_another_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its Python runs as part of the caller's, on arguments that are cast as in a call of its own."""
+        arguments = self._bound(args, kwargs)
+        return self._tracing_options.converted(self._fn)(*arguments.args, **arguments.kwargs)
+
+    @contextlib.contextmanager
+    def _inspecting(self) -> Iterator[None]:
+        """Under `reduce_retracing`, a trace that `report` or `verify` left would open lengths for later calls."""
+        world = self._world()
+        with world.one_call, contextlib.ExitStack() as stack:
+            if self._tracing_options.reduce_retracing:
+                stack.enter_context(forgetting_new_traces(self._tracer))
+                stack.callback(setattr, world, "runners", dict(world.runners))
+            yield
+
+    # From a trace to a step.
+
+    def _variant(self, call: TracedCall) -> _Variant:
+        """A trace with open lengths gets a step of its own for each of the first few shapes, which XLA can compile."""
+        known = self._world().runners
+        narrow = known.get((call.narrow_key, self.calls_sync))
+        is_narrow = not narrow.has_failed if narrow else bool(call.narrow_key) and self._may_compile_more(call.key)
+        key = call.narrow_key if call.narrow_key and is_narrow else call.key
+        return known.get((key, self.calls_sync)) or self._new_variant(call, key)
+
+    def _using_variant(self, call: TracedCall, use: Callable[[_Variant], Result]) -> Result:
+        """Shapes that the trace left open may be invalid in a branch that they never take. That shows as the step
+        is built, before anything has run, and the open step serves those shapes.
+        """
+        with blaming_towers():
+            variant = self._variant(call)
+        try:
+            return use(variant)
+        except InternalError as error:
+            if variant.key == call.key or not any(node.op and node.op.inner_types() for node in variant.trace.nodes):
+                raise
+            logging.warning(_STAYS_OPEN, self._name, ", ".join(map(str, variant.key.shapes)), error.__cause__)
+            variant.has_failed = True
+            return self._using_variant(call, use)
+
+    def _may_compile_more(self, key: StepKey) -> bool:
+        alike = (each for each in self._world().runners.values() if each.key.given == key.given)
+        return sum(each.may_compile and each.calls_sync == self.calls_sync for each in alike) < COMPILED_STEPS
+
+    def _new_variant(self, call: TracedCall, key: StepKey) -> _Variant:
+        world, trace = self._world(), read_trace(call, key)
+        self._check(trace)
+        world.variables |= {id(variable): variable for variable in trace.variables.values()}
+        analyse = functools.cache(lambda: WholeCall.of(trace, self._randomness, world.devices, world.options))
+        may_compile = not key.is_open and _has_rows_to_share(trace) and self._may_compile_more(key)
+        variant = _Variant(key, trace, analyse, self.calls_sync, may_compile, key.given in ("whole", "share"))
+        return world.runners.setdefault((key, self.calls_sync), variant)
+
+    def _check(self, trace: WholeTrace) -> None:
+        if self._options.global_clip_norm and not trace.updates:
+            raise TowersError(
+                f"global_clip_norm clips what is given to a Keras 3 or tf.compat.v1.train optimizer, but {self._name} "
+                "calls none while it is traced. Clip in the function, with tf.clip_by_global_norm."
+            )
+
+    def _prepared(self, variant: _Variant, tensors: Sequence[Any]) -> Run:
+        self._agree(variant)
+        variant.run = variant.run or self._runner(variant, tensors, self._calls())
+        return variant.run
+
+    def _agree(self, variant: _Variant) -> None:
+        """Before a trace first runs, the workers compare it, and take the chief's variables and seed."""
+        if variant.needs_agreement and (workers := current_workers()):
+            trace, devices = variant.trace, self._world().devices
+            settings = {"the number of towers": len(devices), **self._options.model_dump(exclude={"variable_device"})}
+            require_same_trace(trace, workers, settings)
+            self._seed, self._entropy = workers.gather([self._seed, self._entropy])[0]
+            workers.start_from_chief([*trace.variables.values(), *trace.unmanaged])
+            variant.whole_batch = Runner(
+                functools.partial(whole_on_each, trace, workers, devices, self._options), trace.own_specs
+            )
+            self._weights |= {id(item): item for item in trace.variables.values() if is_weight(item)}
+            variant.needs_agreement = False
+
+    def _runner(self, variant: _Variant, tensors: Sequence[Any], calls: Calls) -> Run:
+        # TensorFlow's stateful kernels ignore `seed` and `calls`, so draws that must be reproducible are keyed on them.
+        must_repeat = self._seed is not None or current_workers() or calls.variable is None
+        trace, randomness = variant.trace, self._randomness if must_repeat else None
+        plain = functools.cache(lambda: without_towers(trace, randomness, calls))
+
+        def whole(tensors: Sequence[tf.Tensor]) -> Any:
+            return self._on_one_device(trace, lambda: plain()(variant.whole_batch(tensors)))
+
+        is_split_already = variant.key.given == "trusted share" or any(isinstance(tensor, Shards) for tensor in tensors)
+        if not (is_split_already or _has_rows_to_share(trace)):
+            return whole
+        if not is_split_already and trace.python_may_assign:
+            self._warn_once(_AFTER_PYTHON, self._name)
+            return whole
+        analysed = self._fitted_call(variant)
+        self._warn_if_mostly_whole(analysed)
+        step = self._tuned_step(variant, analysed, tensors, calls)
+        self._note_copied(step.mode)
+        if variant.key.is_size_known or is_split_already or current_workers():
+            return Runner(step.run, trace.own_specs)
+
+        def shared(tensors: Sequence[tf.Tensor]) -> Any:
+            results = step.run(*tensors)
+            leave_results_in_place()
+            return results
+
+        def checked(*tensors: tf.Tensor) -> Any:
+            """Open lengths may turn out to differ, or to be too short to share."""
+            with tf.device(self._world().host):
+                first, *others = (tf.shape(tensor)[0] for tensor in itertools.compress(tensors, trace.is_split))
+                is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
+            return tf.compat.v1.cond(is_batch, lambda: shared(tensors), lambda: whole(tensors), strict=True)
+
+        return Runner(checked, trace.own_specs)
+
+    def _fitted_call(self, variant: _Variant) -> WholeCall:
+        trace, whole = variant.trace, variant.analyse()
+
+        def analysed(options: StepOptions) -> WholeCall:
+            if (options.parts > 1) == (whole.options.parts > 1):
+                return dataclasses.replace(whole, options=options)
+            return WholeCall.of(trace, self._randomness, whole.devices, options)
+
+        def step(options: StepOptions) -> RoundsStep:
+            return analysed(options).step(Tuning(), Calls(), calls_sync=True)
+
+        return analysed(self._fitted(step, trace.variables.values(), trace.own_specs, trace.own_rows))
+
+    def _on_one_device(self, trace: WholeTrace, run: Callable[[], Any]) -> Any:
+        returned = run()
+        mode_of(self._world().options, self._world().devices).follow(trace.written)
+        return returned
+
+    def _tuned_step(self, variant: _Variant, analysed: WholeCall, tensors: Sequence[Any], calls: Calls) -> RoundsStep:
+        """Under `xla="measure"`, the first eager call that trains runs the trial."""
+        trace, may_compile = variant.trace, variant.may_compile
+        build = functools.partial(analysed.step, calls=calls, calls_sync=variant.calls_sync and trace.updates)
+        rule = self._choice(may_compile)
+        # A timing trial runs on one worker, so it cannot include collectives between workers.
+        if not (self._is_to_be_measured and trace.updates and analysed.can_rehearse) or current_workers():
+            return build(rule)
+        sharded = analysed.rows.sharded
+        sums = [sharded.specs[node.inputs[0]] for node in sharded.nodes if node.exchange]
+        tunings = list(candidates(rule, trace.nodes, trace.captures.values(), sums, analysed.devices, may_compile))
+        self._tuning, step = settle(tunings, build, tensors)
+        return step
+
+    def _warn_if_mostly_whole(self, analysed: WholeCall) -> None:
+        rows = analysed.rows
+        if len(analysed.devices) > 1 and (share := report(rows.division, rows.survey).share) < 0.5:
+            node = culprit(rows.division, rows.survey)
+            self._warn_once(_MOSTLY_WHOLE, 100 * share, self._name, node.type, *line_of(node))
+
+    # Running it.
+
+    def _watched_call(self, arguments: Arguments) -> Any:
+        returned = self._call(arguments)
+        if (workers := current_workers()) and tf.executing_eagerly():
+            self._watch_for_drift(workers)
+        return returned
+
+    def _watch_for_drift(self, workers: Workers) -> None:
+        """After 1, 2, 4, ... calls, and then after every so many."""
+        self._shared_calls = count = self._shared_calls + 1
+        if count & (count - 1) == 0 or count % _CALLS_BETWEEN_COMPARISONS == 0:
+            has_changed = workers.require_no_drift(self._weights.values(), Activity.OTHER)
+            if has_changed:
+                self.sync()
+
+    def _call(self, arguments: Arguments) -> Any:
+        with self._world().one_call:
+            call = self._traced(arguments)
+            return self._using_variant(call, functools.partial(self._run, call))
+
+    def _run(self, call: TracedCall, variant: _Variant) -> Any:
+        trace, tensors = variant.trace, call.tensors
+
+        def plain() -> Any:
+            return call_recorded(trace.function, trace.function_inputs(tensors))
+
+        if is_being_saved():  # The file is for machines with other devices.
+            return plain()
+        if is_being_compiled() and not current_workers():
+            self._warn_once(_COMPILED, self._name)
+            return plain()
+        if is_taped(trace.function, [*tensors, *(variable.handle for variable in call.passed.values())]):
+            if trace.has_split_table:
+                raise TowersError(_TAPED_TABLE)
+            self._warn_once(_TAPED, self._name)
+            if variant.key.given == "share":
+                raise TowersError(_TAPED_SHARE)
+            self._agree(variant)
+            variant.whole_batch(list(map(tf.stop_gradient, tensors)))
+            return self._on_one_device(trace, plain)
+        with self._explaining_memory(call.arguments), self._syncing_after_a_failure(), blaming_towers():
+            return self._prepared(variant, tensors)(tensors)
+
+    def _explaining_memory(self, arguments: Arguments) -> contextlib.AbstractContextManager[None]:
+        parts = self._parts or self._options.parts
+        return explaining_out_of_memory(arguments.batch_size or 0, self._world().devices, parts)
+
+    def _warn_once(self, message: str, *details: Any) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.warning(message, *details)
+
+
+def _has_rows_to_share(trace: WholeTrace) -> bool:
+    return any(trace.is_split) if trace.batch_size is None else trace.batch_size > 1

@@ -1,0 +1,72 @@
+"""`function` as the trainer and `parallelize` use it, with the calls that only they need."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from towers.api.failures import blaming_towers
+from towers.api.function import WholeFunction
+from towers.api.verify import Verification
+from towers.api.worker_batches import given_in_shares
+from towers.cluster.joining import alone, current_workers
+from towers.cluster.workers import Workers
+from towers.compiler.tracing.arguments import Arguments
+from towers.compiler.tracing.global_trace import WholeTrace
+from towers.compiler.tracing.tracer import observations_of
+from towers.runtime.step import RoundsStep
+
+
+class ManagedFunction(WholeFunction):
+    """One of towers' own. For as long as `calls_sync` is set, its owner calls `sync` after any assignment."""
+
+    calls_sync = True
+
+    def on_share(self, *args: Any, share_of: int | None) -> Any:
+        """A call in which each worker gives its own rows of a batch, whose size is `share_of` unless that varies."""
+        return self._call(self._read_share(args, share_of))
+
+    def on_element(self, element: Any, spec: Any) -> Any:
+        """A call on an element of a dataset. With the dataset's `spec`, the function is traced for that."""
+        return self._watched_call(self._read_element(element, spec))
+
+    def unless_all_ended(self, workers: Workers, has_ended: bool, *args: Any) -> Any:
+        """A call on each worker's own rows. Raises `StopIteration` once the batches of all have ended."""
+        return self._watched_call(given_in_shares(self._bound(args, {}), workers, has_ended))
+
+    def prepare_element(self, element: Any, spec: Any) -> int:
+        """Makes the variables and runs the trial, which only an eager call can. Returns the batch's size."""
+        return self._prepare(self._read_element(element, spec))
+
+    def prepare_share(self, *args: Any, share_of: int | None) -> int:
+        return self._prepare(self._read_share(args, share_of))
+
+    def _prepare(self, arguments: Arguments) -> int:
+        with self._world().one_call, self._explaining_memory(arguments):
+            call = self._traced(arguments)
+            self._using_variant(call, blaming_towers()(lambda variant: self._prepared(variant, call.tensors)))
+        return arguments.batch_size or 0
+
+    def step_of(self, *args: Any) -> tuple[RoundsStep, list[tf.Tensor]]:
+        """The step behind a call, and the tensors that it takes."""
+        variant = self._variant(call := self._traced(self._bound(args, {})))
+        return self._tuned_step(variant, variant.analyse(), call.tensors, self._calls()), call.tensors
+
+    @alone()
+    def reads_its_tower(self, *args: Any) -> bool:
+        return observations_of(self._traced(self._bound(args, {})).function).reads_its_tower
+
+    @alone()
+    def verify_for(self, specs: Any, *args: Any) -> Verification:
+        """As `verify`, for an owner that calls the function in a graph, on tensors of these specs."""
+        return self._verify(self._bound(args, {}).traced_for(specs))
+
+    def _read_share(self, args: tuple[Any, ...], share_of: int | None) -> Arguments:
+        arguments = self._bound(args, {})
+        return arguments.as_share_of(share_of, given="trusted share") if current_workers() else arguments
+
+    def _read_element(self, element: Any, spec: Any) -> Arguments:
+        arguments = self._read((element,), {})
+        return arguments if spec is None else arguments.traced_for(spec)
+
+    def _check(self, trace: WholeTrace) -> None:
+        """One set of options serves the steps that train, and those that do not."""

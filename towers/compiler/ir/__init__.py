@@ -1,0 +1,1 @@
+"""The intermediate representation that all passes read and write: nodes over values."""

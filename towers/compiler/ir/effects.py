@@ -1,0 +1,105 @@
+"""What a node does besides computing its outputs."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import tensorflow as tf
+
+from towers.compat.tensorflow.graphs import OpRecord, is_stateful, ordering_variables_around, written_inputs
+from towers.compiler.ir.nodes import PYTHON_OPS, READS, Node
+
+_CONTROL = frozenset({"Case", "If", "PartitionedCall", "StatefulPartitionedCall", "While"})
+_CHECKS = frozenset({"Assert", "CheckNumerics"})
+_HARMLESS = READS | _CONTROL | _CHECKS | {"CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
+_OF_VARIABLES = ("Assign", "Resource")
+_CALLBACKS = PYTHON_OPS | {"IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync"}
+
+
+def acts_outside(node: Node) -> bool:
+    """Whether a loop or a branch does what must happen once, and so not on every tower."""
+    return any(kind not in _HARMLESS for kind in _stateful_types(node))
+
+
+def is_check(node: Node) -> bool:
+    """Whether the node's only effect is that it may fail."""
+    return node.has_effect and not acts_outside(node) and not _CHECKS.isdisjoint(_stateful_types(node))
+
+
+def only_uses_variables(node: Node) -> bool:
+    """Whether the node could do all that it does again, on copies of its variables."""
+    return all(kind in _HARMLESS or kind.startswith(_OF_VARIABLES) for kind in _stateful_types(node))
+
+
+def written_handles(node: Node) -> list[str]:
+    if node.op is None or not node.has_effect or not acts_outside(node):
+        return []
+    return [node.inputs[position] for position in sorted(written_inputs(node.op.source))]
+
+
+def is_callback(op: OpRecord | None) -> bool:
+    """Whether the op runs Python or an input pipeline, which can reach a variable that is not among its inputs."""
+    return op is not None and (op.type in _CALLBACKS or not _CALLBACKS.isdisjoint(op.inner_types()))
+
+
+def callbacks_in_order(nodes: Iterable[Node]) -> contextlib.AbstractContextManager[None]:
+    """A block in which to emit these nodes, so that each callback finds the variables as it would in eager code."""
+    has_callback = any(is_callback(node.op) for node in nodes)
+    return ordering_variables_around(is_callback) if has_callback else contextlib.nullcontext()
+
+
+def reads_after_python(graph: tf.Graph) -> Iterator[tuple[tf.Operation, tf.Operation]]:
+    """Each Python op, which may assign a variable, with a read that the code has told to wait for it."""
+    return _told_to_wait(graph, _runs_python, lambda op: bool(_handles(op)) and not written_inputs(op))
+
+
+def python_after_writes(graph: tf.Graph) -> Iterator[tuple[tf.Operation, tf.Operation]]:
+    """Each write to a variable, with a Python op that the code has told to wait for it."""
+
+    def writes(op: tf.Operation) -> bool:
+        return any(kind.startswith(_OF_VARIABLES) for kind in _types(op) - READS) and bool(written_inputs(op))
+
+    return _told_to_wait(graph, writes, _runs_python)
+
+
+def _told_to_wait(
+    graph: tf.Graph, is_first: Callable[[tf.Operation], bool], is_second: Callable[[tf.Operation], bool]
+) -> Iterator[tuple[tf.Operation, tf.Operation]]:
+    """The pairs of which the second was made under `control_dependencies` on the first, or on a result of it.
+
+    TensorFlow leaves out the control edge of an op that has an input from the same block, so those are followed. An
+    identity is not: it only ties a side effect to a value, which all the rest of the model then uses.
+    """
+    follows: dict[tf.Operation, tf.Operation] = {}
+    in_block: dict[tf.Operation, tf.Operation] = {}
+    for op in graph.get_operations():
+        sources, handles = [tensor.op for tensor in op.inputs], _handles(op)
+        firsts = [follows[each] for each in op.control_inputs if each in follows]
+        # A `tf.function` adds control edges by itself between ops that share a resource.
+        awaited = [first for first in firsts if handles.isdisjoint(_handles(first))]
+        awaited += [in_block[each] for each in sources if each in in_block]
+        if awaited and is_second(op):
+            yield awaited[0], op
+        if is_first(op):
+            follows[op] = op
+        elif op.type in ("NoOp", "ReadVariableOp") or not is_stateful(op.type):
+            if firsts := firsts + [follows[each] for each in sources if each in follows]:
+                follows[op] = firsts[0]
+            if awaited and op.type not in ("Identity", "ReadVariableOp"):
+                in_block[op] = awaited[0]
+
+
+def _handles(op: tf.Operation) -> set[str]:
+    return {tensor.name for tensor in op.inputs if tensor.dtype == tf.resource}
+
+
+def _runs_python(op: tf.Operation) -> bool:
+    return not PYTHON_OPS.isdisjoint(_types(op))
+
+
+def _types(op: tf.Operation) -> set[str]:
+    return {op.type, *(OpRecord.of(op).inner_types() if op.type.removeprefix("Stateless") in _CONTROL else ())}
+
+
+def _stateful_types(node: Node) -> set[str]:
+    kinds = {node.type, *node.op.inner_types()} if node.op else set()
+    return {kind for kind in kinds if kind in PYTHON_OPS or is_stateful(kind)}

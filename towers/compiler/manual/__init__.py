@@ -1,0 +1,1 @@
+"""Manual regions: the per-shard function of `tower_fn`, lowered into the same program as `function`'s."""

@@ -1,0 +1,276 @@
+"""The passes over random ops: they make each draw a function of a key, or turn it off.
+
+TensorFlow's stateful random ops keep their position inside the kernel. No checkpoint reaches it, and all copies of
+a seeded op would draw the same.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.tensorflow.graphs import OpRecord
+from towers.compiler.ir.effects import callbacks_in_order
+from towers.compiler.ir.nodes import Node, ancestors, argument_names, as_ops, compute, emit, prune, read_function
+
+KEY = "random_key"
+_KEY_SPEC = tf.TensorSpec([2], tf.int64)
+_STATELESS_TYPES = (
+    "StatelessMultinomial",
+    "StatelessParameterizedTruncatedNormal",
+    "StatelessRandom",
+    "StatelessShuffle",
+    "StatelessTruncatedNormal",
+)
+_BOX = "SampleDistortedBoundingBoxV2"
+_BOX_SETTINGS = ("aspect_ratio_range", "area_range", "max_attempts", "use_image_if_no_bounding_boxes")
+
+# Each stateful op as a function of itself, a seed, and its own inputs.
+_STATELESS: dict[str, Callable[..., Any]] = {
+    "RandomUniform": lambda op, seed, shape: tf.random.stateless_uniform(shape, seed, dtype=_dtype(op)),
+    "RandomUniformInt": lambda op, seed, shape, *bounds: tf.random.stateless_uniform(shape, seed, *bounds, _dtype(op)),
+    "RandomStandardNormal": lambda op, seed, shape: tf.random.stateless_normal(shape, seed, dtype=_dtype(op)),
+    "TruncatedNormal": lambda op, seed, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=_dtype(op)),
+    "ParameterizedTruncatedNormal": lambda op, seed, shape, *bounds: tf.random.stateless_parameterized_truncated_normal(
+        shape, seed, *bounds
+    ),
+    "Multinomial": lambda op, seed, logits, count: tf.random.stateless_categorical(logits, count, seed, _dtype(op)),
+    "RandomShuffle": lambda op, seed, value: tf.random.experimental.stateless_shuffle(value, seed),
+    "RandomGamma": lambda op, seed, shape, alpha: tf.raw_ops.StatelessRandomGammaV2(
+        shape=_samples_of(shape, alpha), seed=seed, alpha=alpha
+    ),
+    "RandomPoissonV2": lambda op, seed, shape, rate: tf.random.stateless_poisson(
+        _samples_of(shape, rate), seed, rate, _dtype(op)
+    ),
+    _BOX: lambda op, seed, *inputs: tf.image.stateless_sample_distorted_bounding_box(
+        *inputs[:2], seed, inputs[2], **{name: op.source.get_attr(name) for name in _BOX_SETTINGS}
+    ),
+}
+
+# The ops whose kernels have a stateless twin that takes Philox's key and counter as they are.
+_WITH_COUNTER = {
+    "RandomShuffle": "StatelessShuffle",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+_RESERVED_PER_NUMBER = 256
+_SHARD_STRIDE = 0x9E3779B97F4A7C15 >> 1
+
+
+def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: int) -> list[Node]:
+    """Keys the draws on the seeds, the op, `calls` and the shard's `offset`.
+
+    `entropy` stands in where neither `seed`, the op nor TensorFlow's global seed gives one. Without `seed`, a
+    seeded op outside all loops and branches draws what its own kernel would.
+    """
+
+    def stream(op: OpRecord, number: int) -> tuple[int, int]:
+        return _hash(number, _seeds(op), entropy if seed is None and not any(_seeds(op)) else seed), 0
+
+    return [_key_of_call_and_shard(), *dataclasses.replace(_keyed(stream), follows_kernels=seed is None).rewrite(nodes)]
+
+
+def keyed_as_ops(
+    nodes: Sequence[Node], randomness: Callable[[Sequence[Node]], list[Node]], specs: Mapping[str, tf.TensorSpec]
+) -> list[Node]:
+    """A whole batch's nodes after one of these passes, with what it has made written out as plain ops again."""
+    made = {
+        n: tf.TensorSpec(t.shape, t.dtype)
+        for node in nodes
+        if node.op
+        for n, t in zip(node.outputs, node.op.source.outputs, strict=False)
+    }
+    known = {**specs, **made, KEY: _KEY_SPEC}
+    key, *keyed = randomness(nodes)
+    if not any(KEY in node.inputs for node in keyed):
+        return keyed
+    first = compute(KEY, lambda calls: key.build(calls, tf.constant(0))[0], "calls")
+    changed = (
+        as_ops(n, [known[name] for name in n.inputs]) if n is first or (n.op and n.op.replaced) else [n]
+        for n in (first, *keyed)
+    )
+    return list(itertools.chain.from_iterable(changed))
+
+
+def keyed_on_example(nodes: Sequence[Node]) -> list[Node]:
+    """Keys the draws on the op, and on the int64 scalar `example`."""
+    key = compute(KEY, lambda example: tf.stack([example, 0]), "example")
+    return [key, *_keyed(lambda op, number: (0, number)).rewrite(nodes)]
+
+
+def without_randomness(nodes: Sequence[Node]) -> list[Node]:
+    """Makes every draw the same for any split of the batch: dropout keeps all, noise is 0, shuffles do nothing."""
+
+    def applies(op_type: str) -> bool:
+        is_draw = op_type.startswith(_STATELESS_TYPES) and not op_type.startswith("StatelessRandomGet")
+        return is_draw or op_type in _STATELESS
+
+    def replacement(op: OpRecord, number: int) -> Callable[..., Any]:
+        def constant(key: tf.Tensor, *inputs: tf.Tensor) -> Any:
+            if op.type == _BOX:
+                return _STATELESS[_BOX](op, [0, 0], *inputs)
+            if "Shuffle" in op.type:
+                return inputs[0]
+            zeros = tf.zeros_like(op.copy(*inputs)[0])
+            if "UniformInt" in op.type:
+                return zeros + inputs[-2]
+            return zeros + 0.999 if "Uniform" in op.type and zeros.dtype.is_floating else zeros
+
+        return constant
+
+    return [_key_of_call_and_shard(), *_Rewriter(applies, replacement).rewrite(nodes)]
+
+
+def _keyed(stream: Callable[[OpRecord, int], tuple[int, int]]) -> "_Rewriter":
+    """`stream` gives what an op adds to the key."""
+
+    def replacement(op: OpRecord, number: int) -> Callable[..., Any]:
+        own = stream(op, number)
+        return lambda key, *inputs: _STATELESS[op.type](op, key + tf.constant(own, tf.int64), *inputs)
+
+    return _Rewriter(_STATELESS.__contains__, replacement)
+
+
+def _as_its_kernel(op: OpRecord, key: tf.Tensor, first: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
+    """What the stateful kernel draws after as many runs as there have been calls, all of them of this size.
+
+    Its two seeds are Philox's key and the counter's high word, and each run moves the low word on by a fixed amount.
+    """
+    calls, offset, (seed, seed2) = key[1] // (1 << 32), key[1] % (1 << 32), _seeds(op)
+    if op.type == "RandomShuffle":
+        per_run, given = (tf.shape(first, tf.int64)[0] + 2) // 4 if first.shape.rank else 0, {"value": first}
+    else:
+        per_run, given = tf.reduce_prod(tf.cast(first, tf.int64)) * _RESERVED_PER_NUMBER, {"shape": first}
+        given |= {"minval": bounds[0], "maxval": bounds[1]} if bounds else {"dtype": _dtype(op)}
+    counter = tf.bitcast(tf.stack([calls * per_run, offset * _SHARD_STRIDE + seed2]), tf.uint64)
+    own_key = tf.bitcast(tf.constant([seed], tf.int64), tf.uint64)
+    draw = getattr(tf.raw_ops, _WITH_COUNTER[op.type])
+    return draw(key=own_key, counter=counter, alg=tf.random.Algorithm.PHILOX.value, **given)
+
+
+def _key_of_call_and_shard() -> Node:
+    def key(calls: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        return tf.stack([tf.zeros_like(calls), calls * (1 << 32) + tf.cast(offset, tf.int64)])
+
+    return compute(KEY, key, "calls", "offset")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rewriter:
+    """Replaces the ops that it `applies` to, at any depth, by `replacement(op, number)(key, *inputs)`.
+
+    In a `tf.function`, ops with one seed draw alike for as long as they run equally often, which is how an image and
+    its mask get the same flip. So those on one `path` of loops and branches share the number of the first.
+    """
+
+    applies: Callable[[str], bool]
+    replacement: Callable[[OpRecord, int], Callable[..., Any]]
+    follows_kernels: bool = False
+    numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    path: tuple[Hashable, ...] = ()
+    firsts: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+
+    def rewrite(self, nodes: Sequence[Node]) -> list[Node]:
+        return [new for node in nodes for new in (self._rewritten(node, node.op, nodes) if node.op else [node])]
+
+    def _rewritten(self, node: Node, op: OpRecord, nodes: Sequence[Node]) -> list[Node]:
+        if self.applies(op.type):
+            number = next(self.numbers)
+            draw = self.replacement(op, self._first(_seeds(op), number) if any(_seeds(op)) else number)
+            # How often an op in a loop or a branch has run does not follow from the number of calls.
+            if self.follows_kernels and any(_seeds(op)) and op.type in _WITH_COUNTER and not self.path:
+                draw = functools.partial(_as_its_kernel, op)
+
+            def build(key: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+                if (shape := _fixed_shape(op)) is not None:
+                    inputs = shape, *inputs[1:]
+                pairs = zip(tf.nest.flatten(draw(key, *inputs)), op.source.outputs, strict=True)
+                return [tf.ensure_shape(drawn, original.shape) for drawn, original in pairs]
+
+            specs = [_KEY_SPEC, *(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.source.inputs)]
+            ops = as_ops(Node(build, (KEY, *node.inputs), node.outputs), specs)
+            return [dataclasses.replace(each, place=op.device or each.place) for each in ops]
+        if replaced := frozenset(filter(self.applies, op.inner_types())):
+            build, op = self._passing_key(op, nodes, node.inputs), dataclasses.replace(op, replaced=replaced)
+            return [dataclasses.replace(node, build=build, inputs=(KEY, *node.inputs), op=op)]
+        return [node]
+
+    def _first(self, kind: Hashable, number: int) -> int:
+        return self.firsts.setdefault((self.path, kind), number)
+
+    def _passing_key(
+        self, op: OpRecord, nodes: Sequence[Node], sources: Sequence[str]
+    ) -> Callable[..., list[tf.Tensor]]:
+        """Builds a call, branch or loop again, with the key as one more argument. A loop changes it every round."""
+        number, rebuilt = next(self.numbers), dict[str, Any]()
+        stride = _hash(self._first("loop", number)) if "body" in op.attrs else 0
+
+        def rebuild(attribute: str, graph: tf.Graph) -> Any:
+            turn = () if attribute == "f" else (attribute,) if stride else (_formula(nodes, sources[0]), attribute)
+            numbers = (_hash(number, attribute, inner) for inner in itertools.count())
+            inside = dataclasses.replace(self, numbers=numbers, path=self.path + turn)
+            return inside._with_key(graph, stride if attribute == "body" else None)
+
+        def once(attribute: str, graph: tf.Graph) -> Any:
+            if graph.name not in rebuilt:
+                rebuilt[graph.name] = rebuild(attribute, graph)
+            return rebuilt[graph.name]
+
+        return lambda key, *inputs: op.copy_with_extra_input(inputs, key, once)
+
+    def _with_key(self, graph: tf.Graph, stride: int | None) -> Any:
+        """The graph as a function that takes the key last. With a `stride`, it also returns the next key."""
+        names = argument_names(graph)
+        nodes, results = read_function(graph, names)
+        nodes = prune(self.rewrite(nodes), results)
+
+        def keyed(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            values = dict(zip([*names, KEY], arguments, strict=True))
+            with callbacks_in_order(nodes):
+                emit(nodes, values)
+            next_key = [] if stride is None else [values[KEY] + tf.constant([stride, 0], tf.int64)]
+            return [values[name] for name in results] + next_key
+
+        keyed.__name__ = f"{graph.name}_keyed"  # Later passes tell an op's functions apart by their names.
+        specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), _KEY_SPEC]
+        with tf.device(None):
+            return tf.function(keyed, autograph=False).get_concrete_function(*specs)
+
+
+def _formula(nodes: Sequence[Node], name: str) -> Hashable:
+    """Equal for two values that are computed alike, such as one condition that is written out twice."""
+    formulas: dict[str, Hashable] = {}
+    for node in ancestors(nodes, [name]):
+        if node.op and (any(_seeds(node.op)) or not node.has_effect):
+            attrs = sorted((key, attr.SerializeToString(deterministic=True)) for key, attr in node.op.attrs.items())
+            own = _hash(node.type, attrs, [formulas.get(source, source) for source in node.inputs])
+            formulas |= {output: (own, port) for port, output in enumerate(node.outputs)}
+    return formulas.get(name, name)
+
+
+def _fixed_shape(op: OpRecord) -> tf.Tensor | None:
+    """The op's `shape` argument as a constant, so that what replaces the op has static shapes too."""
+    given = tf.get_static_value(op.source.inputs[0]) if op.source.op_def.input_arg[0].name == "shape" else None
+    return None if given is None else tf.constant(given)
+
+
+def _seeds(op: OpRecord) -> tuple[int, ...]:
+    return tuple(op.attrs[name].i for name in ("seed", "seed2") if name in op.attrs)
+
+
+def _dtype(op: OpRecord) -> tf.DType:
+    return op.source.outputs[0].dtype
+
+
+def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
+    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+
+
+def _hash(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)

@@ -1,0 +1,39 @@
+"""Random ops. Each tower draws its own rows of the very numbers that one device would draw.
+
+Philox makes 16 bytes from each value of a counter, so a draw can start anywhere in the stream. A distribution that
+rejects samples, such as the truncated normal, cannot.
+"""
+
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from towers.compat.tensorflow.graphs import OpRecord
+from towers.compiler.rules.op_sharding import Rows, Use, Way, entries
+
+
+def _draw(use: Use) -> Iterator[Way]:
+    if use.result:
+        yield Way({}, [0], {0: 0}, build=_own_rows)
+
+
+def _own_rows(
+    op: OpRecord, rows: Rows, shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, *others: tf.Tensor
+) -> list[tf.Tensor]:
+    assert op.shapes is not None
+    per_count, elements = 2 if op.source.outputs[0].dtype.size == 8 else 4, op.shapes[0].num_elements()
+    is_aligned = isinstance(rows.size, int) and elements is not None and elements % (rows.size * per_count) == 0
+    count = tf.reduce_prod(tf.cast(shape, tf.int64)) if elements is None else tf.constant(elements, tf.int64)
+    start = count // tf.cast(rows.size, tf.int64) * tf.cast(rows.offset, tf.int64)
+    words = tf.bitcast(counter, tf.int64)
+    low = words[:1] + start // per_count
+    carry = tf.cast((words[:1] < 0) & (low >= 0), tf.int64)  # The words are unsigned, so -1 is the largest.
+    counter = tf.bitcast(tf.concat([low, words[1:] + carry], 0), tf.uint64)
+    if is_aligned:
+        return op.copy(shape, key, counter, *others)
+    length = tf.cast([count + per_count], shape.dtype)
+    (flat,) = op.with_shapes([tf.TensorShape([None])]).copy(length, key, counter, *others)
+    return [tf.reshape(tf.slice(flat, [start % per_count], [count]), shape)]
+
+
+RULES = entries(_draw, "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2")

@@ -1,0 +1,186 @@
+"""Flat buckets: many tensors cross between devices as a few."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from towers.compiler.ir.nodes import TOWER, Node, alias, compute
+from towers.compiler.scheduling.layer_groups import LARGE_BYTES
+from towers.compiler.xla.stages import CUT
+
+BUCKETS = 8
+"""Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
+MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20
+"""A bucket is closed once it has this much. A larger tensor travels by itself."""
+_MAX_ITEMS = 256
+"""TensorFlow's optimizer takes time with the square of an op's number of inputs."""
+_ALIGNMENT = 64
+_PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """A named tensor, and the device that it comes from or goes to. One that `is_compressed` is so between workers."""
+
+    name: str
+    shape: tf.TensorShape
+    dtype: tf.DType
+    home: str
+    is_compressed: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return (self.shape.num_elements() or 0) * self.dtype.size if self.dtype in _PACKED_DTYPES else 0
+
+    @property
+    def is_aligned(self) -> bool:
+        """TensorFlow splits a tensor without copying it if this holds for every piece."""
+        return self.bytes % _ALIGNMENT == 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unpacking(Node):
+    """Gives the items of a bucket."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Items of one dtype and home. One that is alone keeps its shape, and is never copied."""
+
+    name: str
+    items: tuple[Item, ...]
+
+    @property
+    def home(self) -> str:
+        return self.items[0].home
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.items[0].is_compressed
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(item.name for item in self.items)
+
+    @property
+    def spec(self) -> tf.TensorSpec:
+        first = self.items[0]
+        return tf.TensorSpec(first.shape if len(self.items) == 1 else [sum(self._sizes())], first.dtype)
+
+    def pack(self, *tensors: tf.Tensor) -> tf.Tensor:
+        if len(tensors) == 1:
+            return tensors[0]
+        flat = tf.constant([-1])
+        return tf.concat([tensor if tensor.shape.rank == 1 else tf.reshape(tensor, flat) for tensor in tensors], 0)
+
+    def unpack(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        if len(self.items) == 1:
+            return [flat]
+        sizes = self._sizes()
+        aligned = len(list(itertools.takewhile(lambda item: item.is_aligned, self.items)))
+        if 0 < aligned < len(sizes):
+            end = sum(sizes[:aligned])
+            pieces = _split(flat[:end], sizes[:aligned]) + _split(flat[end:], sizes[aligned:])
+        else:
+            pieces = _split(flat, sizes)
+        parts = zip(pieces, self.items, strict=True)
+        return [part if item.shape.rank == 1 else tf.reshape(part, item.shape) for part, item in parts]
+
+    def packing_node(self) -> Node:
+        if len(self.items) == 1:
+            return alias(self.name, self.names[0])
+        return Node(lambda *tensors: [self.pack(*tensors)], self.names, (self.name,))
+
+    def unpacking_node(self) -> Node:
+        return Unpacking(self.unpack, (self.name,), self.names, place=self.home)
+
+    def _sizes(self) -> list[int]:
+        return [item.shape.num_elements() for item in self.items]
+
+
+def _split(flat: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
+    if flat.dtype.is_floating:
+        return tf.split(flat, sizes)
+    # A GPU cannot split int64.
+    return [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
+    """Fills buckets in the items' order."""
+    full = _full(items)
+    groups: list[list[Item]] = []
+    filling: dict[tuple[str, tf.DType, bool], tuple[list[Item], int]] = {}
+    for item in items:
+        if not 0 < item.bytes < (full if pack_large else LARGE_BYTES):
+            groups.append([item])
+            continue
+        group, size = filling.pop(kind := (item.home, item.dtype, item.is_compressed), ([], 0))
+        if not group:
+            groups.append(group)
+        group.append(item)
+        if size + item.bytes < full and len(group) < _MAX_ITEMS:
+            filling[kind] = group, size + item.bytes
+    aligned_first = (sorted(group, key=lambda item: not item.is_aligned) for group in groups)
+    return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(aligned_first))
+
+
+def _full(items: Iterable[Item]) -> int:
+    return min(max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES), MAX_BUCKET_BYTES)
+
+
+def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, overlaps: bool) -> list[Node]:
+    """Packs each bucket as soon as it is complete. If the reduction `overlaps` the work, a stage ends there too.
+
+    Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
+    """
+    positions: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        positions |= dict.fromkeys(node.outputs, positions.get(node.inputs[0], 0) if node.is_alias else position)
+    complete = {bucket.name: max(positions.get(name, 0) for name in bucket.names) for bucket in buckets}
+    placed = [((positions[node.outputs[0]] if node.is_alias else at, 0), node) for at, node in enumerate(nodes)]
+    full, waiting = _full(item for bucket in buckets for item in bucket.items), 0
+    in_order = sorted(buckets, key=lambda bucket: complete[bucket.name])
+    for bucket in in_order:
+        placed.append(
+            ((complete[bucket.name], 1), dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None))
+        )
+        waiting += sum(item.bytes for item in bucket.items)
+        if overlaps and waiting >= full and bucket is not in_order[-1]:
+            placed.append(((complete[bucket.name], 2), CUT))
+            waiting = 0
+    return [node for _, node in sorted(placed, key=lambda pair: pair[0])]
+
+
+def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: Collection[str]) -> list[Node]:
+    """Where the squares of all items are added up, as for a global norm, takes those of the buckets instead."""
+    sources = {node.outputs[0]: node.inputs[0] for node in nodes if node.is_alias}
+    squared = {node.outputs[0]: sources.get(node.inputs[0]) for node in nodes if node.type == "L2Loss"}
+    places = {node.outputs[0]: node.place for node in nodes if node.type == "L2Loss"}
+    readers = collections.Counter([*needed, *(name for node in nodes for name in node.inputs)])
+    replaced: dict[str, Node | None] = {}
+    for node in (node for node in nodes if node.type == "AddN"):
+        terms = {squared[name]: name for name in node.inputs if name in squared and readers[name] == 1}
+        for bucket in (bucket for bucket in buckets if terms.keys() >= set(bucket.names)):
+            first, *others = (terms[name] for name in bucket.names)
+            replaced |= dict.fromkeys(others) | {first: compute(first, tf.nn.l2_loss, bucket.name, place=places[first])}
+
+    def rewritten(node: Node) -> Node | None:
+        if node.type == "AddN" and (kept := [name for name in node.inputs if replaced.get(name, node)]) != list(
+            node.inputs
+        ):
+            return compute(node.outputs[0], lambda *terms: tf.add_n(terms), *kept, place=node.place)
+        return replaced.get(node.outputs[0], node) if node.outputs else node
+
+    return list(filter(None, map(rewritten, nodes)))
+
+
+def unpack_all(buckets: Iterable[Bucket], flat: Mapping[str, tf.Tensor], at_home: bool = True) -> dict[str, tf.Tensor]:
+    """Every item of the buckets by name, each on its home device or else on the current one."""
+    items: dict[str, tf.Tensor] = {}
+    for bucket in buckets:
+        with tf.device(bucket.home if at_home else ""):
+            items.update(zip(bucket.names, bucket.unpack(flat[bucket.name]), strict=True))
+    return items

@@ -1,0 +1,191 @@
+"""Works out the small integer tensors with which a graph computes its own shapes."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.compiler.ir.abstract import BATCH, Number, Open, broadcast, holds_rows, plus, product, quotient, times
+from towers.compiler.rules.op_sharding import Use
+from towers.compiler.rules.reductions import Perhaps
+
+MAX_NUMBERS = 32
+"""A longer tensor is data, not a shape."""
+
+
+def numbers_of(use: Use) -> list[np.ndarray] | None:
+    """The op's outputs as arrays of `Number`s, where it is one that shapes are made with."""
+    outputs = use.op.source.outputs
+    if (
+        not outputs
+        or outputs[0].dtype not in (tf.int32, tf.int64)
+        or (outputs[0].shape.num_elements() or 0) > MAX_NUMBERS
+    ):
+        return None
+    if use.op.type in _FROM_SHAPES:
+        has_ranks = all(fact.shape is not None for fact in use.inputs)
+        found = _FROM_SHAPES[use.op.type](use) if has_ranks else None
+    elif use.op.type in _FROM_VALUES:
+        values = [_array(fact.value, fact.static_shape) for fact in use.inputs]
+        try:
+            found = None if any(value is None for value in values) else _FROM_VALUES[use.op.type](use, *values)
+        except (TypeError, ValueError, IndexError):  # An index is not fixed, or the op will fail when it runs.
+            found = None
+    else:
+        return None
+    arrays = None if found is None else [np.array(item, dtype=object) for item in found]
+    return arrays if arrays and all(_fits(array, outputs[0].dtype) for array in arrays) else None
+
+
+def _fits(array: np.ndarray, dtype: tf.DType) -> bool:
+    """TensorFlow's integers wrap around, and Python's do not."""
+    factors = (item.factor if isinstance(item, Open) else item for item in array.flat)
+    return array.size <= MAX_NUMBERS and all(dtype.min <= n <= dtype.max for n in factors if isinstance(n, int))
+
+
+def _array(value: np.ndarray | None, shape: tf.TensorShape) -> np.ndarray | None:
+    """A few numbers of which nothing is known can still be packed beside others."""
+    if value is not None and not any(isinstance(item, Perhaps) for item in value.flat):
+        return value
+    is_small = shape.is_fully_defined() and shape.num_elements() <= MAX_NUMBERS
+    return np.full(shape.as_list(), None) if is_small else None
+
+
+def _each(fixed: Callable[[int, int], int | None], open_: Callable[[Number, Number], Number] | None = None) -> Any:
+    def apply(one: Number, other: Number) -> Number:
+        if isinstance(one, int) and isinstance(other, int):
+            return fixed(one, other)
+        return open_(one, other) if open_ else None
+
+    return lambda use, *values: [np.frompyfunc(apply, 2, 1)(*values)]
+
+
+def _at_least_one(one: Number, other: Number) -> Number:
+    """Gradients guard their divisions by a length with this. Only the batch is sure not to be empty."""
+    is_positive = isinstance(one, Open) and set(one.symbols) == set(BATCH.symbols)
+    return one if one == other or (is_positive and other == 1) else None
+
+
+def _fixed(value: np.ndarray) -> Any:
+    """Raises a `TypeError` unless all numbers are fixed."""
+    return value.astype(int).tolist()
+
+
+def _strided_slice(use: Use, value: np.ndarray, *bounds: np.ndarray) -> list[Any] | None:
+    if value.ndim != 1 or use.attr("ellipsis_mask") or use.attr("new_axis_mask"):
+        return None
+    (begin,), (end,), (stride,) = map(_fixed, bounds)
+    if use.attr("shrink_axis_mask") & 1:
+        return [value[begin]]
+    return [value[None if use.attr("begin_mask") & 1 else begin : None if use.attr("end_mask") & 1 else end : stride]]
+
+
+def _slice(use: Use, value: np.ndarray, begin: np.ndarray, size: np.ndarray) -> list[Any]:
+    bounds = zip(_fixed(begin), _fixed(size), strict=True)
+    return [value[tuple(slice(start, None if count < 0 else start + count) for start, count in bounds)]]
+
+
+def _range(use: Use, *bounds: np.ndarray) -> list[Any] | None:
+    numbers = range(*map(_fixed, bounds))
+    return [list(numbers)] if len(numbers) <= MAX_NUMBERS else None
+
+
+def _fill(use: Use, shape: np.ndarray, value: np.ndarray) -> list[Any] | None:
+    return [np.full(_fixed(shape), value.item(), object)] if np.prod(_fixed(shape)) <= MAX_NUMBERS else None
+
+
+def _stitch(use: Use, *values: np.ndarray) -> list[Any] | None:
+    placed: dict[int, Number] = {}
+    for indices, data in zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True):
+        placed |= dict(zip(_fixed(indices.reshape(-1)), data.reshape(-1), strict=True))
+    return [[placed.get(index) for index in range(max(placed, default=-1) + 1)]]
+
+
+def _difference(use: Use, one: np.ndarray, other: np.ndarray) -> list[Any]:
+    kept = [at for at, number in enumerate(_fixed(one)) if number not in _fixed(other)]
+    return [one[kept], kept]
+
+
+def _concat_offsets(use: Use, axis: np.ndarray, *shapes: np.ndarray) -> list[Any]:
+    along = _fixed(axis) % len(shapes[0])
+    starts = itertools.accumulate((shape[along] for shape in shapes[:-1]), plus, initial=0)
+    return [[start if at == along else 0 for at in range(len(shapes[0]))] for start in starts]
+
+
+def _aligned(*shapes: np.ndarray) -> list[list[Any]]:
+    rank = max(map(len, shapes))
+    return [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
+
+
+def _summed_axes(use: Use, *shapes: np.ndarray) -> list[Any]:
+    """The axes along which each of two inputs was stretched. Summing an axis of length 1 does no harm."""
+
+    def axes(own: list[Number], others: list[Number]) -> list[int | Perhaps]:
+        return [
+            axis if length == 1 else Perhaps(axis)
+            for axis, (length, other) in enumerate(zip(own, others, strict=True))
+            if length == 1 or not (isinstance(length, int) or other == 1 or _is_never_stretched(length, other, use))
+        ]
+
+    one, other = _aligned(*shapes)
+    return [axes(one, other), axes(other, one)]
+
+
+def _is_never_stretched(length: Number, other: Number, use: Use) -> bool:
+    return length is not None and (length == other or holds_rows(length, use.batch))
+
+
+def _broadcast_shape(use: Use, *shapes: np.ndarray) -> list[Any]:
+    pairs = zip(*_aligned(*shapes), strict=True)
+    return [[None if None in pair else broadcast(pair[0], pair[1], use.batch) for pair in pairs]]
+
+
+def _reduced(combine: Callable[[Any], Number]) -> Any:
+    def apply(use: Use, value: np.ndarray, axes: np.ndarray) -> list[Any] | None:
+        if value.ndim != 1 or np.size(_fixed(axes)) != 1:
+            return None
+        return [[combine(value)] if use.attr("keep_dims") else combine(value)]
+
+    return apply
+
+
+_FROM_SHAPES: dict[str, Callable[[Use], list[Any]]] = {
+    "Const": lambda use: [tf.make_ndarray(use.op.attrs["value"].tensor).astype(object)],
+    "Shape": lambda use: [list(use.shape())],
+    "ShapeN": lambda use: [list(use.shape(position)) for position in range(len(use.inputs))],
+    "Size": lambda use: [product(use.shape())],
+    "Rank": lambda use: [use.rank()],
+}
+_FROM_VALUES: dict[str, Callable[..., list[Any] | None]] = {
+    **dict.fromkeys(["Add", "AddV2"], _each(plus, plus)),
+    "Sub": _each(lambda one, other: one - other, lambda one, other: 0 if one and one == other else None),
+    "Mul": _each(times, times),
+    "FloorDiv": _each(lambda one, other: one // other if other else None, quotient),
+    "FloorMod": _each(lambda one, other: one % other if other else None),
+    "Maximum": _each(max, _at_least_one),
+    "Minimum": _each(min),
+    "Cast": lambda use, value: [value],
+    "StridedSlice": _strided_slice,
+    "Slice": _slice,
+    "Pack": lambda use, *values: [np.stack(values, use.attr("axis"))],
+    "Unpack": lambda use, value: list(np.moveaxis(value, use.attr("axis"), 0)),
+    "ConcatV2": lambda use, *values: [np.concatenate(values[:-1], _fixed(values[-1]))],
+    "Reshape": lambda use, value, shape: [value.reshape(_fixed(shape))],
+    "Transpose": lambda use, value, order: [value.transpose(_fixed(order))],
+    "ExpandDims": lambda use, value, axis: [np.expand_dims(value, _fixed(axis))],
+    "Squeeze": lambda use, value: [value.squeeze(tuple(use.attr("squeeze_dims")) or None)],
+    "GatherV2": lambda use, value, at, axis: [value[_fixed(at)]] if value.ndim == 1 and min(at.flat) >= 0 else None,
+    "Prod": _reduced(product),
+    "Sum": _reduced(lambda value: functools.reduce(plus, value, 0)),
+    "Range": _range,
+    "Fill": _fill,
+    "DynamicStitch": _stitch,
+    "ListDiff": _difference,
+    "InvertPermutation": lambda use, order: [np.argsort(_fixed(order)).tolist()],
+    "ConcatOffset": _concat_offsets,
+    "BroadcastGradientArgs": _summed_axes,
+    "BroadcastArgs": _broadcast_shape,
+}

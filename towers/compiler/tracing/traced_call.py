@@ -1,0 +1,105 @@
+"""A call of `function` with the trace that serves it, and what a step for it has to be built for."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.tensorflow.functions import captured_at_call_time, flat_arguments
+from towers.compat.tensorflow.graphs import UnliftableError
+from towers.compiler.tracing.arguments import Arguments, Given
+from towers.errors import TowersError
+
+
+@dataclasses.dataclass(frozen=True)
+class StepKey:
+    """Calls with equal keys run the same step. One trace may need several, since it does not say what is split.
+
+    `is_split` and `shapes` have an entry for each tensor that the step takes. A step is built around its variables,
+    so it has the `id`s of the `handles` that are passed to it. `is_size_known` says that the batch's size was seen
+    before the call ran, even if the step serves any `batch_size`. The rest is as in `Arguments`.
+    """
+
+    function: Any
+    is_split: tuple[bool, ...]
+    shapes: tuple[tf.TensorShape, ...]
+    handles: tuple[int, ...]
+    given: Given
+    is_size_known: bool
+    batch_size: int | None = None
+    own_rows: int | None = None
+    shares: tuple[int, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the step serves tensors of several shapes."""
+        return not all(shape.is_fully_defined() for shape in self.shapes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedCall:
+    """The concrete `function` takes `inputs` and `passed` variables, which are keyed by position among its inputs."""
+
+    arguments: Arguments
+    function: Any
+    inputs: dict[int, Any]
+    passed: dict[int, tf.Variable]
+
+    @classmethod
+    def of(cls, tracer: Any, arguments: Arguments) -> "TracedCall":
+        """Traces only if the `tf.function` would."""
+        seen, replaced = arguments.for_tracing()
+        try:
+            with tf.device(None):
+                function = tracer.get_concrete_function(*seen.args, **seen.kwargs)
+        except UnliftableError:
+            raise TowersError(
+                "The function makes a variable whose first value depends on its arguments. Make that variable before "
+                "the first call, or run the function once without towers.function."
+            ) from None
+        flat = [replaced.get(id(tensor), tensor) for tensor in flat_arguments(function, seen.args, seen.kwargs)]
+        variables = {id(leaf.handle): leaf for leaf in arguments.leaves if _is_resource_variable(leaf)}
+        passed = {at: variables[id(tensor)] for at, tensor in enumerate(flat) if id(tensor) in variables}
+        inputs = {at: tensor for at, tensor in enumerate(flat) if at not in passed}
+        late = captured_at_call_time(function)
+        return cls(arguments, function, inputs | dict(enumerate(late, len(function.graph.inputs) - len(late))), passed)
+
+    @functools.cached_property
+    def tensors(self) -> list[Any]:
+        """What the step takes."""
+        return list(self.inputs.values())
+
+    @functools.cached_property
+    def key(self) -> StepKey:
+        """That of the step which serves every shape that the trace does."""
+        arguments, batch = self.arguments, set(map(id, self.arguments.batch))
+        shapes = tuple(self.function.graph.inputs[at].shape for at in self.inputs)
+        is_split = tuple(
+            id(item) in batch and bool(shape.rank) for item, shape in zip(self.tensors, shapes, strict=True)
+        )
+        if arguments.given == "share" and sum(is_split) < len(batch):
+            raise TowersError("With rows='own', the batch needs a known rank. Give it one in the input_signature.")
+        handles = tuple(id(variable.handle) for variable in self.passed.values())
+        key = StepKey(self.function, is_split, shapes, handles, arguments.given, arguments.batch_size is not None)
+        is_fixed = all(shape[:1].is_fully_defined() for shape in itertools.compress(shapes, is_split))
+        return self._with_batch_size(key) if is_fixed or arguments.batch_size in (0, 1) else key
+
+    @functools.cached_property
+    def narrow_key(self) -> StepKey | None:
+        """That of a step for this call's shapes alone, if the trace leaves lengths open that the call has fixed."""
+        key, known = self.key, self.arguments.shapes
+        if not key.is_open:
+            return None
+        shapes = tuple(known.get(id(item), shape) for item, shape in zip(self.tensors, key.shapes, strict=True))
+        narrow = self._with_batch_size(dataclasses.replace(key, shapes=shapes))
+        return None if narrow.is_open or (narrow.batch_size or 0) < 2 else narrow
+
+    def _with_batch_size(self, key: StepKey) -> StepKey:
+        size, own_rows, shares = self.arguments.batch_size, self.arguments.own_rows, self.arguments.shares
+        return dataclasses.replace(key, batch_size=size, own_rows=own_rows, shares=shares)
+
+
+def _is_resource_variable(leaf: Any) -> bool:
+    return isinstance(leaf, tf.Variable) and hasattr(leaf, "handle")

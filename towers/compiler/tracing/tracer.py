@@ -1,0 +1,127 @@
+"""Has `tf.function` trace a function of the whole batch. Its cache and its rules alone decide when."""
+
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from towers.compat.batch_norm import batch_norm_by_shard, spelled_out_batch_norm
+from towers.compat.keras.layer_norm import short_layer_norm
+from towers.compat.ledger import Ledger
+from towers.compat.optimizers import changing_gradients, clipped, fusing_updates
+from towers.compat.tensorflow.dilation import dilating_by_example
+from towers.compat.tensorflow.graphs import with_autograph
+from towers.compiler.ir.shard_sums import shard_sum
+from towers.compiler.tracing.arguments import count_examples
+from towers.core.context import TowerContext, inside
+from towers.core.options import StepOptions
+from towers.core.pinning import Pin
+from towers.core.splitting import Count
+
+is_tracing = contextvars.ContextVar("is_tracing", default=False)
+"""A function that another calls is part of the caller's step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TracingOptions:
+    """The keywords of `tf.function` that say when and how to trace."""
+
+    input_signature: Sequence[Any] | None = None
+    reduce_retracing: bool = False
+    autograph: bool = True
+
+    def converted(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return with_autograph(fn) if self.autograph else fn
+
+    def function_like(self, fn: Callable[..., Any], body: Callable[..., Any]) -> Any:
+        """A `tf.function` that has the parameters of `fn`, and runs `body`."""
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return body(*args, **kwargs)
+
+        vars(step)["__signature__"] = inspect.signature(fn)
+        return tf.function(step, self.input_signature, autograph=False, reduce_retracing=self.reduce_retracing)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observations:
+    """What was seen while the Python of one trace ran, and cannot be read from its graph."""
+
+    ledger: Ledger
+    tower: TowerContext
+    optimizers: list[Any]
+
+    @property
+    def reads_its_tower(self) -> bool:
+        return any(number.consumers() for number in (self.tower.index, self.tower.size, self.tower.offset))
+
+
+class _OnlyTower(TowerContext):
+    """The code sees the whole batch, and so itself as the only tower."""
+
+    def all_sum(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.convert_to_tensor(x)
+
+    def all_gather(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.convert_to_tensor(x)
+
+
+def tracer_of(
+    fn: Callable[..., Any],
+    tracing: TracingOptions,
+    pin: Pin,
+    options: StepOptions,
+    scope: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> Any:
+    """A `tf.function` with `fn`'s parameters, which is only ever asked for its traces. Each is made in a `scope()`."""
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        seen = Observations(Ledger(), only_tower(count_examples((args, kwargs))), [])
+        tf.compat.v1.get_default_graph().towers_observations = seen
+
+        def clip(optimizer: Any, gradients: Sequence[Any], variables: Any) -> Sequence[Any]:
+            seen.optimizers.append(optimizer)
+            return clipped(optimizer, gradients, variables, options.global_clip_norm)
+
+        with (
+            scope(),
+            seen.ledger.noting_handles(),
+            inside(seen.tower),
+            pin.scope(),
+            tracing_a_step(),
+            short_layer_norm(),
+            dilating_by_example(),
+            batch_norm_by_shard(shard_sum) if options.batch_norm == "local" else spelled_out_batch_norm(),
+            fusing_updates(),
+            changing_gradients(clip),
+        ):
+            # tf.function would read a returned variable only after these scopes have ended.
+            return tf.nest.map_structure(_value_of, tracing.converted(fn)(*args, **kwargs))
+
+    return tracing.function_like(fn, traced)
+
+
+def observations_of(concrete: Any) -> Observations:
+    return concrete.graph.towers_observations
+
+
+def only_tower(rows: Count) -> TowerContext:
+    return _OnlyTower(1, tf.constant(0), tf.identity(rows), tf.constant(0), tf.convert_to_tensor(rows))
+
+
+@contextlib.contextmanager
+def tracing_a_step() -> Iterator[None]:
+    token = is_tracing.set(True)
+    try:
+        yield
+    finally:
+        is_tracing.reset(token)
+
+
+def _value_of(leaf: Any) -> Any:
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, tf.Variable | keras.Variable) else leaf

@@ -1,0 +1,120 @@
+"""Sums a bucket over the towers, and leaves the sum on all of them. Each gets the same bits."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compiler.manual.collectives import SUM, combine
+from towers.core.splitting import Span
+from towers.devices.names import parse_device
+from towers.errors import TowersError
+
+_NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
+_nccl_groups = itertools.count()
+_LEAST_SLICE_BYTES = 64 << 10
+"""A smaller copy takes as long to start as to make."""
+_ALIGNMENT = 64
+"""In elements. TensorFlow then slices a bucket without copying it."""
+
+Parts = Mapping[int, tf.Tensor]
+"""A bucket from each tower that had work, by the tower's index."""
+
+
+def by_copies(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+    """No tower receives more than twice the bucket's bytes. If one fails, TensorFlow cancels the others' copies."""
+    first = next(iter(parts.values()))
+    count = first.shape.num_elements()
+    if len(parts) == 1 or count * first.dtype.size < len(devices) * _LEAST_SLICE_BYTES or count > tf.int32.max:
+        return _along_a_chain(parts, devices)
+    sums = _summed_slices(parts, devices)
+    return [_on(device, _joined, sums, first.shape) for device in devices]
+
+
+def is_worth_slicing(spec: tf.TensorSpec, devices: Sequence[str]) -> bool:
+    """Whether a bucket should cross between the host and these towers in slices, one through each card."""
+    are_cards = len(set(devices)) > 1 and all(parse_device(device).kind == "GPU" for device in devices)
+    return (
+        are_cards and spec.dtype.is_floating and len(devices) * _ALIGNMENT <= spec.shape.num_elements() <= tf.int32.max
+    )
+
+
+def to_host(parts: Parts, devices: Sequence[str], uses_nccl: bool) -> tf.Tensor:
+    """The cards sum among themselves, and each gives the host one slice."""
+    first = next(iter(parts.values()))
+    if uses_nccl:
+        totals = enumerate(zip(devices, by_nccl(parts, devices), strict=True))
+        sums = [_on(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
+    else:
+        sums = _summed_slices(parts, devices)
+    return _on(str(parse_device(devices[0]).host), _joined, sums, first.shape)
+
+
+def from_host(value: tf.Tensor, devices: Sequence[str]) -> list[tf.Tensor]:
+    """Each card takes one slice from the host, and the rest from the other cards."""
+    slices = _on(str(parse_device(devices[0]).host), _slices, value, len(devices))
+    # Grappler would take an identity away, and have every card read the host.
+    arrived = [
+        _on(device, lambda x: tf.raw_ops.Snapshot(input=x), x) for device, x in zip(devices, slices, strict=True)
+    ]
+    return [_on(device, _joined, arrived, value.shape) for device in devices]
+
+
+def _summed_slices(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+    """One on each device."""
+    slices = [_on(devices[index], _slices, part, len(devices)) for index, part in parts.items()]
+    return [_on(device, combine, SUM, own) for device, own in zip(devices, zip(*slices, strict=True), strict=True)]
+
+
+def _slices(value: tf.Tensor, count: int) -> list[tf.Tensor]:
+    size = value.shape.num_elements()
+    starts = [span.offset * _ALIGNMENT for span in Span(0, size // _ALIGNMENT).parts(count)]
+    return tf.split(tf.reshape(value, [-1]), [stop - start for start, stop in itertools.pairwise([*starts, size])])
+
+
+def _joined(slices: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:
+    return tf.reshape(tf.concat(slices, 0), shape)
+
+
+def _along_a_chain(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+    """Each tower adds its part to the sum so far. The first is the last to do so."""
+    *others, (_, total) = parts.items()
+    for index, part in reversed(others):
+        total = _on(devices[index], tf.add, total, part)
+    return [_on(device, tf.identity, total) for device in devices]
+
+
+def by_nccl(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+    """NCCL's kernel cannot be cancelled: if one tower fails, the others wait for it for ever."""
+    first = next(iter(parts.values()))
+    if first.dtype not in _NCCL_DTYPES:
+        return by_copies(parts, devices)
+    group, sums = f"towers_{next(_nccl_groups)}", []
+    for index, device in enumerate(devices):
+        with tf.device(device):
+            part = parts[index] if index in parts else tf.zeros(first.shape, first.dtype)
+            sums.append(
+                tf.raw_ops.NcclAllReduce(input=part, reduction="sum", num_devices=len(devices), shared_name=group)
+            )
+    with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.
+        return [_on(device, tf.identity, total) for device, total in zip(devices, sums, strict=True)]
+
+
+def require_nccl(devices: Sequence[str]) -> None:
+    names, cards = [parse_device(device) for device in devices], tf.config.list_physical_devices("GPU")
+    if not (
+        len(set(names)) == len(names)
+        and all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
+        and not any(len(tf.config.get_logical_device_configuration(card) or ()) > 1 for card in cards)
+        and (tf.test.is_built_with_cuda() or not cards)
+    ):
+        raise TowersError(
+            "all_reduce='nccl' needs each tower on a whole NVIDIA card of its own, in this process, but the towers "
+            f"are on {', '.join(devices)}. Use all_reduce='copies'."
+        )
+
+
+def _on(device: str, make: Callable[..., Any], *inputs: Any) -> Any:
+    with tf.device(device):
+        return make(*inputs)

@@ -1,0 +1,107 @@
+"""Runs a step: eagerly, inside a caller's `tf.function`, or in a `Session`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from towers.api.result import Result
+from towers.compat.tensorflow.functions import on_gradient
+from towers.compat.tensorflow.graphs import call, leave_results_in_place
+from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
+from towers.core.splitting import Shards
+from towers.errors import TowersError
+from towers.runtime.manual_step import Step
+from towers.runtime.workers import calling_workers
+
+
+class Runner:
+    """What builds a step's ops, as TensorFlow functions, each of which is traced when it is first needed."""
+
+    def __init__(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> None:
+        self._build, self._specs = build, specs
+
+    def __call__(self, tensors: Sequence[Any]) -> Any:
+        with tf.device(None), calling_workers():
+            return self._call(tensors)
+
+    def _call(self, tensors: Sequence[Any]) -> Any:
+        if not any(isinstance(item, Shards) for item in tensors):
+            if tf.executing_eagerly():
+                return self._for_eager_calls(tensors)
+            if not is_for_eager_calls_only():
+                return _without_gradient(call(self._for_graphs, tensors))
+        # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
+        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
+        specs = [
+            tuple(tf.TensorSpec(part.shape, part.dtype) for part in item) if isinstance(item, tuple) else spec
+            for item, spec in zip(inputs, self._specs, strict=True)
+        ]
+        return _without_gradient(call(self._trace(specs), tf.nest.flatten(inputs)))
+
+    @functools.cached_property
+    def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
+        return eager_function(self._run, self._specs)
+
+    @functools.cached_property
+    def _for_graphs(self) -> Any:
+        return self._trace(self._specs)
+
+    def _trace(self, specs: Sequence[Any]) -> Any:
+        return tf.function(self._run, autograph=False).get_concrete_function(*specs)
+
+    def _run(self, *inputs: Any) -> Any:
+        """A tuple among the inputs stands for the parts of `Shards`."""
+        results = self._build(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
+        leave_results_in_place()
+        return results
+
+
+def _without_gradient(results: Any) -> Any:
+    """A step's ops are copies, which have lost their `stop_gradient`s and custom gradients."""
+
+    def refuse() -> NoReturn:
+        raise TowersError(
+            "A gradient is taken through a step that towers has split over the devices, by tf.gradients or by a tape "
+            "around a tf.function that was traced without one. Take the gradient inside the step, or call that "
+            "tf.function outside the tape."
+        )
+
+    on_gradient(results, refuse)
+    return results
+
+
+class StepRunner:
+    """Runs a step of `tower_fn`. In a Session, fetching the loss must not train: there, only `train_op` does."""
+
+    def __init__(self, step: Step, specs: Sequence[tf.TensorSpec]) -> None:
+        self.step = step
+        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
+        self._waits_for_train_op = step.mode.update is not None and is_in_graph
+        self._runner = Runner(step.compute if self._waits_for_train_op else step.run, specs)
+
+    def __call__(self, tensors: Sequence[Any]) -> Result:
+        returned = self._runner(tensors)
+        if not self._waits_for_train_op:
+            return returned
+        with tf.device(None):
+            commit = tf.function(lambda: tf.identity(self.step.commit(returned).skipped), autograph=False)
+            skipped = call(commit.get_concrete_function(), [])
+            with tf.control_dependencies([skipped.op]):  # A schedule inside the update may read the count.
+                result = dataclasses.replace(returned.result, train_op=tf.group(self.step.count(skipped)))
+        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
+        return result
+
+
+def dry_run(part: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:
+    """A function that runs a step's `towers_only` or `rehearse` on this batch, and so changes nothing."""
+
+    def run(*tensors: tf.Tensor) -> Any:
+        results = part(*tensors)
+        leave_results_in_place()
+        return results
+
+    function = eager_function(run, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
+    return lambda: function(tensors)

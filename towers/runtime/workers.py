@@ -1,0 +1,169 @@
+"""The part of a step that spans workers: one more reduction behind the towers'."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.cluster.collectives import HOST
+from towers.cluster.compression import compressed_sum
+from towers.cluster.joining import current_workers, waiting
+from towers.cluster.roll_call import Activity, digest, disagreement
+from towers.cluster.workers import Workers
+from towers.compiler.manual.collectives import GATHER, SUM, combine, contribution
+from towers.compiler.scheduling.buckets import Bucket, Item, make_buckets, unpack_all
+from towers.compiler.scheduling.tower_program import Program
+from towers.core.options import StepOptions
+from towers.core.splitting import Count, Span
+from towers.errors import TowersError
+
+_UNLIKE = "The workers are not making the same call on the same batch. Their answers to the roll call:"
+_ANSWERS = re.compile(re.escape(_UNLIKE) + r"\W*?(\d[-\d,]*)")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Across:
+    """One call's collectives, which are paired by their order, and where this worker lies in the whole batch."""
+
+    workers: Workers
+    first_tower: int
+    offset: Count
+    batch_size: Count
+    _compress: str
+    _agreed: tf.Operation
+    _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    @classmethod
+    def meet(
+        cls,
+        workers: Workers,
+        towers: int,
+        options: StepOptions,
+        outline: object,
+        own: Span,
+        batch_size: Count | None = None,
+        common: Sequence[tf.Tensor] = (),
+    ) -> "Across":
+        """The first collective of every call. It fails if another worker has another `outline` or `common` tensors.
+
+        Where the `batch_size` is known, so is the offset of the `own` rows, and the towers need not wait for either.
+        """
+        compress = options.compress
+        program = digest((towers, compress, outline))
+        with tf.name_scope("workers"), tf.device(HOST):
+            answer = tf.stack(
+                [int(Activity.STEP), own.size, 0 if batch_size is None else batch_size, program, _checksum(common)]
+            )
+            answers = workers.roll_call(answer)
+            agree = tf.reduce_all(tf.equal(answers, answer) | [False, True, False, False, False])
+            written = tf.strings.reduce_join(tf.as_string(answers), separator=",")
+            with tf.control_dependencies([tf.raw_ops.Assert(condition=agree, data=[_UNLIKE, written])]):
+                # Collectives on one lane run in order, so this write keeps the later ones behind the check.
+                agreed = tf.raw_ops.AssignVariableOp(resource=workers.ring.lanes[0].handle, value=0.0)
+                sizes = tf.identity(answers[:, 1])
+            if batch_size is None:
+                own, batch_size = Span(tf.reduce_sum(sizes[: workers.index]), own.size), tf.reduce_sum(sizes)
+        return cls(workers, workers.index * towers, own.offset, batch_size, compress, agreed)
+
+    def in_cluster(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """A tower's numbers among all workers' towers, given those among this worker's."""
+        with tf.device(HOST):
+            index, offset = self.first_tower + numbers["index"], self.offset + numbers["offset"]
+            offset = tf.maximum(tf.minimum(offset, self.batch_size - 1), 0)  # A stand-in's too lies in the batch.
+        return {**numbers, "index": index, "offset": offset, "batch_size": self.batch_size}
+
+    def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """A collective costs as much as hundreds of kilobytes, so small buckets share one. The rest go side by side."""
+        items = [
+            Item(bucket.name, bucket.spec.shape, bucket.spec.dtype, HOST, bucket.is_compressed) for bucket in buckets
+        ]
+        loads = make_buckets("load", items, pack_large=True)
+        ring, sums = self.workers.ring, {}
+        for lane, load in enumerate(loads):
+            with tf.device(HOST), tf.control_dependencies([self._agreed]):
+                flat = load.pack(*(own[name] for name in load.names))
+                if load.is_compressed and flat.dtype.is_floating and load.items[0].bytes:
+                    sums[load.name] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
+                else:
+                    sums[load.name] = ring.sum(self._next(), flat, lane)
+        return unpack_all(loads, sums)
+
+    def join(self, own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        if not own:
+            return {}
+        return dict(zip(own, self.workers.ring.concat(self._next(), list(own.values())), strict=True))
+
+    def exchange(self, kind: str, parts: Sequence[tf.Tensor], are_real: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
+        """As `exchange.exchange`, over all workers' towers."""
+        own = combine(kind, parts)
+        if kind == SUM:
+            return [self.workers.ring.sum(self._next(), own)] * len(parts)
+        if kind == GATHER:
+            return self.workers.ring.concat(self._next(), [own]) * len(parts)
+        before = tf.reduce_sum(self.workers.ring.stack(self._next(), own[None])[: self.workers.index])
+        starts = itertools.accumulate(parts[:-1], initial=before)
+        return [contribution(SUM, start, is_real) for start, is_real in zip(starts, are_real, strict=True)]
+
+    def _next(self) -> str:
+        return f"step/{next(self._numbers)}"
+
+
+def _checksum(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Handles and other opaque values are left out."""
+    plain = (tensor for tensor in tensors if tensor.dtype not in (tf.resource, tf.variant))
+    if not (prints := [tf.fingerprint(tf.reshape(tensor, [1, tf.size(tensor)])) for tensor in plain]):
+        return tf.constant(0)
+    return tf.bitcast(tf.fingerprint(tf.concat(prints, 1))[0, :4], tf.int32)
+
+
+def require_eager_world() -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise TowersError(
+            "A step in a tf.Graph cannot span workers, since its Session is not part of the cluster. "
+            "Call the function eagerly, or inside a tf.function."
+        )
+
+
+def count_workers() -> int:
+    if workers := current_workers():
+        require_eager_world()
+    return workers.count if workers else 1
+
+
+def outline_of(program: Program, has_names: bool = True) -> object:
+    """What a tower sends to other workers, as far as that is the same for any batch."""
+    return (
+        [
+            [(item.name * has_names, item.shape.as_list(), item.dtype.name) for item in bucket.items]
+            for bucket in program.layout.sums
+        ],
+        [(name * has_names, spec.shape.rank, spec.dtype.name) for name, spec in program.layout.row_specs.items()],
+        [node.exchange for node in program.nodes if node.exchange],
+        program.weighing is None,
+    )
+
+
+@contextlib.contextmanager
+def calling_workers() -> Iterator[None]:
+    """Turns the ways in which a call fails because of another task into errors that say so."""
+    try:
+        with waiting():
+            yield
+    except tf.errors.InvalidArgumentError as error:
+        if (found := _ANSWERS.search(error.message)) and (workers := current_workers()):
+            answers = np.array(found[1].split(","), np.int64).reshape(workers.count, -1)
+            raise TowersError(disagreement(answers, workers.layout.tasks)) from None
+        raise
+
+
+def with_a_row(tensor: tf.Tensor) -> tf.Tensor:
+    """A worker without rows still joins every collective, so its towers run on a row of zeros that does not count."""
+    missing = tf.maximum(1 - tf.shape(tensor)[0], 0)
+    paddings = [[0, missing], *[[0, 0]] * (tensor.shape.rank - 1)]
+    padded = tf.raw_ops.PadV2(input=tensor, paddings=paddings, constant_values=tf.zeros([], tensor.dtype))
+    return tf.ensure_shape(padded, [None, *tensor.shape[1:]])
