@@ -15,8 +15,8 @@ from towers.api.failures import blaming_towers
 from towers.api.reference import Named, named_results, plain_call
 from towers.api.verify import Verification, compare
 from towers.api.worker_batches import given_in_shares, given_whole, whole_on_each
+from towers.cluster.barrier import Activity
 from towers.cluster.joining import alone, current_workers
-from towers.cluster.roll_call import Activity
 from towers.cluster.workers import Workers
 from towers.compat.tensorflow.functions import forgetting_new_traces
 from towers.compat.tensorflow.graphs import (

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from towers.cluster.barrier import Activity, digest
 from towers.cluster.collectives import HOST
-from towers.cluster.roll_call import Activity, digest
 from towers.cluster.workers import Workers
 from towers.compiler.tracing.arguments import Arguments
 from towers.compiler.tracing.global_trace import WholeTrace

@@ -51,7 +51,7 @@ class Cluster:
                 return
             if not had_one.all():
                 workers.require_a_batch(latest is not None)
-            yield without_rows(latest) if batch is None else batch
+            yield without_examples(latest) if batch is None else batch
 
     def alone(self) -> contextlib.AbstractContextManager[None]:
         """Inside the block, this worker's calls leave out the others, as when only the chief evaluates."""
@@ -168,11 +168,11 @@ def has_workers() -> bool:
     return isinstance(_role(), Workers)
 
 
-def without_rows(batch: Any) -> Any:
-    return tf.nest.map_structure(_leaf_without_rows, batch)
+def without_examples(batch: Any) -> Any:
+    return tf.nest.map_structure(_leaf_without_examples, batch)
 
 
-def _leaf_without_rows(leaf: Any) -> Any:
+def _leaf_without_examples(leaf: Any) -> Any:
     if isinstance(tensor := as_input(leaf), tf.SparseTensor):
         return tf.sparse.slice(tensor, tf.zeros_like(tensor.dense_shape), tf.concat([[0], tensor.dense_shape[1:]], 0))
     return leaf[:0] if isinstance(tensor, tf.RaggedTensor) or has_rows(tensor) else leaf

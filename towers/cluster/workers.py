@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from towers.cluster.barrier import NUMBERS, Activity, digest, disagreement
 from towers.cluster.collectives import HOST, Ring
 from towers.cluster.layout import ClusterLayout
 from towers.cluster.pings import wait_for
 from towers.cluster.ports import restricted
-from towers.cluster.roll_call import NUMBERS, Activity, digest, disagreement
 from towers.cluster.watch import Watch
 from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow import servers
@@ -55,15 +55,15 @@ class Workers:
     def count(self) -> int:
         return self.ring.count
 
-    def roll_call(self, answer: tf.Tensor) -> tf.Tensor:
+    def barrier(self, answer: tf.Tensor) -> tf.Tensor:
         """Every worker's activity and numbers, as the rows of a matrix."""
-        return self.ring.stack("roll call", answer)
+        return self.ring.stack("barrier", answer)
 
     def poll(self, *numbers: int, doing: Activity = Activity.OTHER) -> np.ndarray:
         """Every worker's numbers, as the rows of a matrix. Raises if another is doing something else."""
         answer = np.array([doing, *numbers, *[0] * (NUMBERS - len(numbers))], np.int32)
         with tf.init_scope(), tf.device(HOST), self.watch.waiting():
-            answers = self.roll_call(tf.constant(answer)).numpy()
+            answers = self.barrier(tf.constant(answer)).numpy()
         if found := disagreement(answers, self.layout.tasks):
             raise TowersError(found)
         return answers[:, 1 : 1 + len(numbers)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from towers.cluster.roll_call import Activity, digest
+from towers.cluster.barrier import Activity, digest
 from towers.cluster.workers import Workers
 from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow.graphs import OpRecord, op_types

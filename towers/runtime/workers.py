@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from towers.cluster.barrier import Activity, digest, disagreement
 from towers.cluster.collectives import HOST
 from towers.cluster.compression import compressed_sum
 from towers.cluster.joining import current_workers, waiting
-from towers.cluster.roll_call import Activity, digest, disagreement
 from towers.cluster.workers import Workers
 from towers.compiler.manual.collectives import GATHER, SUM, combine, contribution
 from towers.compiler.scheduling.buckets import Bucket, Item, make_buckets, unpack_all
@@ -59,7 +59,7 @@ class Across:
             answer = tf.stack(
                 [int(Activity.STEP), own.size, 0 if batch_size is None else batch_size, program, _checksum(common)]
             )
-            answers = workers.roll_call(answer)
+            answers = workers.barrier(answer)
             agree = tf.reduce_all(tf.equal(answers, answer) | [False, True, False, False, False])
             written = tf.strings.reduce_join(tf.as_string(answers), separator=",")
             with tf.control_dependencies([tf.raw_ops.Assert(condition=agree, data=[_UNLIKE, written])]):

@@ -10,8 +10,8 @@ from typing import Any
 
 import keras
 
+from towers.cluster.barrier import Activity
 from towers.cluster.joining import alone, current_workers
-from towers.cluster.roll_call import Activity
 from towers.cluster.workers import Workers
 from towers.compat.hooks import hooked
 from towers.compat.keras import trainer as keras_trainer

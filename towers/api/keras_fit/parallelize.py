@@ -14,8 +14,8 @@ from towers.api.entry_point import Door, checked_seed
 from towers.api.keras_fit.agreement import agreeing, has_own_batch_hook, take_from_chief
 from towers.api.keras_fit.steps import Setup, StepLoop, predict_function
 from towers.api.verify import Verification
+from towers.cluster.barrier import Activity
 from towers.cluster.joining import alone, current_workers
-from towers.cluster.roll_call import Activity
 from towers.compat.keras import trainer as keras_trainer
 from towers.compat.keras.without_gpus import tracing_without_gpus
 from towers.compat.versions import KERAS

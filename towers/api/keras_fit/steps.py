@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from towers.api.managed import ManagedFunction
 from towers.api.tower_fn import TowerFunction
-from towers.cluster.joining import alone, current_workers, without_rows
+from towers.cluster.joining import alone, current_workers, without_examples
 from towers.cluster.workers import Workers
 from towers.compat.keras import trainer as keras_trainer
 from towers.compiler.tracing.tracer import TracingOptions
@@ -113,7 +113,7 @@ class StepLoop:
                 if self._latest is None:
                     workers.require_a_batch(data is not None)
                 self._latest = self._latest if data is None else _without_optionals(data)
-                own = without_rows(self._latest) if data is None else self._latest
+                own = without_examples(self._latest) if data is None else self._latest
                 logs.append(self.step.unless_all_ended(workers, data is None, own))
         if not logs:
             raise StopIteration
