@@ -26,13 +26,13 @@ import sys
 import time
 from pathlib import Path
 
-import benchmark_report
+from benchmarks import report
 
 WORK = ["mlp:2", "deep:2", "deep:8", "cnn:2", "resnet:2", "embedding:2"]
 # In this order, each of ours is in one group with its rivals.
-DEFAULT = ["towers", "function", *benchmark_report.LOOPS, "parallelize", "keras_fit", "keras_jax", "one_device"]
+DEFAULT = ["towers", "function", *report.LOOPS, "parallelize", "keras_fit", "keras_jax", "one_device"]
 DEFAULT += ["torch"] * bool(importlib.util.find_spec("torch"))
-MODULES = {"torch": "benchmark_torch", "keras_jax": "benchmark_jax"}
+MODULES = {"torch": "benchmarks.pytorch", "keras_jax": "benchmarks.keras_jax"}
 EXTRA = ["towers_no_xla", "towers_replicated", "towers_100k"]
 EXTRA += [f"without_{name}" for name in ("fused_updates", "handles", "layer_norm", "small_updates")]
 
@@ -42,7 +42,7 @@ def serve(contender, model, towers, batch_size):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     try:
-        module = importlib.import_module(MODULES.get(contender, "benchmark_contenders"))
+        module = importlib.import_module(MODULES.get(contender, "benchmarks.contenders"))
         print("{}", file=answers)
         sys.stdin.readline()  # Its turn to start.
         run = module.make(contender, model, int(towers), int(batch_size))
@@ -149,7 +149,7 @@ def measure(work, options):
             for result in timed.values():
                 result |= {"group": number, "step_ms": statistics.median(result["rounds_ms"])}
             for result in timed.values() if first in timed else ():
-                result["over_first"] = benchmark_report.slowness(result, timed[first])
+                result["over_first"] = report.slowness(result, timed[first])
         results = found | results
     return {name: results[name] for name in contenders}
 
@@ -171,16 +171,16 @@ def main():
     options, everything = parser.parse_args(), {}
     options.contenders = options.contenders or ",".join(n for n in DEFAULT if n != "keras_jax" or options.jax_python)
     if "keras_jax" in options.contenders.split(",") and not shutil.which(options.jax_python or ""):
-        parser.error("keras_jax needs --jax_python, the path of a Python: see scripts/benchmark_jax.py")
+        parser.error("keras_jax needs --jax_python, the path of a Python: see scripts/benchmarks/keras_jax.py")
     for work in options.work:
         everything[work] = measure(work, options)
-        benchmark_report.report(work, everything[work])
+        report.report(work, everything[work])
         sys.stdout.flush()
         if options.json:
             options.json.write_text(json.dumps(everything, indent=2))
-    benchmark_report.summarize(everything)
+    report.summarize(everything)
     if options.chart:
-        benchmark_report.draw(everything, options.chart)
+        report.draw(everything, options.chart)
 
 
 if __name__ == "__main__":

@@ -22,5 +22,7 @@ def test_the_predictions_are_the_models():
     assert len(rows) == 7
     for label, megabytes, compute, gbit, estimates in rows:
         flags = ["--megabytes", megabytes, "--compute-ms", compute, "--gbit", gbit, *re.findall("--[a-z-]+", label)]
-        printed = subprocess.check_output([sys.executable, ROOT / "scripts/scaling_model.py", *flags], text=True)
+        printed = subprocess.check_output(
+            [sys.executable, ROOT / "scripts/benchmarks/scaling_model.py", *flags], text=True
+        )
         assert printed.splitlines()[-1] == f"| efficiency {estimates}"

@@ -1,4 +1,4 @@
-"""Which cards each of a node's Slurm tasks takes. scripts/slurm_drill.py asks Slurm itself for these environments."""
+"""Which cards each of a node's Slurm tasks takes. scripts/drills/slurm.py asks Slurm itself for these environments."""
 
 import json
 

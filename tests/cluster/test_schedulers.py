@@ -1,4 +1,4 @@
-"""The script and the manifests of docs/schedulers.md. scripts/slurm_drill.py runs the script on Slurm itself."""
+"""The script and the manifests of docs/schedulers.md. scripts/drills/slurm.py runs the script on Slurm itself."""
 
 import json
 import os

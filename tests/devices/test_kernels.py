@@ -18,7 +18,7 @@ def node(op, dtype):
 @needs_cuda
 def test_the_shipped_table_is_current():
     current = gzip.decompress(kernels.TABLE.read_bytes()) == kernels.build_table()
-    assert current, "run scripts/update_kernel_table.py"
+    assert current, "run scripts/tools/update_kernel_table.py"
 
 
 @needs_cuda

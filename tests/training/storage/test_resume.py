@@ -38,12 +38,12 @@ def losses(folder):
 
 @pytest.mark.slow
 def test_a_killed_run_ends_bit_for_bit_the_same():
-    assert runpy.run_path(ROOT / "scripts/kill_and_resume.py")["main"](["--runs", "1", "--kills", "1"]) == 0
+    assert runpy.run_path(ROOT / "scripts/drills/kill_and_resume.py")["main"](["--runs", "1", "--kills", "1"]) == 0
 
 
 @pytest.mark.slow
 def test_a_killed_run_stops_at_the_same_step_with_the_same_best(capsys):
-    assert runpy.run_path(ROOT / "scripts/kill_and_resume.py")["main"](["--runs", "2", "--monitor"]) == 0
+    assert runpy.run_path(ROOT / "scripts/drills/kill_and_resume.py")["main"](["--runs", "2", "--monitor"]) == 0
     printed = capsys.readouterr().out
     rates, end, best = map(int, re.findall(r"\d+", printed.splitlines()[0]))
     assert rates > 1 and best < end < 300 and "SIGKILL" in printed and "SIGTERM" in printed

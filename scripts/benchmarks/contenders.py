@@ -4,9 +4,8 @@ import functools
 import importlib
 import time
 
-import benchmark_fit
-import benchmark_models
 import tensorflow as tf
+from benchmarks import fit, models
 
 import towers
 
@@ -24,9 +23,9 @@ def gradients(model, x, y, batch_size):
 
 
 def build(name, batch_size):
-    model, optimizer = benchmark_models.MODELS[name](), benchmark_models.optimizer(name)
+    model, optimizer = models.MODELS[name](), models.optimizer(name)
     optimizer.build(model.trainable_variables)
-    return model, optimizer, tuple(map(tf.constant, benchmark_models.batch(model, batch_size)))
+    return model, optimizer, tuple(map(tf.constant, models.batch(model, batch_size)))
 
 
 def timed(step, *batch):
@@ -148,7 +147,7 @@ def on_strategy(make_strategy, name, devices, batch_size):
 
 def fitting(model, optimizer, batch):
     data = tf.data.Dataset.from_tensors(batch).repeat()
-    return benchmark_fit.fitting(model, optimizer, lambda: data)
+    return fit.fitting(model, optimizer, lambda: data)
 
 
 def keras_fit(name, devices, batch_size):

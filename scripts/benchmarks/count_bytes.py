@@ -1,6 +1,6 @@
 """Prints the table of docs/speed.md of the bytes that a step of `towers.function` moves, on simulated GPUs.
 
-TF_ENABLE_ONEDNN_OPTS=0 python -m tests.support.running_gpus 4 scripts.count_bytes
+TF_ENABLE_ONEDNN_OPTS=0 python -m tests.support.running_gpus 4 scripts.benchmarks.count_bytes
 """
 
 from typing import Any

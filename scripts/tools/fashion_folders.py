@@ -1,6 +1,6 @@
 """Writes a small training set from Fashion-MNIST, and its whole test set, as folders of images.
 
-python scripts/fashion_folders.py fashion
+python scripts/tools/fashion_folders.py fashion
 """
 
 import argparse

@@ -11,10 +11,9 @@ from collections.abc import Callable
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The other contenders are on the same cards.
 
-import benchmark_fit
-import benchmark_models
 import jax
 import keras
+from benchmarks import fit, models
 
 
 def make(contender: str, name: str, count: int, batch_size: int) -> Callable[[int], float]:
@@ -28,11 +27,11 @@ def make(contender: str, name: str, count: int, batch_size: int) -> Callable[[in
         raise NotImplementedError(f"JAX cannot split {len(devices)} cards into {count} devices")
     distribution = keras.distribution.DataParallel(devices=devices)
     keras.distribution.set_distribution(distribution)
-    model = benchmark_models.MODELS[name]()
-    batch = benchmark_models.batch(model, batch_size)
-    return benchmark_fit.fitting(
+    model = models.MODELS[name]()
+    batch = models.batch(model, batch_size)
+    return fit.fitting(
         model,
-        benchmark_models.optimizer(name),
+        models.optimizer(name),
         lambda: (batch for _ in itertools.count()),  # Ready batches: sharding them beforehand is no faster on CPUs.
         lambda: jax.block_until_ready([weight.value for weight in model.weights]),
     )

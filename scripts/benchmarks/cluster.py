@@ -1,6 +1,6 @@
 """Times a step of `deep` on local workers: towers against a compiled loop on MultiWorkerMirroredStrategy.
 
-    python scripts/benchmark_cluster.py [--workers 2] [--steps 300] [--rounds 5]
+    python scripts/benchmarks/cluster.py [--workers 2] [--steps 300] [--rounds 5]
 
 The strategy makes one replica on each worker without GPUs, so the like case is one tower on each. Every contender
 is a job of its own, with the same batch and Adam, and each bare step ends with reading its loss. The jobs start one
@@ -29,16 +29,16 @@ OURS = {
 
 
 def strategy_step(workers, xla):
-    import benchmark_models
     import keras
+    import models
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     with strategy.scope():
-        model, optimizer = benchmark_models.deep(), keras.optimizers.Adam()
+        model, optimizer = models.deep(), keras.optimizers.Adam()
         optimizer.build(model.trainable_variables)
     index = strategy.cluster_resolver.task_id
-    x, y = (tf.constant(part[index::workers]) for part in benchmark_models.batch(model, BATCH))
+    x, y = (tf.constant(part[index::workers]) for part in models.batch(model, BATCH))
 
     def gradients(x, y):
         with tf.GradientTape() as tape:
@@ -58,15 +58,15 @@ def strategy_step(workers, xla):
 
 
 def shard_step(workers, count):
-    import benchmark_models
     import keras
+    import models
     import tensorflow as tf
 
     import towers
 
     devices, cluster = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model, optimizer = benchmark_models.deep(), keras.optimizers.Adam()
-    x, y = (tf.constant(part[cluster.index :: workers]) for part in benchmark_models.batch(model, BATCH))
+    model, optimizer = models.deep(), keras.optimizers.Adam()
+    x, y = (tf.constant(part[cluster.index :: workers]) for part in models.batch(model, BATCH))
 
     @towers.tower_fn(devices=devices)
     def loss(x, y):
@@ -76,15 +76,15 @@ def shard_step(workers, count):
 
 
 def whole_step(workers, count):
-    import benchmark_models
     import keras
+    import models
     import tensorflow as tf
 
     import towers
 
     devices, _ = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model, optimizer = benchmark_models.deep(), keras.optimizers.Adam()
-    x, y = map(tf.constant, benchmark_models.batch(model, BATCH))
+    model, optimizer = models.deep(), keras.optimizers.Adam()
+    x, y = map(tf.constant, models.batch(model, BATCH))
 
     @towers.function(devices=devices)
     def step(x, y):
@@ -98,16 +98,16 @@ def whole_step(workers, count):
 
 def fit_step(workers, count):
     """A whole call of `fit` for one epoch, with its start and its comparisons of the weights."""
-    import benchmark_models
     import keras
+    import models
     import numpy as np
 
     import towers
 
     devices, _ = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model = towers.parallelize(benchmark_models.deep(), devices)
+    model = towers.parallelize(models.deep(), devices)
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    batch = benchmark_models.batch(model, BATCH)
+    batch = models.batch(model, BATCH)
     return lambda steps: model.fit(*(np.concatenate([part] * steps) for part in batch), BATCH, verbose=0)
 
 

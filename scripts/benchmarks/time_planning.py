@@ -1,6 +1,6 @@
 """Times `inspect` and `plan` on a model, and on ten copies of it in one graph.
 
-python scripts/time_planning.py MODEL
+python scripts/benchmarks/time_planning.py MODEL
 """
 
 import sys

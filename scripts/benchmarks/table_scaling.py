@@ -1,6 +1,6 @@
 """Checks that ten times a table's rows cost at most ten times the time, and measures the memory that they take.
 
-    python scripts/table_scaling.py [--rows 200000]
+    python scripts/benchmarks/table_scaling.py [--rows 200000]
 
 Each case runs in a fresh process: it reads the file, holds out a tenth, and fetches one epoch's batches and the
 evaluation's. No model runs. The time is the process's CPU time for that work. Exits with status 1 past ten times.

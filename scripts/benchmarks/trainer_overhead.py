@@ -1,6 +1,6 @@
 """Compares the trainer's rate, with in-memory data and logging, with that of the bare step on one fixed batch.
 
-    python scripts/trainer_overhead.py [--rounds 7] [--steps 500]
+    python scripts/benchmarks/trainer_overhead.py [--rounds 7] [--steps 500]
 
 The model is an mlp of 784-256-128-10 on 2 towers, with Adam and a global batch of 128. The two take turns in one
 process, and the medians are compared. Exits with status 1 if the trainer has less than 90% of the bare rate.

@@ -1,7 +1,7 @@
 """Runs the sbatch script of docs/schedulers.md on a real Slurm of one node. About five minutes.
 
 apt-get install slurmctld slurmd munge
-python scripts/slurm_drill.py          # as root
+python scripts/drills/slurm.py          # as root
 
 Slurm gets network and process namespaces of its own. So it has only loopback, and nothing outlives the drill.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.docs import ROOT
 from tests.support.runs import config, tensors
 from towers.cluster.layout import read_layout

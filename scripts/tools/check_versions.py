@@ -1,6 +1,6 @@
 """Runs the exactness, Keras, table and resume tests on other versions, each set of them in a fresh environment.
 
-    python scripts/check_versions.py [NAME ...] [--short] [--turn K/N]
+    python scripts/tools/check_versions.py [NAME ...] [--short] [--turn K/N]
 
 `hub` also runs the tests that need its extra or MLflow, or with `--turn` those whose turn it is.
 A Python that is not on the PATH comes from conda-forge, by micromamba.
@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # Python, TensorFlow and Keras. `hub` takes whatever pip chooses for that extra.
 VERSIONS = {
     "oldest": ("3.11", "2.18.0", "3.8.0"),

@@ -1,6 +1,6 @@
 """Kills training runs at random moments, and compares their ends with an uninterrupted run's.
 
-    python scripts/kill_and_resume.py [--runs 20] [--kills 2] [--monitor]
+    python scripts/drills/kill_and_resume.py [--runs 20] [--kills 2] [--monitor]
 
 Shuffling, augmentation, dropout, batch norm and weight averaging are on. After SIGKILL, every tensor of the last
 checkpoint must be equal bit for bit, and every step logged once with the same loss. Exits with status 1 otherwise.

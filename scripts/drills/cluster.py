@@ -1,6 +1,6 @@
 """The cluster checks that take too long for the tests, with real processes on loopback. About ten CPU-minutes.
 
-python scripts/cluster_drills.py [DRILL...]
+python scripts/drills/cluster.py [DRILL...]
 """
 
 import shutil
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.clusters import PROGRAM, Tasks, checks, training
 from tests.support.runs import config, tensors
 

@@ -1,7 +1,7 @@
 """The model of docs/scaling.md: prints its predictions, or with --check compares it with local runs.
 
-python scripts/scaling_model.py --megabytes 102 --compute-ms 200 --gbit 10 --latency-ms 0.5
-python scripts/scaling_model.py --check
+python scripts/benchmarks/scaling_model.py --megabytes 102 --compute-ms 200 --gbit 10 --latency-ms 0.5
+python scripts/benchmarks/scaling_model.py --check
 """
 
 import argparse

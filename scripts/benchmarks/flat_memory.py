@@ -1,6 +1,6 @@
 """Checks that the trainer's memory grows neither with the steps made nor with the size of an image folder.
 
-    python scripts/flat_memory.py [--steps 60000] [--images 2000]
+    python scripts/benchmarks/flat_memory.py [--steps 60000] [--images 2000]
 
 Reads the resident size from /proc, so it needs Linux. Exits with status 1 if either grows by more than 5%.
 """

@@ -1,6 +1,6 @@
 """Measures the CPU time of a first step on 2 towers, each in a fresh process, on GPUs or else on logical CPUs.
 
-    python scripts/time_start.py [fit] [lengths] [tower_fn] [function] [--variables 300,3000] [--options JSON]
+    python scripts/benchmarks/time_start.py [CASE ...] [--variables 300,3000] [--options JSON]
 
 `fit` is EfficientNetV2B0's first `fit`, of one batch, under `parallelize` and in plain Keras. `lengths` is a small
 transformer's `fit` in both ways, over 200 batches that each have another length. `tower_fn` and `function`

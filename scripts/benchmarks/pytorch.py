@@ -24,7 +24,7 @@ def _head(width):
     return nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, 10)
 
 
-# The layers of benchmark_models.py, with the shape of an example.
+# The layers of models.py, with the shape of an example.
 MODELS = {
     "mlp": (lambda: [nn.Linear(784, 256), nn.ReLU(), *_head(256)], (784,)),
     "deep": (lambda: [nn.Linear(64, 64), *(Block() for _ in range(24)), nn.Linear(64, 10)], (64,)),

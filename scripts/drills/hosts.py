@@ -1,6 +1,6 @@
 """Runs `fit` on separate hosts, counts the bytes on their links, and cuts one. Needs root and iproute2.
 
-    python scripts/host_drill.py [--hosts 3]
+    python scripts/drills/hosts.py [--hosts 3]
 
 A host is a network namespace. Its only link is a veth to a bridge in one more namespace, and it has no route beyond
 that, so nothing reaches this machine's own network. Packets are not merged, so every header is counted.
