@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import towers
-from tests.support.entry_points import DOORS, built, dense_stack, plain_step, state_of, step_through
+from tests.support.entry_points import ENTRY_POINTS, built, dense_stack, plain_step, state_of, step_through
 from tests.support.gpu_compiler import compiles_something, recorded_programs
 from tests.support.reference import assert_close, assert_replicas_equal, cpus
 from tests.support.running_gpus import GPUS, on_gpus
@@ -21,7 +21,7 @@ def small(home):
 
 @pytest.mark.quick(4)
 @pytest.mark.parametrize("home", ["/gpu:0", "/cpu:0", "/gpu:3"])
-@pytest.mark.parametrize("entry", DOORS)
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
 @on_gpus
 def test_only_variables_on_the_towers_are_replicated_and_every_assignment_is_seen(entry, home):
     plain, ours = small("/cpu:0"), small(home)
@@ -35,7 +35,7 @@ def test_only_variables_on_the_towers_are_replicated_and_every_assignment_is_see
     assert assert_replicas_equal(ours[0].weights) == ({"GPU:1"} if home == "/gpu:0" else set())
 
 
-@pytest.mark.parametrize("entry", DOORS)
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
 @on_gpus
 def test_nccl_is_refused_where_auto_shards(entry):
     with pytest.raises(towers.TowersError, match=r"variable_mode: sharded.*nccl"):

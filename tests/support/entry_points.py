@@ -1,4 +1,4 @@
-"""One training step on the mean squared error: in plain TensorFlow, and through each of towers' doors."""
+"""One training step on the mean squared error: in plain TensorFlow, and through each of towers' entry points."""
 
 import keras
 import tensorflow as tf
@@ -7,7 +7,7 @@ from keras import layers
 import towers
 from tests.support.twins import training
 
-DOORS = ("function", "tower_fn", "parallelize")
+ENTRY_POINTS = ("function", "tower_fn", "parallelize")
 
 
 def dense_stack(depth, width):
@@ -35,12 +35,12 @@ def plain_step(model, optimizer, loss=squared_error):
     return on_the_host
 
 
-def step_through(door, model, optimizer, devices, loss=squared_error, **options):
+def step_through(entry_point, model, optimizer, devices, loss=squared_error, **options):
     """A function of a batch that trains, and returns the loss."""
     options = {"xla": False} | options
-    if door == "function":
+    if entry_point == "function":
         return towers.function(_scaled(model, optimizer, loss), devices=devices, **options)
-    if door == "tower_fn":
+    if entry_point == "tower_fn":
         function = towers.tower_fn(lambda *batch: loss(model, *batch), devices=devices, **options)
         return lambda *batch: function.step(optimizer, *batch).loss
     model.compile(optimizer, "mse", auto_scale_loss=False)

@@ -35,10 +35,10 @@ def whole_step(model):
     return step
 
 
-def on_towers(door, model, **options):
-    if door == "function":
+def on_towers(entry_point, model, **options):
+    if entry_point == "function":
         return towers.function(whole_step(model), devices=GPUS, xla=False, **options)
-    if door == "parallelize":
+    if entry_point == "parallelize":
         towers.parallelize(model, GPUS, xla=False, **options).compile(keras.optimizers.SGD(0.01, 0.9), "mse")
         return lambda x: model.train_on_batch(x, x[:, :1])
     function, optimizer = (
@@ -54,9 +54,9 @@ with tf.device("/cpu:0"):
     for _ in range(3):
         step(x)
 for way in sys.argv[1:]:
-    door, mode, all_reduce = way.split(":")
+    entry_point, mode, all_reduce = way.split(":")
     model = network({"central": "/cpu:0", "replicated": GPUS[0], "sharded": GPUS}[mode])
-    step = on_towers(door, model, variable_mode=mode, all_reduce=all_reduce)
+    step = on_towers(entry_point, model, variable_mode=mode, all_reduce=all_reduce)
     for _ in range(3):
         take_traffic()
         step(x)

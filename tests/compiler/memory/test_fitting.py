@@ -10,7 +10,7 @@ import keras
 import pytest
 
 import towers
-from tests.support.entry_points import DOORS, built, dense_stack, plain_step, state_of, step_through
+from tests.support.entry_points import ENTRY_POINTS, built, dense_stack, plain_step, state_of, step_through
 from tests.support.reference import assert_close, cpus
 from tests.support.running_gpus import GPUS, command
 from tests.support.twins import normal
@@ -68,9 +68,12 @@ def sgd():
     return keras.optimizers.SGD(0.1, 0.9)
 
 
-def assert_trains(door, devices, rows, **options):
+def assert_trains(entry_point, devices, rows, **options):
     plain, spread = built(wide_activations, sgd, "/cpu:0"), built(wide_activations, sgd, devices)
-    expected, actual = plain_step(*plain), step_through(door, *spread, devices, variable_mode="sharded", **options)
+    expected, actual = (
+        plain_step(*plain),
+        step_through(entry_point, *spread, devices, variable_mode="sharded", **options),
+    )
     for seed in range(2):
         batch = normal(rows, 128, seed=seed), normal(rows, 128)
         assert_close(actual(*batch), expected(*batch))
@@ -83,9 +86,9 @@ def test_on_cpus_auto_is_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("door", DOORS)
-def test_on_small_cards_one_part_is_refused_and_auto_trains(door):
-    subprocess.run(**command(2, "tests.compiler.memory.test_fitting", door, megabytes=32), check=True)
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+def test_on_small_cards_one_part_is_refused_and_auto_trains(entry_point):
+    subprocess.run(**command(2, "tests.compiler.memory.test_fitting", entry_point, megabytes=32), check=True)
 
 
 if __name__ == "__main__":

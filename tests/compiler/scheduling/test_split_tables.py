@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import towers
-from tests.support.entry_points import DOORS, built, plain_step, squared_error, state_of, step_through
+from tests.support.entry_points import ENTRY_POINTS, built, plain_step, squared_error, state_of, step_through
 from tests.support.reference import assert_close, cpus
 from tests.support.running_gpus import GPUS, on_gpus, take_peaks, take_traffic
 from tests.support.twins import normal
@@ -43,7 +43,7 @@ def adam(**arguments):
     return optimizers.Adam(1e-2, epsilon=1e-4, **arguments)
 
 
-def reference(door, model, optimizer, loss=squared_error):
+def reference(entry_point, model, optimizer, loss=squared_error):
     """Keras's optimizers square a row's gradients before they add them up, and `tower_fn` adds them up first."""
 
     def summed(gradient):
@@ -53,25 +53,25 @@ def reference(door, model, optimizer, loss=squared_error):
         values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
         return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
-    if door == "tower_fn":
+    if entry_point == "tower_fn":
         apply = optimizer.apply
         optimizer.apply = lambda gradients, variables: apply(list(map(summed, gradients)), variables)
     return plain_step(model, optimizer, loss)
 
 
-def assert_as_on_one_device(door, make, make_optimizer, sizes=(7, 7, 7), loss=squared_error, **options):
+def assert_as_on_one_device(entry_point, make, make_optimizer, sizes=(7, 7, 7), loss=squared_error, **options):
     plain, split = built(make, make_optimizer, "/cpu:0"), built(make, make_optimizer, cpus(3))
     assert is_split(split[0].weights[0]) and not is_split(plain[0].weights[0])
-    expected, actual = reference(door, *plain, loss), step_through(door, *split, cpus(3), loss, **options)
+    expected, actual = reference(entry_point, *plain, loss), step_through(entry_point, *split, cpus(3), loss, **options)
     assert_close([actual(*batch) for batch in batches(*sizes)], [expected(*batch) for batch in batches(*sizes)], 5e-5)
     assert_close(state_of(*split), state_of(*plain), 5e-5)
     return split
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("door", DOORS)
-def test_a_split_table_and_its_slots_end_as_on_one_device(small_cards, door):
-    _, optimizer = assert_as_on_one_device(door, lookup, adam, (7, 7, 1, 2))
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+def test_a_split_table_and_its_slots_end_as_on_one_device(small_cards, entry_point):
+    _, optimizer = assert_as_on_one_device(entry_point, lookup, adam, (7, 7, 1, 2))
     parts = optimizer._momentums[0].value.parts
     assert [(part.shape[0], part.device[-5:]) for part in parts] == [(334, "CPU:0"), (334, "CPU:1"), (333, "CPU:2")]
 
@@ -94,9 +94,9 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", [name if name in ("sgd", "lamb", "loss_scale") else slow(name) for name in OPTIMIZERS])
-@pytest.mark.parametrize("door", ["function", slow("tower_fn")])
-def test_every_optimizer_works_on_the_parts(small_cards, door, name):
-    assert_as_on_one_device(door, lookup, OPTIMIZERS[name], (7, 7, 7, 7))
+@pytest.mark.parametrize("entry_point", ["function", slow("tower_fn")])
+def test_every_optimizer_works_on_the_parts(small_cards, entry_point, name):
+    assert_as_on_one_device(entry_point, lookup, OPTIMIZERS[name], (7, 7, 7, 7))
 
 
 def tied(model, x, y):
@@ -114,19 +114,19 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", ["tied", *map(slow, list(CASES)[1:])])
-@pytest.mark.parametrize("door", ["function", slow("tower_fn")])
-def test_other_uses_and_modes_are_exact(small_cards, door, case):
-    assert_as_on_one_device(door, lookup, adam, **CASES[case])
+@pytest.mark.parametrize("entry_point", ["function", slow("tower_fn")])
+def test_other_uses_and_modes_are_exact(small_cards, entry_point, case):
+    assert_as_on_one_device(entry_point, lookup, adam, **CASES[case])
 
 
-@pytest.mark.parametrize("door", [slow("function"), slow("parallelize")])
-def test_a_regularizer_and_a_constraint_apply(small_cards, door):
+@pytest.mark.parametrize("entry_point", [slow("function"), slow("parallelize")])
+def test_a_regularizer_and_a_constraint_apply(small_cards, entry_point):
     table = {"embeddings_regularizer": "l2", "embeddings_constraint": keras.constraints.MaxNorm(0.05, axis=1)}
 
     def loss(model, x, y):
         return squared_error(model, x, y) + sum(model.losses)
 
-    assert_as_on_one_device(door, lambda: lookup(**table), adam, loss=loss)
+    assert_as_on_one_device(entry_point, lambda: lookup(**table), adam, loss=loss)
 
 
 @pytest.mark.parametrize("kind", ["Adagrad", slow("Adam")])
@@ -403,10 +403,10 @@ def test_a_row_that_is_not_there_is_an_error(small_cards):
             towers.function(lambda ids: tf.gather(table, ids), devices=cpus(3))(np.array([0, 1, row]))
 
 
-@pytest.mark.parametrize("door", ["function", slow("tower_fn"), slow("parallelize")])
+@pytest.mark.parametrize("entry_point", ["function", slow("tower_fn"), slow("parallelize")])
 @pytest.mark.parametrize("name", ["sgd", slow("loss_scale"), slow("lamb"), slow("clipnorm")])
 @on_gpus
-def test_only_the_rows_that_are_looked_up_travel(door, name):
+def test_only_the_rows_that_are_looked_up_travel(entry_point, name):
     rows, width = 1 << 16, 64
     size, make = rows * width * 4, functools.partial(lookup, rows, width)
     take_peaks()
@@ -415,7 +415,11 @@ def test_only_the_rows_that_are_looked_up_travel(door, name):
         patch.setattr(pinning, "memory_of", lambda devices: size)
         split, plain = built(make, OPTIMIZERS[name], GPUS), built(make, OPTIMIZERS[name], "/cpu:0")
     assert max(np.subtract(take_peaks(), before)) < 0.3 * size
-    actual, expected, given = step_through(door, *split, GPUS), reference(door, *plain), batches(8, 8, 8, rows=rows)
+    actual, expected, given = (
+        step_through(entry_point, *split, GPUS),
+        reference(entry_point, *plain),
+        batches(8, 8, 8, rows=rows),
+    )
     actual(*given[0])
     take_traffic()
     for batch in given[1:]:

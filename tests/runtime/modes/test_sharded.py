@@ -11,7 +11,15 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import towers
-from tests.support.entry_points import DOORS, built, dense_stack, plain_step, squared_error, state_of, step_through
+from tests.support.entry_points import (
+    ENTRY_POINTS,
+    built,
+    dense_stack,
+    plain_step,
+    squared_error,
+    state_of,
+    step_through,
+)
 from tests.support.reference import assert_close, cpus
 from tests.support.running_gpus import GPUS, command, on_gpus, take_peaks, take_traffic
 from tests.support.twins import integers, normal
@@ -35,11 +43,11 @@ def batches(*sizes, width=WIDTH):
     return [(normal(size, width, seed=seed), normal(size, width, seed=seed + 99)) for seed, size in enumerate(sizes)]
 
 
-def assert_as_on_one_device(door, make, make_optimizer, given=None, devices=None, tolerance=5e-5, **options):
+def assert_as_on_one_device(entry_point, make, make_optimizer, given=None, devices=None, tolerance=5e-5, **options):
     given, devices = given or batches(7, 7, 7), devices or cpus(3)
     plain, sharded = built(make, make_optimizer, "/cpu:0"), built(make, make_optimizer, devices)
     expected = plain_step(*plain, options.get("loss", squared_error))
-    actual = step_through(door, *sharded, devices, variable_mode="sharded", **options)
+    actual = step_through(entry_point, *sharded, devices, variable_mode="sharded", **options)
     assert_close([actual(*batch) for batch in given], [expected(*batch) for batch in given], tolerance)
     assert_close(state_of(*sharded), state_of(*plain), tolerance)
     return sharded
@@ -51,11 +59,11 @@ def adam(**arguments):
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize(
-    ("door", "micro_batches"),
-    [*((door, 1) for door in DOORS), ("function", 2), slow("tower_fn", 2), slow("parallelize", 2)],
+    ("entry_point", "micro_batches"),
+    [*((entry_point, 1) for entry_point in ENTRY_POINTS), ("function", 2), slow("tower_fn", 2), slow("parallelize", 2)],
 )
-def test_uneven_and_empty_shards_give_one_devices_weights_and_slots(door, micro_batches):
-    model, optimizer = assert_as_on_one_device(door, stack, adam, batches(7, 7, 2), micro_batches=micro_batches)
+def test_uneven_and_empty_shards_give_one_devices_weights_and_slots(entry_point, micro_batches):
+    model, optimizer = assert_as_on_one_device(entry_point, stack, adam, batches(7, 7, 2), micro_batches=micro_batches)
     homes = [weight.value.device for weight in model.weights]
     assert len(set(homes[::2])) == 3
     assert [slot.value.device for slot in optimizer._momentums] == homes
@@ -74,9 +82,9 @@ OPTIMIZERS = {
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("name", [name if index < 3 else slow(name) for index, name in enumerate(OPTIMIZERS)])
-@pytest.mark.parametrize("door", ["function", slow("tower_fn")])
-def test_every_optimizer(door, name):
-    assert_as_on_one_device(door, stack, OPTIMIZERS[name], tolerance=2e-4)
+@pytest.mark.parametrize("entry_point", ["function", slow("tower_fn")])
+def test_every_optimizer(entry_point, name):
+    assert_as_on_one_device(entry_point, stack, OPTIMIZERS[name], tolerance=2e-4)
 
 
 def partly_frozen():
@@ -96,9 +104,9 @@ def recurrent():
 
 
 @pytest.mark.parametrize("make", [partly_frozen, tied, slow(recurrent)])
-@pytest.mark.parametrize("door", ["function", slow("tower_fn")])
-def test_weights_that_are_frozen_shared_or_read_in_a_loop(door, make):
-    assert_as_on_one_device(door, make, adam)
+@pytest.mark.parametrize("entry_point", ["function", slow("tower_fn")])
+def test_weights_that_are_frozen_shared_or_read_in_a_loop(entry_point, make):
+    assert_as_on_one_device(entry_point, make, adam)
 
 
 def recomputing(model, x, y):
@@ -108,9 +116,9 @@ def recomputing(model, x, y):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("door", ["function", "tower_fn"])
-def test_recomputed_layers(door):
-    assert_as_on_one_device(door, stack, adam, loss=recomputing)
+@pytest.mark.parametrize("entry_point", ["function", "tower_fn"])
+def test_recomputed_layers(entry_point):
+    assert_as_on_one_device(entry_point, stack, adam, loss=recomputing)
 
 
 def test_rows_that_meet():
@@ -122,18 +130,18 @@ def test_rows_that_meet():
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("door", ["function", "tower_fn"])
-def test_a_table_and_the_layers_after_it(door):
+@pytest.mark.parametrize("entry_point", ["function", "tower_fn"])
+def test_a_table_and_the_layers_after_it(entry_point):
     def make():
         return keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(200, WIDTH), stack()])
 
-    assert_as_on_one_device(door, make, adam, [(integers(200, 7, seed=n), normal(7, WIDTH)) for n in range(3)])
+    assert_as_on_one_device(entry_point, make, adam, [(integers(200, 7, seed=n), normal(7, WIDTH)) for n in range(3)])
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_a_model_on_one_device_is_shown_how_to_be_built(door):
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+def test_a_model_on_one_device_is_shown_how_to_be_built(entry_point):
     with pytest.raises(towers.TowersError, match=r"with towers.pin_variables\(devices\):"):
-        step_through(door, stack(), adam(), cpus(2), variable_mode="sharded")(*batches(4)[0])
+        step_through(entry_point, stack(), adam(), cpus(2), variable_mode="sharded")(*batches(4)[0])
 
 
 @pytest.mark.parametrize("setting", [{"variable_device": "/cpu:1"}, {"all_reduce": "nccl"}])
@@ -150,41 +158,43 @@ def held_and_moved(step, batch):
     return max(take_peaks()), sum(card.bytes for card in take_traffic()["between_cards"])
 
 
-def check_a_deep_model(door, devices, steps):
+def check_a_deep_model(entry_point, devices, steps):
     make, weights = functools.partial(dense_stack, 48, 512), 48 * 513 * 512 * 4
     given = batches(*[32] * steps, width=512)
     gc.collect()
     take_peaks()
     before = max(take_peaks())
-    assert_as_on_one_device(door, make, adam, given, devices)
+    assert_as_on_one_device(entry_point, make, adam, given, devices)
     assert max(take_peaks()) - before <= (4 / len(devices) + 0.5) * weights
     replicated = 2 * (len(devices) - 1) * weights
     take_traffic()
-    step = step_through(door, *built(make, adam, devices), devices, variable_mode="sharded")
+    step = step_through(entry_point, *built(make, adam, devices), devices, variable_mode="sharded")
     assert replicated < held_and_moved(step, given[0])[1] <= 1.6 * replicated
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("door", "steps"), [("function", 2), *((door, 20) for door in DOORS)])
+@pytest.mark.parametrize(
+    ("entry_point", "steps"), [("function", 2), *((entry_point, 20) for entry_point in ENTRY_POINTS)]
+)
 @on_gpus
-def test_no_card_holds_much_more_than_its_share(door, steps):
-    check_a_deep_model(door, GPUS, steps)
+def test_no_card_holds_much_more_than_its_share(entry_point, steps):
+    check_a_deep_model(entry_point, GPUS, steps)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("door", DOORS)
-def test_on_eight_cards(door):
-    subprocess.run(**command(8, "tests.runtime.modes.test_sharded", door), check=True)
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+def test_on_eight_cards(entry_point):
+    subprocess.run(**command(8, "tests.runtime.modes.test_sharded", entry_point), check=True)
 
 
-@pytest.mark.parametrize("door", ["function", slow("tower_fn"), slow("parallelize")])
+@pytest.mark.parametrize("entry_point", ["function", slow("tower_fn"), slow("parallelize")])
 @on_gpus
-def test_mixed_precision(door):
+def test_mixed_precision(entry_point):
     def make():
         return keras.Sequential([keras.Input((WIDTH,)), *(layers.Dense(WIDTH, dtype="mixed_float16") for _ in "abc")])
 
     scaled = lambda: optimizers.LossScaleOptimizer(optimizers.SGD(0.1, global_clipnorm=1.0), 2.0**8)  # noqa: E731
-    assert_as_on_one_device(door, make, scaled, devices=GPUS, tolerance=2e-3)
+    assert_as_on_one_device(entry_point, make, scaled, devices=GPUS, tolerance=2e-3)
 
 
 @pytest.mark.slow
