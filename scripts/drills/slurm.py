@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.docs import ROOT
 from tests.support.runs import config, tensors
 from towers.cluster.layout import read_layout
-from towers.cluster.node_cards import own_cards
+from towers.cluster.node_gpus import own_cards
 
 PAGE = (ROOT / "docs/schedulers.md").read_text(encoding="utf-8")
 ONE_NODE = "--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=16"

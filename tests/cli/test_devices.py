@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from towers import cli
 from towers.devices import bench, copies, listing
-from towers.devices.cards import Card
+from towers.devices.inventory import Card
 from towers.devices.listing import Device, Machine
 
 

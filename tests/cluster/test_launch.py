@@ -68,7 +68,7 @@ def test_cards_are_shared_out_although_nvml_fails(monkeypatch, capsys):
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    monkeypatch.setattr("towers.devices.cards._cuda_uuids", lambda: (["a", "b"], None))
+    monkeypatch.setattr("towers.devices.inventory._cuda_uuids", lambda: (["a", "b"], None))
     assert cli.main(["launch", "--workers=2", *program('print(os.environ["CUDA_VISIBLE_DEVICES"])')]) == 0
     assert sorted(capsys.readouterr().out.splitlines()) == ["[worker 0] 0", "[worker 1] 1"]
 

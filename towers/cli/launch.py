@@ -12,8 +12,8 @@ import sys
 from absl import flags
 
 from towers.cluster.launch import Launch, say, share_cards
-from towers.devices.cards import count_cuda_cards
 from towers.devices.diagnosis import listed_cards
+from towers.devices.inventory import count_cuda_cards
 from towers.errors import TowersError
 
 ARGUMENTS = ("COMMAND...",)

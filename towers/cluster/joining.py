@@ -15,7 +15,7 @@ import tensorflow as tf
 from towers.cluster.driving import Driver, lend_devices
 from towers.cluster.interfaces import with_interface
 from towers.cluster.layout import ClusterLayout, read_layout
-from towers.cluster.node_cards import hide_others_cards
+from towers.cluster.node_gpus import hide_others_cards
 from towers.cluster.ports import require_free_port
 from towers.cluster.workers import Workers
 from towers.compat.tensorflow.runtime import has_started

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from towers.compat.tensorflow.runtime import has_started, runtime_config
-from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering
+from towers.devices.inventory import take_inventory
 from towers.devices.local import explain_no_gpu, logical_devices, require_devices
 from towers.devices.memory import memory_limits
 from towers.devices.request import DeviceRequest

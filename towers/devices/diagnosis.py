@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 
-from towers.devices.cards import Inventory
+from towers.devices.inventory import Inventory
 
 _CARD = re.compile(r"\d+|(?:GPU|MIG)-\S+")
 

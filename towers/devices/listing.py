@@ -5,8 +5,8 @@ import dataclasses
 import tensorflow as tf
 
 from towers.devices.bench import Timing, time_devices
-from towers.devices.cards import Card, take_inventory
 from towers.devices.copies import Copy, check_copies
+from towers.devices.inventory import Card, take_inventory
 from towers.devices.local import explain_no_gpu, logical_devices
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.runtime import gpu_memory
-from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering, why_no_gpu
+from towers.devices.inventory import take_inventory
 from towers.devices.names import DeviceName, parse_device
 from towers.errors import TowersError
 

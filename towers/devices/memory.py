@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from towers.devices.cards import Card
+from towers.devices.inventory import Card
 from towers.errors import TowersError
 
 # CUDA's context, cuDNN and cuBLAS take memory outside TensorFlow's allocator.

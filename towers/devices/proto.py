@@ -4,8 +4,8 @@ import re
 
 import tensorflow as tf
 
-from towers.devices.cards import take_inventory
 from towers.devices.diagnosis import cuda_numbering
+from towers.devices.inventory import take_inventory
 from towers.devices.memory import memory_limits
 from towers.devices.request import DeviceRequest
 from towers.errors import TowersError

@@ -12,7 +12,7 @@ import numpy as np
 from towers.cluster.driving import Driver
 from towers.cluster.joining import current_driver, current_workers, join
 from towers.cluster.layout import read_layout
-from towers.cluster.node_cards import hide_others_cards
+from towers.cluster.node_gpus import hide_others_cards
 from towers.cluster.workers import Workers
 from towers.core.options import StepOptions
 from towers.data.shares import WHOLE, Share

@@ -10,7 +10,7 @@ import towers
 from tests.support.runs import config
 from towers.cluster import joining
 from towers.cluster.layout import read_layout
-from towers.cluster.node_cards import own_cards
+from towers.cluster.node_gpus import own_cards
 from towers.devices import configure
 
 

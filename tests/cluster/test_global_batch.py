@@ -1,4 +1,4 @@
-"""Real workers of two towers each run `function` and `parallelize`, in tests/support/whole_program.py."""
+"""Real workers of two towers each run `function` and `parallelize`, in tests/support/global_batch_program.py."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.clusters import Tasks, checks
 
-PROGRAM = [sys.executable, str(Path(__file__).parents[1] / "support" / "whole_program.py")]
+PROGRAM = [sys.executable, str(Path(__file__).parents[1] / "support" / "global_batch_program.py")]
 QUICK = ("fit_equals_plain_keras", "compressed_gradients", "draws_are_the_same_on_all", "unlike_data_is_refused")
 SLOW = (
     ("fit_on_own_rows", "fit_in_longer_executions", "the_chiefs_backup_resumes_all"),

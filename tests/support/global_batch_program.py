@@ -346,7 +346,7 @@ def unlike_models_are_refused():
     lookup = keras.layers.StringLookup(vocabulary=["a", "b"][::order], num_oov_indices=0)
     cases = {
         r"the chief has the variable scale of float32 \(3,\), .* \(4,\)": lambda x: x * tf.reduce_sum(weight),
-        r"the chief has the constant 0.5 \(at .*whole_program.py": lambda x: x * (0.25 if IS_LAST else 0.5),
+        r"the chief has the constant 0.5 \(at .*global_batch_program.py": lambda x: x * (0.25 if IS_LAST else 0.5),
         r"the chief has Tanh.*, /job:worker/task.* has Relu": tf.nn.relu if IS_LAST else tf.tanh,
         r"RandomStandardNormal.*seed2=7.* one seed": lambda x: x + tf.random.normal([], seed=7 + IS_LAST),
         r"the chief has Sub.* gives it other inputs.* Python set": lambda x: tf.subtract(*[x, x * x][::order]),

@@ -10,9 +10,8 @@ import pynvml
 import pytest
 
 from towers import TowersError
-from towers.devices import cards
-from towers.devices.cards import Card, Inventory
 from towers.devices.diagnosis import cuda_numbering, why_no_gpu
+from towers.devices.inventory import Card, Inventory, take_inventory
 from towers.devices.memory import memory_limits
 
 UUIDS = [uuid.UUID(int=index + 1) for index in range(3)]
@@ -49,11 +48,13 @@ def test_cards_are_matched_to_cuda_numbers_by_identity(monkeypatch):
         cuDeviceGetUuid=lambda raw, device: ctypes.memmove(raw, UUIDS[(2, 0)[device.value]].bytes, 16),
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda _: cuda)
-    assert cards.take_inventory() == Inventory((card(0, 1), card(1, None), card(2, 0)), "580.1")
+    assert take_inventory() == Inventory((card(0, 1), card(1, None), card(2, 0)), "580.1")
 
 
 def test_the_inventory_needs_no_tensorflow():
-    code = "import sys, towers.devices.cards as c, towers.devices.diagnosis; c.take_inventory(); print(*sys.modules)"
+    code = (
+        "import sys, towers.devices.inventory as c, towers.devices.diagnosis; c.take_inventory(); print(*sys.modules)"
+    )
     assert "tensorflow" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
