@@ -51,7 +51,7 @@ def main() -> None:
             take_traffic()
             step(x, y)
             moved = {way: sum(card.bytes for card in cards) for way, cards in take_traffic().items()}
-            row("", f"`{mode}`", moved["from_host"], moved["to_host"], moved["between_cards"])
+            row("", f"`{mode}`", moved["from_host"], moved["to_host"], moved["between_gpus"])
 
 
 if __name__ == "__main__":

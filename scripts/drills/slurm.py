@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.docs import ROOT
 from tests.support.runs import config, tensors
 from towers.cluster.layout import read_layout
-from towers.cluster.node_gpus import own_cards
+from towers.cluster.node_gpus import own_gpus
 
 PAGE = (ROOT / "docs/schedulers.md").read_text(encoding="utf-8")
 ONE_NODE = "--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=16"
@@ -156,7 +156,7 @@ def cards(folder):
         used = []
         for environ in (json.loads(path.read_text()) for path in folder.glob(f"environ.{row}.*")):
             visible = environ["CUDA_VISIBLE_DEVICES"].split(",")
-            used.append([visible[at] for at in own_cards(read_layout(environ), len(visible), environ)])
+            used.append([visible[at] for at in own_gpus(read_layout(environ), len(visible), environ)])
         assert set(map(len, used)) == {int(count)} and len(set().union(*used)) == len(used) * int(count), used
         print(f"{flags}: {sorted(used)}", flush=True)
 

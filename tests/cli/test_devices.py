@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from towers import cli
 from towers.devices import bench, copies, listing
-from towers.devices.inventory import Card
+from towers.devices.inventory import PhysicalGpu
 from towers.devices.listing import Device, Machine
 
 
@@ -29,9 +29,9 @@ def test_json_lists_the_devices_and_says_why_there_is_no_gpu(capsys):
 
 
 def test_the_three_numberings_stand_side_by_side(monkeypatch, capsys):
-    cards = [Card(0, None, "T400", "a", 2048, 1900), Card(1, 0, "A100", "b", 40960, 40000)]
+    gpus = [PhysicalGpu(0, None, "T400", "a", 2048, 1900), PhysicalGpu(1, 0, "A100", "b", 40960, 40000)]
     devices = [Device("/device:CPU:0", "CPU"), *(Device(f"/device:GPU:{i}", "A100", 0, 1, 4096) for i in (0, 1))]
-    monkeypatch.setattr(listing, "list_devices", lambda **_: Machine(devices, cards, "580.1", None, [], []))
+    monkeypatch.setattr(listing, "list_devices", lambda **_: Machine(devices, gpus, "580.1", None, [], []))
     assert run("") == 0
     assert [line.rstrip() for line in capsys.readouterr().out.splitlines()[:5]] == [
         "TensorFlow     CUDA    nvidia-smi  Hardware  Memory",
@@ -95,8 +95,8 @@ def test_a_session_takes_the_written_config(tmp_path):
     ("line", "message"),
     [
         ("--config-proto c.pb --cards 1 --count 2 --virtual --visible-device-list 1", "cannot pick a virtual GPU"),
-        ("--config-proto c.pb --cards 1 --visible-device-list /device:GPU:1", "must be card numbers"),
-        ("--config-proto c.pb --cards 2 --visible-device-list 0;1", "must be card numbers"),
+        ("--config-proto c.pb --cards 1 --visible-device-list /device:GPU:1", "must be GPU numbers"),
+        ("--config-proto c.pb --cards 2 --visible-device-list 0;1", "must be GPU numbers"),
         ("--config-proto c.pb --cards 2 --visible-device-list 0,0", "twice"),
         ("--config-proto c.pb --cards 1 --count 2 --virtual", "Set memory_limit_mb"),
         ("--config-proto nowhere/c.pb", "folder that exists"),

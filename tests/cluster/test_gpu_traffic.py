@@ -21,21 +21,21 @@ SECOND = (
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     @functools.cache
-    def run(ways):
-        started = command(4, "tests.support.gpu_worker_program", *ways)
-        with Tasks(started["args"], tmp_path_factory.mktemp("cards"), workers=2, environ=started["env"]) as tasks:
+    def run(cases):
+        started = command(4, "tests.support.gpu_worker_program", *cases)
+        with Tasks(started["args"], tmp_path_factory.mktemp("gpus"), workers=2, environ=started["env"]) as tasks:
             assert tasks.statuses() == [0, 0], tasks.logs
             return list(map(checks, tasks.logs))
 
-    return lambda way: [worker[way] for worker in run(FIRST if way in FIRST else SECOND)]
+    return lambda case: [worker[case] for worker in run(FIRST if case in FIRST else SECOND)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [*FIRST, *SECOND])
-def test_the_cards_share_the_reduction_and_the_host_sees_each_byte_once(found, way):
-    for worker in found(way):
+@pytest.mark.parametrize("case", [*FIRST, *SECOND])
+def test_the_gpus_share_the_reduction_and_the_host_sees_each_byte_once(found, case):
+    for worker in found(case):
         assert worker["error"] < 1e-5
         assert sum(worker["to_host"]) == pytest.approx(1, abs=0.02)
         assert sum(worker["from_host"]) == pytest.approx(1, abs=0.02)
-        moved = np.sum([worker[name] for name in ("to_host", "from_host", "between_cards")], 0)
+        moved = np.sum([worker[name] for name in ("to_host", "from_host", "between_gpus")], 0)
         assert moved.max() <= 1.5 * moved.min()

@@ -11,7 +11,7 @@ import pynvml
 import pytest
 
 from towers import cli
-from towers.cluster.launch import share_cards
+from towers.cluster.launch import share_gpus
 
 PREAMBLE = """
 import json, os, pathlib, signal, subprocess, sys, time
@@ -38,13 +38,13 @@ def ends(pid):
     return not is_running()
 
 
-def test_each_task_gets_its_config_its_cards_and_a_prefix(monkeypatch, capsys):
+def test_each_task_gets_its_config_its_gpus_and_a_prefix(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     text = 'print(json.dumps([config, os.environ["CUDA_VISIBLE_DEVICES"]])); sys.stderr.buffer.write(b"\\xff end")'
     assert cli.main(["launch", "--workers", "2", "--ps", "1", *program(text)]) == 0
     output = capsys.readouterr()
     seen = {prefix: json.loads(rest) for prefix, rest in (line.split("] ", 1) for line in output.out.splitlines())}
-    assert {prefix: cards for prefix, (_, cards) in seen.items()} == {
+    assert {prefix: gpus for prefix, (_, gpus) in seen.items()} == {
         "[worker 0": "4,5",
         "[worker 1": "6,7",
         "[ps 0": "",
@@ -56,13 +56,13 @@ def test_each_task_gets_its_config_its_cards_and_a_prefix(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("listed", "share"), [("0,-1,1", "0"), ("2, 0,none,1", "2,0"), ("-1,0", "-1,0")])
-def test_the_list_of_cards_ends_where_cudas_does(monkeypatch, capsys, listed, share):
+def test_the_list_of_gpus_ends_where_cudas_does(monkeypatch, capsys, listed, share):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     assert cli.main(["launch", "--workers=1", *program('print(os.environ["CUDA_VISIBLE_DEVICES"])')]) == 0
     assert capsys.readouterr().out == f"[worker 0] {share}\n"
 
 
-def test_cards_are_shared_out_although_nvml_fails(monkeypatch, capsys):
+def test_gpus_are_shared_out_although_nvml_fails(monkeypatch, capsys):
     def fail():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 
@@ -73,10 +73,10 @@ def test_cards_are_shared_out_although_nvml_fails(monkeypatch, capsys):
     assert sorted(capsys.readouterr().out.splitlines()) == ["[worker 0] 0", "[worker 1] 1"]
 
 
-def test_cards_are_shared_equally():
-    assert share_cards(list("01234"), 2) == ["0,1", "2,3"]
-    assert share_cards(list("01"), 3) == ["0", "1", "0"]
-    assert share_cards([], 2) == []
+def test_gpus_are_shared_equally():
+    assert share_gpus(list("01234"), 2) == ["0,1", "2,3"]
+    assert share_gpus(list("01"), 3) == ["0", "1", "0"]
+    assert share_gpus([], 2) == []
 
 
 @pytest.mark.parametrize(

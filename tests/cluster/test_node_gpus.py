@@ -1,4 +1,4 @@
-"""Which cards each of a node's Slurm tasks takes. scripts/drills/slurm.py asks Slurm itself for these environments."""
+"""Which GPUs each of a node's Slurm tasks takes. scripts/drills/slurm.py asks Slurm itself for these environments."""
 
 import json
 
@@ -10,7 +10,7 @@ import towers
 from tests.support.runs import config
 from towers.cluster import joining
 from towers.cluster.layout import read_layout
-from towers.cluster.node_gpus import own_cards
+from towers.cluster.node_gpus import own_gpus
 from towers.devices import configure
 
 
@@ -36,21 +36,21 @@ BY_HAND = json.dumps({"cluster": {"worker": ["a:1", "a:2"]}, "task": {"type": "w
         (5, granted(5, 5), [[0, 1], [2, 3]]),
         (2, granted(2, 2), [[0], [1], [0]]),
         pytest.param(4, granted(8, 4), [[0, 1, 2, 3]] * 2, id="bound by Slurm"),
-        pytest.param(4, {}, [[0, 1], [2, 3]], id="Slurm manages no cards"),
+        pytest.param(4, {}, [[0, 1], [2, 3]], id="Slurm manages no GPUs"),
         pytest.param(2, {"CUDA_VISIBLE_DEVICES": "4,5"}, [[0, 1]] * 2, id="bound by a wrapper"),
         pytest.param(2, granted(2, 2) | {"TF_CONFIG": BY_HAND}, [[0, 1]] * 2, id="TF_CONFIG"),
         (0, {}, [[], []]),
     ],
 )
-def test_a_nodes_tasks_share_its_cards(seen, variables, shares):
+def test_a_nodes_tasks_share_its_gpus(seen, variables, shares):
     environs = [step(len(shares), task, **variables) for task in range(len(shares))]
-    assert [own_cards(read_layout(environ), seen, environ) for environ in environs] == shares
+    assert [own_gpus(read_layout(environ), seen, environ) for environ in environs] == shares
 
 
 @pytest.fixture
 def third_of_four(monkeypatch):
-    """The third of four tasks on a node with four cards, before TensorFlow has started. It never reaches the others."""
-    runtime, names = context.Context(), ["CPU:0", *(f"GPU:{card}" for card in range(4))]
+    """The third of four tasks on a node with four GPUs, before TensorFlow has started. It never reaches the others."""
+    runtime, names = context.Context(), ["CPU:0", *(f"GPU:{gpu}" for gpu in range(4))]
     listed = [f"/physical_device:{name}".encode() for name in names]
     with monkeypatch.context() as patch:
         for name, value in step(4, 2, **granted(4, 4)).items():
@@ -61,28 +61,28 @@ def third_of_four(monkeypatch):
         patch.setattr(joining, "_joined", joining._Membership())
         patch.setattr(joining, "require_free_port", lambda task: None)
         patch.setattr(joining, "_start", stop)
-        yield lambda: [card.name[-1] for card in tf.config.get_visible_devices("GPU")]
+        yield lambda: [gpu.name[-1] for gpu in tf.config.get_visible_devices("GPU")]
 
 
 def stop(*_):
     raise InterruptedError
 
 
-def test_joining_leaves_a_task_its_own_card(third_of_four, caplog):
+def test_joining_leaves_a_task_its_own_gpu(third_of_four, caplog):
     towers.join_cluster()
     assert (towers.configure_devices(), third_of_four()) == (["/device:GPU:0"], ["2"])
     assert not caplog.text
 
 
-def test_the_trainer_takes_its_own_card(third_of_four, tmp_path, caplog):
+def test_the_trainer_takes_its_own_gpu(third_of_four, tmp_path, caplog):
     with pytest.raises(InterruptedError):
         towers.run(config(tmp_path, devices={}))
     assert third_of_four() == ["2"] and "compete" not in caplog.text
 
 
-@pytest.mark.parametrize(("ids", "cards", "warns"), [(None, "0123", True), ([0], "0", True), ([2], "2", False)])
-def test_cards_that_were_chosen_before_joining_stay(third_of_four, caplog, ids, cards, warns):
+@pytest.mark.parametrize(("ids", "gpus", "warns"), [(None, "0123", True), ([0], "0", True), ([2], "2", False)])
+def test_gpus_that_were_chosen_before_joining_stay(third_of_four, caplog, ids, gpus, warns):
     towers.configure_devices(ids=ids)
     with pytest.raises(InterruptedError):
         towers.join_cluster()
-    assert (third_of_four(), "before configure_devices()" in caplog.text) == (list(cards), warns)
+    assert (third_of_four(), "before configure_devices()" in caplog.text) == (list(gpus), warns)

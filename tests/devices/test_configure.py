@@ -21,11 +21,11 @@ def no_renumbering(monkeypatch):
 
 @pytest.fixture
 def fresh(monkeypatch):
-    """Makes `tf.config` act on a runtime that has not started, on a machine with this many cards."""
+    """Makes `tf.config` act on a runtime that has not started, on a machine with this many GPUs."""
 
-    def machine(cards):
+    def machine(gpus):
         runtime = context.Context()
-        names = [("CPU", 0), *(("GPU", index) for index in range(cards))]
+        names = [("CPU", 0), *(("GPU", index) for index in range(gpus))]
         listed = [f"/physical_device:{kind}:{index}".encode() for kind, index in names]
         monkeypatch.setattr(context.pywrap_tfe, "TF_ListPhysicalDevices", lambda: listed)
         monkeypatch.setattr(context, "context", lambda: runtime)
@@ -64,26 +64,26 @@ def test_a_session_with_its_own_config_has_the_devices():
         towers.session_config(v1.ConfigProto(gpu_options={"visible_device_list": "1"}))
 
 
-def test_chosen_cards_are_numbered_again(fresh):
+def test_chosen_gpus_are_numbered_again(fresh):
     fresh(4)
     assert towers.configure_devices(ids=[3, 1]) == names("GPU", 1, 0)
     options = towers.session_config().gpu_options
     assert (options.visible_device_list, options.allow_growth) == ("1,3", True)
-    with pytest.raises(towers.TowersError, match="GPU:0 is on CUDA's card 1, GPU:1 is on CUDA's card 3"):
+    with pytest.raises(towers.TowersError, match="GPU:0 is on CUDA's GPU 1, GPU:1 is on CUDA's GPU 3"):
         require_devices(["gpu:3"])
     for conflict in ({"ids": [0]}, {"count": 3}, {"memory_limit_mb": 5}, {"memory_growth": False}):
         with pytest.raises(towers.TowersError, match="already been configured"):
             towers.configure_devices(**conflict)
 
 
-def test_cards_are_split_only_on_request(fresh):
+def test_gpus_are_split_only_on_request(fresh):
     fresh(2)
     with pytest.raises(towers.TowersError, match="set virtual to true"):
         towers.configure_devices(3)
     for _ in range(2):
         assert towers.configure_devices(3, virtual=True, memory_limit_mb=64) == names("GPU", 0, 1, 2)
-    cards = towers.session_config(towers.session_config()).gpu_options.experimental.virtual_devices
-    assert [list(card.memory_limit_mb) for card in cards] == [[64, 64], [64]]
+    gpus = towers.session_config(towers.session_config()).gpu_options.experimental.virtual_devices
+    assert [list(gpu.memory_limit_mb) for gpu in gpus] == [[64, 64], [64]]
 
 
 def test_asking_for_cpus_hides_the_gpus(fresh):
@@ -92,12 +92,12 @@ def test_asking_for_cpus_hides_the_gpus(fresh):
     assert towers.session_config().device_count == {"CPU": 2, "GPU": 0}
 
 
-@pytest.mark.parametrize("cards", [0, 2])
-def test_the_error_for_a_renumbered_card_shows_the_map(fresh, cards, monkeypatch):
-    fresh(cards)
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_the_error_for_a_renumbered_gpu_shows_the_map(fresh, gpus, monkeypatch):
+    fresh(gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6")
     for request in (lambda: require_devices(["GPU:5"]), lambda: towers.configure_devices(ids=[5])):
-        with pytest.raises(towers.TowersError, match="card 5 is GPU:0, card 6 is GPU:1"):
+        with pytest.raises(towers.TowersError, match="physical GPU 5 is GPU:0, physical GPU 6 is GPU:1"):
             request()
 
 
@@ -113,7 +113,7 @@ def test_other_jobs_and_partial_names_are_let_through():
         ({"kind": "GPU"}, "TensorFlow has none"),
         ({"kind": "gpus"}, "Did you mean 'gpu'"),
         *(({"count": count}, "whole number") for count in (0, True, 1.5, "2", 10**6)),
-        *(({"ids": ids}, "list of card numbers") for ids in ([], "0,1", [-1], 0)),
+        *(({"ids": ids}, "list of GPU numbers") for ids in ([], "0,1", [-1], 0)),
         ({"ids": [1, 1]}, "twice"),
         ({"memory_limit_mb": float("nan")}, "megabytes"),
         ({"kind": "cpu", "ids": [0]}, "apply to GPUs"),
@@ -124,12 +124,12 @@ def test_bad_requests(arguments, message):
         towers.configure_devices(**arguments)
 
 
-def test_towers_divide_evenly_over_cards():
+def test_towers_divide_evenly_over_gpus():
     rng = random.Random(0)
     for _ in range(200):
-        count, cards = rng.randint(1, 40), rng.sample(range(16), rng.randint(1, 8))
-        shares = DeviceRequest(count, virtual=True).towers_per_card(cards)
-        assert list(shares) == cards[:count]
+        count, gpus = rng.randint(1, 40), rng.sample(range(16), rng.randint(1, 8))
+        shares = DeviceRequest(count, virtual=True).towers_per_gpu(gpus)
+        assert list(shares) == gpus[:count]
         assert sum(shares.values()) == count
         assert 1 <= min(shares.values()) >= max(shares.values()) - 1
 

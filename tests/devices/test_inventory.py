@@ -11,17 +11,17 @@ import pytest
 
 from towers import TowersError
 from towers.devices.diagnosis import cuda_numbering, why_no_gpu
-from towers.devices.inventory import Card, Inventory, take_inventory
+from towers.devices.inventory import Inventory, PhysicalGpu, take_inventory
 from towers.devices.memory import memory_limits
 
 UUIDS = [uuid.UUID(int=index + 1) for index in range(3)]
 
 
-def card(smi=0, cuda=None, free_mb=9024, mig=False):
-    return Card(smi, cuda, "T4", f"GPU-{UUIDS[smi]}", 16000, free_mb, mig)
+def gpu(smi=0, cuda=None, free_mb=9024, mig=False):
+    return PhysicalGpu(smi, cuda, "T4", f"GPU-{UUIDS[smi]}", 16000, free_mb, mig)
 
 
-def test_cards_are_matched_to_cuda_numbers_by_identity(monkeypatch):
+def test_gpus_are_matched_to_cuda_numbers_by_identity(monkeypatch):
     def no_mig(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
@@ -48,7 +48,7 @@ def test_cards_are_matched_to_cuda_numbers_by_identity(monkeypatch):
         cuDeviceGetUuid=lambda raw, device: ctypes.memmove(raw, UUIDS[(2, 0)[device.value]].bytes, 16),
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda _: cuda)
-    assert take_inventory() == Inventory((card(0, 1), card(1, None), card(2, 0)), "580.1")
+    assert take_inventory() == Inventory((gpu(0, 1), gpu(1, None), gpu(2, 0)), "580.1")
 
 
 def test_the_inventory_needs_no_tensorflow():
@@ -61,15 +61,15 @@ def test_the_inventory_needs_no_tensorflow():
 @pytest.mark.parametrize(
     ("setting", "inventory", "cuda_build", "reason"),
     [
-        ("", Inventory((card(),)), True, "hides every card"),
-        ("-1,0", Inventory((card(),)), True, "hides every card"),
+        ("", Inventory((gpu(),)), True, "hides every GPU"),
+        ("-1,0", Inventory((gpu(),)), True, "hides every GPU"),
         (None, Inventory(driver_error="Driver Not Loaded"), True, "No NVIDIA driver answers (Driver Not Loaded)"),
-        (None, Inventory(driver="580.1"), True, "finds no card"),
-        ("5,6", Inventory((card(),), cuda_error="CUDA_ERROR_NO_DEVICE"), True, "cards, which are 0"),
-        (None, Inventory((card(mig=True),), cuda_error="CUDA_ERROR_NO_DEVICE"), True, "MIG mode"),
-        (None, Inventory((card(),), cuda_error="CUDA_ERROR_UNKNOWN"), True, "does not start (CUDA_ERROR_UNKNOWN)"),
-        (None, Inventory((card(cuda=0),)), False, "built without CUDA"),
-        ("0", Inventory((card(cuda=0),)), True, "cuDNN libraries are missing"),
+        (None, Inventory(driver="580.1"), True, "finds no GPU"),
+        ("5,6", Inventory((gpu(),), cuda_error="CUDA_ERROR_NO_DEVICE"), True, "GPUs, which are 0"),
+        (None, Inventory((gpu(mig=True),), cuda_error="CUDA_ERROR_NO_DEVICE"), True, "MIG mode"),
+        (None, Inventory((gpu(),), cuda_error="CUDA_ERROR_UNKNOWN"), True, "does not start (CUDA_ERROR_UNKNOWN)"),
+        (None, Inventory((gpu(cuda=0),)), False, "built without CUDA"),
+        ("0", Inventory((gpu(cuda=0),)), True, "cuDNN libraries are missing"),
     ],
 )
 def test_why_there_is_no_gpu(setting, inventory, cuda_build, reason, monkeypatch):
@@ -81,15 +81,15 @@ def test_why_there_is_no_gpu(setting, inventory, cuda_build, reason, monkeypatch
 
 def test_the_numbering_stops_where_cuda_stops(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, GPU-8f6b,-1,1")
-    assert cuda_numbering().endswith("card 2 is GPU:0, card GPU-8f6b is GPU:1.")
+    assert cuda_numbering().endswith("physical GPU 2 is GPU:0, physical GPU GPU-8f6b is GPU:1.")
 
 
-def test_memory_is_shared_card_by_card():
-    present = [card(0, cuda=1), card(1, cuda=0, free_mb=4024)]
+def test_each_physical_gpu_divides_its_own_free_memory():
+    present = [gpu(0, cuda=1), gpu(1, cuda=0, free_mb=4024)]
     assert memory_limits({0: 1, 1: 1}, None, present) == {}
     assert memory_limits({0: 2, 1: 1}, None, present) == {0: 1500, 1: 8000}
     assert memory_limits({0: 2}, 100, []) == {0: 100}
-    with pytest.raises(TowersError, match="Card 0 has 4024 MB free, too little for 2 devices of 3000 MB"):
+    with pytest.raises(TowersError, match="GPU 0 has 4024 MB free, too little for 2 devices of 3000 MB"):
         memory_limits({0: 2}, 3000, present)
     with pytest.raises(TowersError, match="Set memory_limit_mb"):
         memory_limits({0: 2}, None, [])

@@ -217,7 +217,7 @@ def test_a_plan_has_a_gradient_for_each_weight(task, how, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "how"), [(IMAGE, "preset"), (IMAGE, "factory"), (TEXT, "factory"), (LM, "preset")])
 @on_gpus
-def test_the_cards_get_only_what_the_preprocessor_has_made(task, how):
+def test_the_gpus_get_only_what_the_preprocessor_has_made(task, how):
     with tempfile.TemporaryDirectory() as folder:
         settings = settings_for(Path(folder), task, how, devices={"count": 4})
         write_reviews(Path(folder, "d.csv"), [(text + " in" * 5000, name) for text, name in SENTIMENTS])
@@ -227,11 +227,11 @@ def test_the_cards_get_only_what_the_preprocessor_has_made(task, how):
         take_traffic()
         block = next(blocks := job.data.train.blocks(Position()))
         next(job.data.eval.blocks(Position()))
-        if how == "factory":  # Its tokenizer has made its vocabulary on a card, and each pipeline fetches that once.
+        if how == "factory":  # Its tokenizer has made its vocabulary on a GPU, and each pipeline fetches that once.
             take_traffic()
         for _ in range(10):
             next(blocks)
-        assert not any(card.copies for cards in take_traffic().values() for card in cards)
+        assert not any(gpu.copies for gpus in take_traffic().values() for gpu in gpus)
 
         learner = Learner(job, total_steps=2)
         learner.prepare(None)

@@ -60,7 +60,7 @@ def test_a_step_takes_each_shard_to_its_card_once_and_reads_at_most_a_checksum_b
         found = {way: np.subtract(total, found[way]).tolist() for way, total in moved(lambda: step(2)).items()}
     assert found["to_host"] == [0 if door == "fit" else 8] * 4
     assert all(SHARD <= size < 1.02 * SHARD for size in found["from_host"]), found
-    assert max(found["between_cards"]) < 1.55 * 4 * (4 * 257 + 5 * 40_000)
+    assert max(found["between_gpus"]) < 1.55 * 4 * (4 * 257 + 5 * 40_000)
 
 
 @on_gpus
@@ -88,7 +88,7 @@ def test_frozen_weights_are_sent_once_and_again_when_they_are_assigned(door):
     step, (plain, _) = stepping(door, model, keras.optimizers.SGD(0.05, 0.5)), training(twin, losses_mean)
     found = moved(step)
     trained = sum(weight.numpy().nbytes for weight in model.trainable_weights)
-    assert sum(found["between_cards"]) < 6.2 * trained and max(found["to_host"]) < 100, found
+    assert sum(found["between_gpus"]) < 6.2 * trained and max(found["to_host"]) < 100, found
     assert max(found["from_host"]) < 1.05 * SHARD, found
 
     plain(X, Y), plain(X, Y)
@@ -118,7 +118,7 @@ def test_a_forward_call_moves_its_rows_and_no_weights_but_sees_an_assign(door, h
     }[door]
     towers.parallelize(model, **options)
     found = moved(call)
-    assert max(found["between_cards"]) < 100 and max(found["from_host"]) < 1.01 * X.nbytes / 4, found
+    assert max(found["between_gpus"]) < 100 and max(found["from_host"]) < 1.01 * X.nbytes / 4, found
     assert max(found["to_host"]) < 16 * 10 * 4 + 100, found
 
     model.set_weights([weight + 1 for weight in model.get_weights()])
@@ -137,7 +137,7 @@ def test_the_cards_share_a_reduction(shape, working):
     expected = sum(normal(*shape, seed=index) for index in range(working))
     take_traffic()
     sums = by_copies(parts, GPUS)
-    copies, size = sum(card.bytes for card in take_traffic()["between_cards"]), 4 * np.prod(shape)
+    copies, size = sum(card.bytes for card in take_traffic()["between_gpus"]), 4 * np.prod(shape)
     assert copies <= 1.01 * (3 + (working - 1) + (working == 3) * 0.25) * size
     assert [total.device[-5:] for total in sums] == ["GPU:0", "GPU:1", "GPU:2", "GPU:3"]
     assert_close(sums[0], expected)

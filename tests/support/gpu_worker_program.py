@@ -1,4 +1,4 @@
-"""A worker with four simulated GPUs. For each way to train, it prints what its cards copy in one step."""
+"""A worker with four simulated GPUs. For each case, it prints what they copy in one training step."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ def losses(model, x):
     return tf.square(model(x)[:, 0] - x[:, 0])
 
 
-def whole_step(model):
+def training_step(model):
     optimizer = keras.optimizers.SGD(0.01, 0.9)
 
     def step(x):
@@ -37,7 +37,7 @@ def whole_step(model):
 
 def on_towers(entry_point, model, **options):
     if entry_point == "function":
-        return towers.function(whole_step(model), devices=GPUS, xla=False, **options)
+        return towers.function(training_step(model), devices=GPUS, xla=False, **options)
     if entry_point == "parallelize":
         towers.parallelize(model, GPUS, xla=False, **options).compile(keras.optimizers.SGD(0.01, 0.9), "mse")
         return lambda x: model.train_on_batch(x, x[:, :1])
@@ -50,17 +50,17 @@ def on_towers(entry_point, model, **options):
 
 with tf.device("/cpu:0"):
     plain = network("/cpu:0")
-    step = tf.function(whole_step(plain))
+    step = tf.function(training_step(plain))
     for _ in range(3):
         step(x)
-for way in sys.argv[1:]:
-    entry_point, mode, all_reduce = way.split(":")
+for case in sys.argv[1:]:
+    entry_point, mode, all_reduce = case.split(":")
     model = network({"central": "/cpu:0", "replicated": GPUS[0], "sharded": GPUS}[mode])
     step = on_towers(entry_point, model, variable_mode=mode, all_reduce=all_reduce)
     for _ in range(3):
         take_traffic()
         step(x)
     size = 4 * model.count_params()
-    moved = {name: [card.bytes / size for card in cards] for name, cards in take_traffic().items()}
+    moved = {name: [gpu.bytes / size for gpu in gpus] for name, gpus in take_traffic().items()}
     error = max(np.abs(one - other).max() for one, other in zip(model.get_weights(), plain.get_weights(), strict=True))
-    print(json.dumps({"check": way, "error": float(error), **moved}))
+    print(json.dumps({"check": case, "error": float(error), **moved}))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 
 def describe():
-    card = {"device": "/device:GPU:0", "name": "A card", "memory_mb": 8, "free_mb": 7}
-    return {"versions": {"python": "3"}, "cards": [card] * 6, "why_no_gpu": None}
+    gpu = {"device": "/device:GPU:0", "name": "A GPU", "memory_mb": 8, "free_mb": 7}
+    return {"versions": {"python": "3"}, "cards": [gpu] * 6, "why_no_gpu": None}
 
 
 def check(count, api=None, variable_mode=None, **_):

@@ -68,26 +68,26 @@ def command(count, module, *arguments, megabytes=2048):
 
 
 def take_traffic():
-    """What each card has copied since the last call, by direction: `to_host`, `from_host` and `between_cards`."""
+    """What each GPU has copied since the last call, by direction: `to_host`, `from_host` and `between_gpus`."""
     plugin, out = ctypes.CDLL(compiled("plugin")), (ctypes.c_int64 * 2)()
 
-    def take(direction, card):
-        plugin.take_traffic(direction, card, out)
+    def take(direction, gpu):
+        plugin.take_traffic(direction, gpu, out)
         return Traffic(*out)
 
-    names = ("to_host", "from_host", "between_cards")
-    return {name: [take(direction, card) for card in _cards()] for direction, name in enumerate(names)}
+    names = ("to_host", "from_host", "between_gpus")
+    return {name: [take(direction, gpu) for gpu in _gpus()] for direction, name in enumerate(names)}
 
 
 def take_peaks():
-    """The most bytes that each card has held since the last call."""
-    peaks = [tf.config.experimental.get_memory_info(f"GPU:{card}")["peak"] for card in _cards()]
-    for card in _cards():
-        tf.config.experimental.reset_memory_stats(f"GPU:{card}")
+    """The most bytes that each GPU has held since the last call."""
+    peaks = [tf.config.experimental.get_memory_info(f"GPU:{gpu}")["peak"] for gpu in _gpus()]
+    for gpu in _gpus():
+        tf.config.experimental.reset_memory_stats(f"GPU:{gpu}")
     return peaks
 
 
-def _cards():
+def _gpus():
     return range(int(os.environ["SIMULATED_GPUS"]))
 
 
@@ -120,4 +120,4 @@ if __name__ == "__main__":
     sys.argv = sys.argv[2:]
     _serve() if sys.argv == ["serve"] else runpy.run_module(sys.argv[0], run_name="__main__")
 elif __name__ == "__mp_main__":  # multiprocessing imports the main module again in each process that it spawns.
-    _start(len(_cards()))
+    _start(len(_gpus()))

@@ -68,14 +68,14 @@ _BATCHES = {
 NAMES = list(_BATCHES)
 
 
-def sized(name, folder="unused", cards=4, **sections):
+def sized(name, folder="unused", gpus=4, **sections):
     rows, shape = _BATCHES[name]
     return config(
         folder,
         model={"factory": f"{__file__}:{name}"},
         data={"name": "synthetic", "args": {"shape": shape, "num_classes": CLASSES, "size": 2 * rows}},
         optimizer={"name": "adam"},
-        devices={"count": cards},
+        devices={"count": gpus},
         **sections | {"train": {"batch_size": rows} | sections.get("train", {})},
     )
 
@@ -86,7 +86,7 @@ def graph_of_step(settings, gpus):
 
 
 def measured_peaks(settings):
-    """Each card's, as the median of five steps. It varies with how far the cards drift apart."""
+    """Each GPU's, as the median of five steps. It varies with how far the GPUs drift apart."""
     gc.collect()
     take_peaks()
     before = take_peaks()

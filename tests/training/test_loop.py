@@ -1,4 +1,4 @@
-"""The loop when a step's results stay on a card. Logical CPUs stand in for the GPUs."""
+"""The loop when a step's results stay on a GPU. Logical CPUs stand in for the GPUs."""
 
 import os
 import signal
@@ -16,11 +16,11 @@ from towers.training.team import Team
 
 
 @pytest.fixture
-def on_a_card(monkeypatch):
-    monkeypatch.setattr(learner, "results_card", lambda options, devices: devices[-1])
+def on_a_gpu(monkeypatch):
+    monkeypatch.setattr(learner, "results_gpu", lambda options, devices: devices[-1])
 
 
-def test_nothing_is_read_between_logged_steps_and_a_signal_saves_the_latest(on_a_card, tmp_path, monkeypatch):
+def test_nothing_is_read_between_logged_steps_and_a_signal_saves_the_latest(on_a_gpu, tmp_path, monkeypatch):
     """Each epoch of four steps ends a call, so there are several between two logged steps."""
     steps, reads, run, eager = [0], set(), learner.Learner.run, type(tf.constant(0))
 
@@ -60,7 +60,7 @@ def data(split, bad):
     return tf.data.Dataset.from_tensor_slices((inputs, np.zeros(80, "int64"))) if split == "train" else None
 
 
-def test_fifty_failures_stop_the_run_though_they_end_before_the_next_logged_step(on_a_card, tmp_path):
+def test_fifty_failures_stop_the_run_though_they_end_before_the_next_logged_step(on_a_gpu, tmp_path):
     settings = config(
         tmp_path,
         data={"factory": f"{__file__}:data", "args": {"bad": 50}},
@@ -71,13 +71,13 @@ def test_fifty_failures_stop_the_run_though_they_end_before_the_next_logged_step
     assert not list(tmp_path.glob("checkpoints/ckpt-*"))
 
 
-class Card:
-    """A clock, and a card that works off its queue while the host goes on."""
+class FakeGpu:
+    """A clock, and a GPU that works off its queue while the host goes on."""
 
     def __init__(self, monkeypatch):
         self.now = self.busy_until = self.furthest_behind = 0.0
         monkeypatch.setattr(pace, "time", types.SimpleNamespace(perf_counter=lambda: self.now))
-        monkeypatch.setattr(pace, "wait_for_cards", lambda cards: setattr(self, "now", max(self.now, self.busy_until)))
+        monkeypatch.setattr(pace, "wait_for_gpus", lambda gpus: setattr(self, "now", max(self.now, self.busy_until)))
 
     def queue(self, seconds):
         self.busy_until = max(self.now, self.busy_until) + seconds
@@ -85,18 +85,18 @@ class Card:
 
 
 @pytest.mark.parametrize(("input_seconds", "is_starved"), [(0, False), (0.004, False), (0.03, True)])
-def test_the_host_stays_half_a_second_ahead_and_times_the_cards(monkeypatch, input_seconds, is_starved):
-    card, paced = Card(monkeypatch), pace.Pace(["/gpu:0"], Team())
+def test_the_host_stays_half_a_second_ahead_and_times_the_gpus(monkeypatch, input_seconds, is_starved):
+    gpu, paced = FakeGpu(monkeypatch), pace.Pace(["/gpu:0"], Team())
     for _ in range(500):
         with paced.waiting_for_input():
-            card.now += input_seconds
+            gpu.now += input_seconds
         with paced.stepping(1, batch_size=8):
-            card.queue(0.01)
+            gpu.queue(0.01)
         if not paced.steps_left:
             paced.catch_up()
     paced.catch_up()
 
     meter = paced.take()
-    assert (meter.examples, meter.seconds) == (4000, pytest.approx(card.busy_until))
-    assert card.furthest_behind < 0.51 and (is_starved or card.furthest_behind > 0.25)
+    assert (meter.examples, meter.seconds) == (4000, pytest.approx(gpu.busy_until))
+    assert gpu.furthest_behind < 0.51 and (is_starved or gpu.furthest_behind > 0.25)
     assert meter.waiting / meter.seconds > 0.5 if is_starved else meter.waiting / meter.seconds < 0.02

@@ -1,4 +1,4 @@
-"""The trainer in sharded mode, and on cards that cannot hold the model."""
+"""The trainer in sharded mode, and on GPUs that cannot hold the model."""
 
 import functools
 import gc
@@ -35,13 +35,13 @@ def test_a_checkpoint_resumes_in_another_mode_on_other_towers(tmp_path, modes):
     assert_close(tensors(tmp_path / "resumed"), tensors(tmp_path / "straight"))
 
 
-def large(folder, cards, steps, **sections):
+def large(folder, gpus, steps, **sections):
     """Its weights take 48 MiB, and Adam's slots twice that."""
-    settings = sized("dense", folder, cards, train={"steps": steps, "batch_size": 16}, **sections)
+    settings = sized("dense", folder, gpus, train={"steps": steps, "batch_size": 16}, **sections)
     return settings | {"model": settings["model"] | {"args": {"depth": 48}}, "optimizer": ADAM}
 
 
-def on_cards(name, settings, megabytes, folder):
+def run_with_memory_limit(name, settings, megabytes, folder):
     (folder / "job.yaml").write_text(json.dumps(settings))
     arguments = command(
         settings["devices"]["count"], "towers", name, "--config", folder / "job.yaml", megabytes=megabytes
@@ -67,10 +67,10 @@ def test_a_split_table_has_the_same_average_checkpoint_and_export(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_a_table_larger_than_a_card_trains_on_eight_resumes_on_four_and_is_served_whole(tmp_path):
-    def table(folder, cards, steps, **sections):
+def test_a_table_larger_than_a_gpu_trains_on_eight_resumes_on_four_and_is_served_whole(tmp_path):
+    def table(folder, gpus, steps, **sections):
         """It takes 48 MiB."""
-        settings = sized("table", tmp_path / folder, cards, train={"steps": steps}, **sections)
+        settings = sized("table", tmp_path / folder, gpus, train={"steps": steps}, **sections)
         return settings | {"model": settings["model"] | {"args": {"rows": 3 << 16}}, "optimizer": ADAM}
 
     start = {"checkpoint": str(tmp_path / "run")}
@@ -80,7 +80,7 @@ def test_a_table_larger_than_a_card_trains_on_eight_resumes_on_four_and_is_serve
         ("export", table("run", 8, 4), 46),
         ("train", table("tuned", 8, 1, init=start), 46),
     ]:
-        status, printed = on_cards(name, settings, megabytes, tmp_path)
+        status, printed = run_with_memory_limit(name, settings, megabytes, tmp_path)
         assert status == 0 and (name != "train" or "Mode: sharded" in printed), printed
     run(table("host", 1, 4))
     assert_close(tensors(tmp_path / "run"), tensors(tmp_path / "host"))
@@ -88,14 +88,14 @@ def test_a_table_larger_than_a_card_trains_on_eight_resumes_on_four_and_is_serve
 
 
 @pytest.mark.slow
-def test_weights_larger_than_a_card_train_on_eight_and_resume_on_four(tmp_path):
+def test_weights_larger_than_a_gpu_train_on_eight_and_resume_on_four(tmp_path):
     first, tuned = tmp_path / "run", tmp_path / "tuned"
-    status, printed = on_cards("train", large(first, 8, 2), 46, tmp_path)
+    status, printed = run_with_memory_limit("train", large(first, 8, 2), 46, tmp_path)
     assert status == 0 and "Mode: sharded" in printed and "Replicas would need" in printed, printed
     for name in ("evaluate", "export"):
-        status, printed = on_cards(name, large(first, 8, 2), 46, tmp_path)
+        status, printed = run_with_memory_limit(name, large(first, 8, 2), 46, tmp_path)
         assert status == 0, printed
-    status, printed = on_cards("train", large(first, 4, 4), 80, tmp_path)
+    status, printed = run_with_memory_limit("train", large(first, 4, 4), 80, tmp_path)
     assert status == 0, printed
 
     run(large(tmp_path / "host", 1, 4))
@@ -103,7 +103,7 @@ def test_weights_larger_than_a_card_train_on_eight_and_resume_on_four(tmp_path):
     assert [line["step"] for line in logged(first) if "loss" in line] == [1, 2, 3, 4]
 
     start = {"checkpoint": tf.train.latest_checkpoint(f"{first}/checkpoints")}
-    status, printed = on_cards("train", large(tuned, 8, 1, init=start), 46, tmp_path)
+    status, printed = run_with_memory_limit("train", large(tuned, 8, 1, init=start), 46, tmp_path)
     assert status == 0, printed
     kernel = next(name for name in tensors(first) if name.endswith("kernel"))
     assert 0 < np.abs(tensors(tuned)[kernel] - tensors(first)[kernel]).max() < 2e-4
@@ -112,7 +112,7 @@ def test_weights_larger_than_a_card_train_on_eight_and_resume_on_four(tmp_path):
 @pytest.mark.slow
 def test_replicas_that_cannot_fit_are_refused_before_anything_is_written(tmp_path):
     settings = large(tmp_path / "run", 4, 2, step={"variable_mode": "replicated"})
-    status, printed = on_cards("train", settings, 80, tmp_path)
+    status, printed = run_with_memory_limit("train", settings, 80, tmp_path)
     assert status != 0 and not list(tmp_path.glob("run/checkpoints/*"))
     for part in ("and has 80.0 MiB", "is for variables and slots", "step.variable_mode: sharded"):
         assert part in printed

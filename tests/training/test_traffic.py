@@ -26,7 +26,7 @@ from towers.training.warm_start.loading import load_weights
 WIDTH = 4096
 COMMON = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float64"
 RARE = "uint16 uint32 uint64 float32"
-# A card's scalars and the one weight, over all the steps of a test. A row of the narrowest input is more.
+# A GPU's scalars and the one weight, over all the steps of a test. A row of the narrowest input is more.
 SMALL = 2000
 
 
@@ -65,9 +65,9 @@ def row_bytes(dtypes):
 
 
 def assert_moved(from_host=0, to_host=0, within=SMALL):
-    """The bytes for each card. None go from one card to another."""
-    moved = {name: [card.bytes for card in cards] for name, cards in take_traffic().items()}
-    for name, expected in {"from_host": from_host, "to_host": to_host, "between_cards": 0}.items():
+    """The bytes for each GPU. None go from one GPU to another."""
+    moved = {name: [gpu.bytes for gpu in gpus] for name, gpus in take_traffic().items()}
+    for name, expected in {"from_host": from_host, "to_host": to_host, "between_gpus": 0}.items():
         np.testing.assert_allclose(moved[name], expected, rtol=0, atol=within, err_msg=name)
 
 
@@ -160,11 +160,11 @@ def test_weights_on_the_host_stay_there_outside_the_step():
         learner.run(block, 0, 4, count=1)
         take_traffic()
         learner.run(block, 0, 4, count=2)
-        assert [len(set(cards)) for cards in take_traffic().values()] == [1, 1, 1], "The loop uses the first card."
+        assert [len(set(gpus)) for gpus in take_traffic().values()] == [1, 1, 1], "The loop uses the first GPU."
 
 
 @on_gpus
-def test_failures_are_counted_on_the_card_that_has_the_loss():
+def test_failures_are_counted_on_the_gpu_that_has_the_loss():
     streak = Streak("/gpu:1")
     with tf.device("/gpu:1"):
         fine, failed = (Stepped(tf.identity(loss), tf.identity(8.0), tf.identity(False)) for loss in (1.0, np.nan))
@@ -172,7 +172,7 @@ def test_failures_are_counted_on_the_card_that_has_the_loss():
     take_traffic()
     for result in (failed, fine, failed, failed):
         note(result)
-    assert not any(card.copies for card in take_traffic()["to_host"])
+    assert not any(gpu.copies for gpu in take_traffic()["to_host"])
     assert streak.read() == (pytest.approx(np.nan, nan_ok=True), 2)
 
 
@@ -188,7 +188,7 @@ def test_steps_between_two_logged_ones_send_nothing_to_the_host(model):
     learner.run(block, 0, 8, 1)
     take_traffic()
     learner.run(block, 8, 8, 5)
-    assert [card.copies for card in take_traffic()["to_host"]] == [0] * 4
+    assert [gpu.copies for gpu in take_traffic()["to_host"]] == [0] * 4
     assert np.isfinite(learner.streak.read()[0])
 
 

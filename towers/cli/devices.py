@@ -1,4 +1,4 @@
-"""Lists the cards under their nvidia-smi, CUDA and TensorFlow numbers, and tests copies between devices.
+"""Lists the GPUs under their nvidia-smi, CUDA and TensorFlow numbers, and tests copies between devices.
 
 Says why there is no GPU when there is none. Exits 1 if a copy corrupts data.
 """
@@ -30,11 +30,11 @@ def define_flags(values: flags.FlagValues) -> None:
     into: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_integer("count", None, "How many devices to make or use.", **into)
     flags.DEFINE_enum("kind", "auto", ["auto", "gpu", "cpu"], "Which devices.", **into)
-    flags.DEFINE_string("visible-device-list", None, "The cards to use, by CUDA number, such as 0,2.", **into)
-    flags.DEFINE_bool("virtual", False, "Split cards, when --count is more than there are.", **into)
+    flags.DEFINE_string("visible-device-list", None, "The GPUs to use, by CUDA number, such as 0,2.", **into)
+    flags.DEFINE_bool("virtual", False, "Split GPUs into virtual ones, if --count needs it.", **into)
     flags.DEFINE_integer("memory-limit-mb", None, "The memory of each GPU device.", **into)
     flags.DEFINE_string("config-proto", None, "Only write these devices to a file, as a ConfigProto.", **into)
-    flags.DEFINE_integer("cards", None, "Write it for another machine, which has this many cards.", 1, 1024, **into)
+    flags.DEFINE_integer("cards", None, "Write it for another machine, which has this many GPUs.", 1, 1024, **into)
     flags.DEFINE_bool("bench", False, "Time matmul and matrix inverse on each device.", **into)
     flags.DEFINE_integer("max-size", 4096, "The side of the largest matrix to time.", **into)
     flags.DEFINE_string("chart", None, "Also draw the timings in this .svg, .png or .pdf file.", **into)
@@ -116,16 +116,16 @@ def _print_machine(machine: "Machine") -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     table = Table("TensorFlow", "CUDA", "nvidia-smi", "Hardware", "Memory", box=None, pad_edge=False)
     memory: dict[int | None, str] = {
-        card.smi: f"{card.free_mb:,} of {card.memory_mb:,} MB free" for card in machine.cards if card.memory_mb
+        gpu.smi: f"{gpu.free_mb:,} of {gpu.memory_mb:,} MB free" for gpu in machine.cards if gpu.memory_mb
     }
     for device in machine.devices:
         limit = f"limit {device.memory_limit_mb:,.0f} MB" if device.memory_limit_mb else memory.get(device.smi)
         cells = (device.name, device.cuda, device.smi, device.hardware, limit)
         table.add_row(*("-" if cell is None else str(cell) for cell in cells))
-    for card in machine.cards:
-        if all(device.smi != card.smi for device in machine.devices):
-            cuda = "hidden" if card.cuda is None else str(card.cuda)
-            table.add_row("not used", cuda, str(card.smi), card.name, memory.get(card.smi, "-"))
+    for gpu in machine.cards:
+        if all(device.smi != gpu.smi for device in machine.devices):
+            cuda = "hidden" if gpu.cuda is None else str(gpu.cuda)
+            table.add_row("not used", cuda, str(gpu.smi), gpu.name, memory.get(gpu.smi, "-"))
     console.print(table)
     print(f"\nNo GPU. {machine.why_no_gpu}" if machine.why_no_gpu else f"\nNVIDIA driver: {machine.driver or 'none'}.")
     intact = f"All {len(machine.copies)} copies between devices arrived intact."

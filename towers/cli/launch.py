@@ -11,9 +11,9 @@ import sys
 
 from absl import flags
 
-from towers.cluster.launch import Launch, say, share_cards
-from towers.devices.diagnosis import listed_cards
-from towers.devices.inventory import count_cuda_cards
+from towers.cluster.launch import Launch, say, share_gpus
+from towers.devices.diagnosis import listed_gpus
+from towers.devices.inventory import count_cuda_gpus
 from towers.errors import TowersError
 
 ARGUMENTS = ("COMMAND...",)
@@ -29,19 +29,19 @@ def define_flags(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, *command: str) -> int:
     if values.workers is None:
         raise TowersError("--workers is missing. Write towers launch --workers 2 -- COMMAND.")
-    cards = _visible_cards()
-    if len(cards) % values.workers:
-        fate = "the rest stay idle" if len(cards) > values.workers else "workers share cards"
-        say(f"{len(cards)} GPUs do not divide among {values.workers} workers, so {fate}.")
+    gpus = _visible_gpus()
+    if len(gpus) % values.workers:
+        fate = "the rest stay idle" if len(gpus) > values.workers else "workers share GPUs"
+        say(f"{len(gpus)} GPUs do not divide among {values.workers} workers, so {fate}.")
     output = sys.stderr if values.json else sys.stdout
-    launch = Launch(command, values.workers, values.ps, share_cards(cards, values.workers), output)
+    launch = Launch(command, values.workers, values.ps, share_gpus(gpus, values.workers), output)
     status, attempts = launch.run(values.restarts)
     if values.json:
         print(json.dumps({"status": status, "attempts": attempts}))
     return status
 
 
-def _visible_cards() -> list[str]:
+def _visible_gpus() -> list[str]:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return listed_cards(listed)
-    return [str(number) for number in range(count_cuda_cards())]
+        return listed_gpus(listed)
+    return [str(number) for number in range(count_cuda_gpus())]

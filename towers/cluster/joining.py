@@ -15,7 +15,7 @@ import tensorflow as tf
 from towers.cluster.driving import Driver, lend_devices
 from towers.cluster.interfaces import with_interface
 from towers.cluster.layout import ClusterLayout, read_layout
-from towers.cluster.node_gpus import hide_others_cards
+from towers.cluster.node_gpus import hide_other_tasks_gpus
 from towers.cluster.ports import require_free_port
 from towers.cluster.workers import Workers
 from towers.compat.tensorflow.runtime import has_started
@@ -93,7 +93,7 @@ def join(layout: ClusterLayout | None, timeout: float, wants_to_stop: Callable[[
                 "tensor, variable or model is made."
             )
         require_free_port(layout.own)
-        hide_others_cards(layout)
+        hide_other_tasks_gpus(layout)
         _joined.layout = layout
         before_start(lambda: _start(layout, timeout, wants_to_stop))
         if configure.is_configured() or layout.own.job == "ps":  # Otherwise configure_devices may still follow.

@@ -30,12 +30,12 @@ _printing = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """`cards` has each worker's CUDA_VISIBLE_DEVICES, or nothing where there is no GPU."""
+    """`gpus` has each worker's CUDA_VISIBLE_DEVICES, or nothing where there is no GPU."""
 
     command: Sequence[str]
     workers: int
     ps: int
-    cards: Sequence[str]
+    gpus: Sequence[str]
     output: TextIO
 
     def run(self, restarts: int) -> tuple[int, int]:
@@ -65,8 +65,8 @@ class Launch:
         environ = {"PYTHONUNBUFFERED": "1", **os.environ, "TF_CONFIG": json.dumps(config)}
         if not wants_every_interface():  # NCCL opens ports of its own, on the first interface that it finds.
             environ.setdefault("NCCL_SOCKET_IFNAME", f"={LOOPBACK}")
-        if self.cards:
-            environ["CUDA_VISIBLE_DEVICES"] = "" if task.job == "ps" else self.cards[task.index]
+        if self.gpus:
+            environ["CUDA_VISIBLE_DEVICES"] = "" if task.job == "ps" else self.gpus[task.index]
         try:
             process = subprocess.Popen(
                 self.command,
@@ -96,9 +96,9 @@ class Launch:
                 relay.join(1)
 
 
-def share_cards(cards: Sequence[str], workers: int) -> list[str]:
+def share_gpus(gpus: Sequence[str], workers: int) -> list[str]:
     """Each worker's CUDA_VISIBLE_DEVICES."""
-    return [",".join(share_of(cards, worker, workers)) for worker in range(workers) if cards]
+    return [",".join(share_of(gpus, worker, workers)) for worker in range(workers) if gpus]
 
 
 def say(text: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from towers.errors import TowersError, did_you_mean
 
-Card = TypeVar("Card")
+GpuId = TypeVar("GpuId")
 MAX_TASKS = 4096
 _MAX_TF_CONFIG = 1 << 20
 _JOBS = ("chief", "worker", "ps")
@@ -78,10 +78,10 @@ def named(tasks: Iterable[Task]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-def share_of(cards: Sequence[Card], worker: int, workers: int) -> list[Card]:
-    """Shares are equal, since every worker must have as many towers. Too few cards are dealt out in turn."""
-    each = max(len(cards) // workers, 1)
-    return [cards[(worker * each + number) % len(cards)] for number in range(each) if cards]
+def share_of(gpus: Sequence[GpuId], worker: int, workers: int) -> list[GpuId]:
+    """One worker's GPUs. All get as many, since their towers must match. With too few, workers share them in turn."""
+    each = max(len(gpus) // workers, 1)
+    return [gpus[(worker * each + number) % len(gpus)] for number in range(each) if gpus]
 
 
 def read_layout(environ: Mapping[str, str] = os.environ) -> ClusterLayout | None:

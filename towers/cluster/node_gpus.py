@@ -1,4 +1,4 @@
-"""Shares a node's cards among the tasks that Slurm has started on it, as `towers launch` does for its own."""
+"""Shares a node's GPUs among the tasks that Slurm has started on it, as `towers launch` does for its own."""
 
 import logging
 import os
@@ -13,11 +13,11 @@ from towers.devices.configure import is_configured
 _log = logging.getLogger("towers")
 
 
-def own_cards(layout: ClusterLayout, count: int, environ: Mapping[str, str] = os.environ) -> list[int]:
-    """Which of the `count` cards that this task sees are for it.
+def own_gpus(layout: ClusterLayout, count: int, environ: Mapping[str, str] = os.environ) -> list[int]:
+    """Which of the `count` GPUs that this task sees are for it.
 
-    A task that Slurm has bound to some cards sees fewer than its step has on the node. Its CUDA_VISIBLE_DEVICES cannot
-    tell: where cgroups hide the other cards, every task has the same one.
+    A task that Slurm has bound to some GPUs sees fewer than its step has on the node. Its CUDA_VISIBLE_DEVICES cannot
+    tell: where cgroups hide the other GPUs, every task has the same one.
     """
     neighbours = [task for task in layout.tasks if task.endpoint[0] == layout.own.endpoint[0]]
     on_node = environ.get("SLURM_GPUS_ON_NODE")
@@ -27,19 +27,19 @@ def own_cards(layout: ClusterLayout, count: int, environ: Mapping[str, str] = os
     return share_of(range(count), neighbours.index(layout.own), len(neighbours))
 
 
-def hide_others_cards(layout: ClusterLayout) -> None:
-    """Cards that the program has already chosen stay as they are."""
+def hide_other_tasks_gpus(layout: ClusterLayout) -> None:
+    """Leaves this task only its own GPUs. If the program has already chosen others, it warns and changes nothing."""
     if has_started():
         return
-    cards = tf.config.list_physical_devices("GPU")
-    own, chosen = own_cards(layout, len(cards)), [cards.index(card) for card in tf.config.get_visible_devices("GPU")]
+    gpus = tf.config.list_physical_devices("GPU")
+    own, chosen = own_gpus(layout, len(gpus)), [gpus.index(gpu) for gpu in tf.config.get_visible_devices("GPU")]
     if set(chosen) <= set(own):
         return
-    if len(chosen) == len(cards) and not is_configured():
-        tf.config.set_visible_devices([cards[number] for number in own], "GPU")
+    if len(chosen) == len(gpus) and not is_configured():
+        tf.config.set_visible_devices([gpus[number] for number in own], "GPU")
     else:
         message = (
-            "%s has chosen the cards %s, but its share of the node's is %s, so tasks may compete for a card. "
+            "%s has chosen the GPUs %s, but its share of the node's is %s, so tasks may compete for a GPU. "
             "Call towers.join_cluster() before configure_devices(), and leave ids out."
         )
         _log.warning(message, layout.own, chosen, own)

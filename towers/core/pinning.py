@@ -42,7 +42,7 @@ def device_list(devices: Any, what: str) -> list[DeviceName]:
 class Pin:
     """Hands out devices to variables, and remembers what each device holds.
 
-    `memory` is a card's, for a `tf.Graph` that is built for GPUs which need not be there.
+    `memory` is the bytes of one GPU. A `tf.Graph` needs it, since it may be built for GPUs that are not present.
     """
 
     def __init__(self, devices: list[DeviceName], policy: str = "balanced", memory: int | None = None) -> None:
@@ -78,7 +78,7 @@ class Pin:
     def _create(self, create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
         if device_is_chosen() or is_colocating():
             return create(**kwargs)
-        if self._is_too_large_for_a_card(kwargs):
+        if self._is_too_large_for_a_gpu(kwargs):
             value = first_value(kwargs)
             variable = SplitVariable(value, RowSplit(value.shape[0], tuple(map(str, self._loads))), kwargs)
         else:
@@ -90,7 +90,7 @@ class Pin:
             _spread[id(variable)] = variable
         return variable
 
-    def _is_too_large_for_a_card(self, kwargs: dict[str, Any]) -> bool:
+    def _is_too_large_for_a_gpu(self, kwargs: dict[str, Any]) -> bool:
         """A trained table needs four times its size. Other matrices are read whole, so one is split only if it must."""
         value = kwargs["initial_value"]
         shape = tf.TensorShape(kwargs["shape"] if kwargs.get("shape") is not None else getattr(value, "shape", None))

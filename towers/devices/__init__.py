@@ -1,1 +1,1 @@
-"""Device names, the card inventory, virtual devices and kernel support."""
+"""Device names, the GPU inventory, virtual devices and kernel support."""

@@ -33,9 +33,9 @@ def configure_devices(
     Args:
         count: How many. By default every GPU, or else every logical CPU.
         kind: `gpu`, `cpu`, or `auto` for GPUs where there are any. `gpu` never falls back to the CPU.
-        ids: The cards to use, by their CUDA numbers. TensorFlow numbers the chosen ones again from 0.
-        virtual: Allows more towers than cards, by splitting cards.
-        memory_limit_mb: The memory of each GPU device. A split card's free memory is shared equally by default.
+        ids: The GPUs to use, by their CUDA numbers. TensorFlow numbers the chosen ones again from 0.
+        virtual: Allows more towers than physical GPUs, by splitting those into virtual ones.
+        memory_limit_mb: The memory of each GPU device. By default, virtual GPUs share the free memory equally.
         memory_growth: Takes GPU memory as it is needed. A device with a limit takes all of it at once.
     """
     request = DeviceRequest(count, str(kind).lower(), ids, virtual, memory_limit_mb, memory_growth)
@@ -63,8 +63,8 @@ def session_config(base: tf.compat.v1.ConfigProto | None = None) -> tf.compat.v1
     listed, visible = config.gpu_options.visible_device_list, runtime.gpu_options.visible_device_list
     if listed and listed.replace(" ", "") != visible:
         raise TowersError(
-            f"The config's visible_device_list is {listed!r}, but this process uses the cards {visible!r}, and all "
-            "its sessions must agree. Choose cards with towers.configure_devices(ids=...), and devices by name."
+            f"The config's visible_device_list is {listed!r}, but this process uses the GPUs {visible!r}, and all "
+            "its sessions must agree. Choose GPUs with towers.configure_devices(ids=...), and devices by name."
         )
     config.device_count.update(runtime.device_count)
     config.gpu_options.experimental.ClearField("virtual_devices")
@@ -92,44 +92,44 @@ def _cpus(request: DeviceRequest) -> list[str]:
 
 
 def _gpus(request: DeviceRequest) -> list[str]:
-    cards = tf.config.list_physical_devices("GPU")
+    physical = tf.config.list_physical_devices("GPU")
     if not logical_devices("GPU"):
         raise TowersError(f"A GPU was asked for, but TensorFlow has none.{cuda_numbering()} {explain_no_gpu()}")
-    if missing := [index for index in request.ids or () if index >= len(cards)]:
-        present = ", ".join(map(str, range(len(cards))))
-        raise TowersError(f"There is no card {missing[0]}: ids takes CUDA's numbers, {present}.{cuda_numbering()}")
+    if missing := [index for index in request.ids or () if index >= len(physical)]:
+        present = ", ".join(map(str, range(len(physical))))
+        raise TowersError(f"There is no GPU {missing[0]}: ids takes CUDA's numbers, {present}.{cuda_numbering()}")
     if not _is_settled("GPU"):
-        _create_gpus(request, cards)
-    return _existing_gpus(request, cards)
+        _create_gpus(request, physical)
+    return _existing_gpus(request, physical)
 
 
-def _create_gpus(request: DeviceRequest, cards: list[tf.config.PhysicalDevice]) -> None:
-    shares = request.towers_per_card([cards.index(card) for card in tf.config.get_visible_devices("GPU")])
-    limits = memory_limits(shares, request.memory_limit_mb, take_inventory().cards)
-    tf.config.set_visible_devices([cards[index] for index in shares], "GPU")
+def _create_gpus(request: DeviceRequest, physical: list[tf.config.PhysicalDevice]) -> None:
+    shares = request.towers_per_gpu([physical.index(gpu) for gpu in tf.config.get_visible_devices("GPU")])
+    limits = memory_limits(shares, request.memory_limit_mb, take_inventory().physical)
+    tf.config.set_visible_devices([physical[index] for index in shares], "GPU")
     for index, count in shares.items():
         if limits:
             logical = [tf.config.LogicalDeviceConfiguration(limits[index])] * count
-            tf.config.set_logical_device_configuration(cards[index], logical)
+            tf.config.set_logical_device_configuration(physical[index], logical)
         else:
-            tf.config.experimental.set_memory_growth(cards[index], request.memory_growth)
+            tf.config.experimental.set_memory_growth(physical[index], request.memory_growth)
 
 
-def _existing_gpus(request: DeviceRequest, cards: list[tf.config.PhysicalDevice]) -> list[str]:
-    """The devices that satisfy the request, card by card in the order of `ids`."""
-    card_of = {name: cards.index(card) for name, card in logical_devices("GPU").items()}
+def _existing_gpus(request: DeviceRequest, physical: list[tf.config.PhysicalDevice]) -> list[str]:
+    """The logical devices that satisfy the request, grouped by physical GPU in the order of `ids`."""
+    cuda_number = {name: physical.index(gpu) for name, gpu in logical_devices("GPU").items()}
     names = []
-    for index in request.ids or dict.fromkeys(card_of.values()):
-        if index not in card_of.values():
-            raise _too_late(f"card {index}", "that card is hidden")
-        limits = {part.memory_limit for part in tf.config.get_logical_device_configuration(cards[index]) or ()}
+    for index in request.ids or dict.fromkeys(cuda_number.values()):
+        if index not in cuda_number.values():
+            raise _too_late(f"physical GPU {index}", "that GPU is hidden")
+        limits = {each.memory_limit for each in tf.config.get_logical_device_configuration(physical[index]) or ()}
         if request.memory_limit_mb is not None and limits != {request.memory_limit_mb}:
-            raise _too_late(f"a limit of {request.memory_limit_mb:g} MB", f"card {index} has another, or none")
-        if not limits and tf.config.experimental.get_memory_growth(cards[index]) == (not request.memory_growth):
+            raise _too_late(f"a limit of {request.memory_limit_mb:g} MB", f"physical GPU {index} has another, or none")
+        if not limits and tf.config.experimental.get_memory_growth(physical[index]) == (not request.memory_growth):
             raise _too_late(f"memory_growth={request.memory_growth}", "it has the opposite")
-        names += [name for name in card_of if card_of[name] == index]
+        names += [name for name in cuda_number if cuda_number[name] == index]
     if (request.count or 1) > len(names):
-        request.towers_per_card(range(len(cards)))  # Raises the better error if no restart would help.
+        request.towers_per_gpu(range(len(physical)))  # Raises the better error if no restart would help.
         raise _too_late(f"{request.count} GPUs", f"it has {len(names)}")
     return names[: request.count]
 

@@ -1,4 +1,4 @@
-"""A self-test of copies between devices. Some boards lose data between two cards, and report no error."""
+"""A self-test of copies between devices. Some boards lose data between two GPUs, and report no error."""
 
 import dataclasses
 import itertools
@@ -38,9 +38,9 @@ def _check(source: str, target: str, seed: int) -> str | None:
     except (tf.errors.OpError, RuntimeError) as error:
         return f"The copy from {source} to {target} failed: {error}"
     if wrong_before:
-        return f"{source} does not give back what the host sent it. Check that card and its slot."
+        return f"{source} does not give back what the host sent it. Check that GPU and its slot."
     if wrong:
-        advice = _PEER_ADVICE if "GPU" in source and "GPU" in target else "Check that card and its slot."
+        advice = _PEER_ADVICE if "GPU" in source and "GPU" in target else "Check that GPU and its slot."
         return f"The copy from {source} to {target} changed {wrong:,} of {_VALUES:,} values. {advice}"
     return None
 

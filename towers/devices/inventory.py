@@ -1,4 +1,4 @@
-"""The NVIDIA cards of this machine, as the driver and CUDA see them. Needs no TensorFlow."""
+"""The NVIDIA GPUs of this machine, as the driver and CUDA see them. Needs no TensorFlow."""
 
 import ctypes
 import dataclasses
@@ -12,8 +12,8 @@ _MB = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Card:
-    """One card. `smi` is its number in nvidia-smi; `cuda` is its number in this process, None when it is hidden."""
+class PhysicalGpu:
+    """`smi` is its number in nvidia-smi; `cuda` is its number in this process, None when it is hidden."""
 
     smi: int
     cuda: int | None
@@ -26,52 +26,52 @@ class Card:
 
 @dataclasses.dataclass(frozen=True)
 class Inventory:
-    """The cards, the driver's version, and what NVML or CUDA answered if it failed."""
+    """The GPUs, the driver's version, and what NVML or CUDA answered if it failed."""
 
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[PhysicalGpu, ...] = ()
     driver: str | None = None
     driver_error: str | None = None
     cuda_error: str | None = None
 
 
 def take_inventory() -> Inventory:
-    """Asks NVML for the cards, and CUDA for its numbers. Takes no memory on any card."""
+    """Asks NVML for the GPUs, and CUDA for its numbers. Takes no memory on any GPU."""
     try:
         pynvml.nvmlInit()
         try:
             uuids, cuda_error = _cuda_uuids()
-            cards = tuple(_card(index, uuids) for index in range(pynvml.nvmlDeviceGetCount()))
-            return Inventory(cards, pynvml.nvmlSystemGetDriverVersion(), cuda_error=cuda_error)
+            gpus = tuple(_gpu(index, uuids) for index in range(pynvml.nvmlDeviceGetCount()))
+            return Inventory(gpus, pynvml.nvmlSystemGetDriverVersion(), cuda_error=cuda_error)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         return Inventory(driver_error=str(error))
 
 
-def count_cuda_cards() -> int:
-    """How many cards a process started from this one would see. It asks only CUDA, so a failure of NVML hides none."""
+def count_cuda_gpus() -> int:
+    """How many GPUs a process started from this one would see. It asks only CUDA, so a failure of NVML hides none."""
     return len(_cuda_uuids()[0])
 
 
-def _card(index: int, cuda_uuids: list[str]) -> Card:
+def _gpu(index: int, cuda_uuids: list[str]) -> PhysicalGpu:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     identity = pynvml.nvmlDeviceGetUUID(handle)
     bare = identity.removeprefix("GPU-")
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total // _MB, memory.free // _MB
-    except pynvml.NVMLError:  # Cards that share the host's memory, and cards in MIG mode, do not say.
+    except pynvml.NVMLError:  # GPUs that share the host's memory, and GPUs in MIG mode, do not say.
         total = free = None
     try:
         mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     except pynvml.NVMLError:
         mig = False
     cuda = cuda_uuids.index(bare) if bare in cuda_uuids else None
-    return Card(index, cuda, pynvml.nvmlDeviceGetName(handle), identity, total, free, mig)
+    return PhysicalGpu(index, cuda, pynvml.nvmlDeviceGetName(handle), identity, total, free, mig)
 
 
 def _cuda_uuids() -> tuple[list[str], str | None]:
-    """The cards in CUDA's order, and CUDA's error. Only CUDA knows that order: by default it is fastest first."""
+    """The GPUs in CUDA's order, and CUDA's error. Only CUDA knows that order: by default it is fastest first."""
     try:
         cuda = ctypes.CDLL(_CUDA_LIBRARY)
     except OSError:
@@ -85,6 +85,6 @@ def _cuda_uuids() -> tuple[list[str], str | None]:
     for ordinal in range(count.value):
         device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
         cuda.cuDeviceGet(ctypes.byref(device), ordinal)
-        cuda.cuDeviceGetUuid(raw, device)  # Unlike its _v2, this names the card, not a MIG slice of it.
+        cuda.cuDeviceGetUuid(raw, device)  # Unlike its _v2, this names the GPU, not a MIG slice of it.
         uuids.append(str(uuid.UUID(bytes=raw.raw)))
     return uuids, None

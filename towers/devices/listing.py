@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from towers.devices.bench import Timing, time_devices
 from towers.devices.copies import Copy, check_copies
-from towers.devices.inventory import Card, take_inventory
+from towers.devices.inventory import PhysicalGpu, take_inventory
 from towers.devices.local import explain_no_gpu, logical_devices
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """A TensorFlow device. `cuda` and `smi` are its card's numbers in CUDA and in nvidia-smi."""
+    """A TensorFlow device. `cuda` and `smi` are its physical GPU's numbers in CUDA and in nvidia-smi."""
 
     name: str
     hardware: str
@@ -23,10 +23,10 @@ class Device:
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """`cards` includes those that this process cannot use. `why_no_gpu` is None when it has a GPU."""
+    """`cards` are the physical GPUs, also those that this process cannot use. `why_no_gpu` is None if it has one."""
 
     devices: list[Device]
-    cards: list[Card]
+    cards: list[PhysicalGpu]
     driver: str | None
     why_no_gpu: str | None
     copies: list[Copy]
@@ -47,23 +47,21 @@ def list_devices(*, self_test: bool = False, bench: bool = False, max_size: int 
         max_size: The side of the largest matrix to time.
     """
     inventory = take_inventory()
-    gpus = _gpus(inventory.cards)
+    gpus = _gpus(inventory.gpus)
     devices = [Device(name, "CPU") for name in logical_devices("CPU")] + gpus
     timings = time_devices(_per_hardware(devices, 1), max_size) if bench else []
     copies = check_copies(_per_hardware(devices, 2)) if self_test else []
-    return Machine(
-        devices, list(inventory.cards), inventory.driver, None if gpus else explain_no_gpu(), copies, timings
-    )
+    return Machine(devices, list(inventory.gpus), inventory.driver, None if gpus else explain_no_gpu(), copies, timings)
 
 
-def _gpus(cards: tuple[Card, ...]) -> list[Device]:
-    by_number, physical = {card.cuda: card for card in cards}, tf.config.list_physical_devices("GPU")
+def _gpus(installed: tuple[PhysicalGpu, ...]) -> list[Device]:
+    by_number, physical = {gpu.cuda: gpu for gpu in installed}, tf.config.list_physical_devices("GPU")
     found: list[Device] = []
     for name, under in logical_devices("GPU").items():
-        cuda, parts = physical.index(under), tf.config.get_logical_device_configuration(under)
-        limit = parts[sum(device.cuda == cuda for device in found)].memory_limit if parts else None
-        card = by_number.get(cuda)
-        found.append(Device(name, card.name if card else "GPU", cuda, card.smi if card else None, limit))
+        cuda, virtual = physical.index(under), tf.config.get_logical_device_configuration(under)
+        limit = virtual[sum(device.cuda == cuda for device in found)].memory_limit if virtual else None
+        gpu = by_number.get(cuda)
+        found.append(Device(name, gpu.name if gpu else "GPU", cuda, gpu.smi if gpu else None, limit))
     return found
 
 

@@ -40,7 +40,7 @@ def require_devices(names: Iterable[Any]) -> None:
 
 
 def memory_of(devices: Iterable[Any]) -> int | None:
-    """The bytes that TensorFlow may use on the smallest of these cards. `None` unless all are GPUs of this process."""
+    """The bytes that TensorFlow may use on the smallest of these GPUs. `None` unless all are GPUs of this process."""
     names = list(map(parse_device, devices))
     if not all(name.kind == "GPU" and name.job in (None, "localhost") for name in names):
         return None
@@ -61,8 +61,8 @@ def _remedy(wanted: DeviceName) -> str:
     gpus = list(logical_devices("GPU").values())
     if not gpus:
         return f"{cuda_numbering()} {explain_no_gpu()}"
-    cards = tf.config.list_physical_devices("GPU")
-    if gpus == cards:
-        return f"{cuda_numbering()} Use one of these, or split a card with towers.configure_devices(virtual=True)."
-    pairs = ", ".join(f"GPU:{index} is on CUDA's card {cards.index(card)}" for index, card in enumerate(gpus))
-    return f" The cards were chosen or split, and numbered again from 0: {pairs}.{cuda_numbering()}"
+    physical = tf.config.list_physical_devices("GPU")
+    if gpus == physical:
+        return f"{cuda_numbering()} Use one of these, or split a GPU with towers.configure_devices(virtual=True)."
+    pairs = ", ".join(f"GPU:{index} is on CUDA's GPU {physical.index(gpu)}" for index, gpu in enumerate(gpus))
+    return f" The GPUs were chosen or split, and numbered again from 0: {pairs}.{cuda_numbering()}"

@@ -1,4 +1,4 @@
-"""A request for devices, and how it divides over cards. Needs no TensorFlow."""
+"""A request for devices, and how it divides over GPUs. Needs no TensorFlow."""
 
 import dataclasses
 import numbers
@@ -35,19 +35,19 @@ class DeviceRequest:
         if self.kind == "cpu" and (self.ids is not None or limit is not None):
             raise TowersError("ids and memory_limit_mb apply to GPUs, but kind is cpu. Remove them, or ask for gpu.")
 
-    def towers_per_card(self, available: Sequence[int]) -> dict[int, int]:
-        """How many devices to make on each card that is used. The first cards take the remainder."""
-        cards = list(self.ids or available)
-        count = self.count or len(cards)
-        if count > len(cards) and not self.virtual:
+    def towers_per_gpu(self, available: Sequence[int]) -> dict[int, int]:
+        """How many devices to make on each physical GPU that is used. The first ones take the remainder."""
+        gpus = list(self.ids or available)
+        count = self.count or len(gpus)
+        if count > len(gpus) and not self.virtual:
             raise TowersError(
-                f"{count} towers need {count} GPUs, but {len(cards)} can be used. "
-                f"Ask for {len(cards)}, or set virtual to true, which splits a card into several devices."
+                f"{count} towers need {count} GPUs, but {len(gpus)} can be used. "
+                f"Ask for {len(gpus)}, or set virtual to true, which splits a GPU into several devices."
             )
-        if self.ids and count < len(cards):
-            raise TowersError(f"count is {count}, but ids names {len(cards)} cards. Leave count out, or shorten ids.")
-        each, extra = divmod(count, len(cards))
-        return {card: each + (place < extra) for place, card in enumerate(cards[:count])}
+        if self.ids and count < len(gpus):
+            raise TowersError(f"count is {count}, but ids names {len(gpus)} GPUs. Leave count out, or shorten ids.")
+        each, extra = divmod(count, len(gpus))
+        return {gpu: each + (place < extra) for place, gpu in enumerate(gpus[:count])}
 
 
 def _is_index(value: Any) -> bool:
@@ -56,6 +56,6 @@ def _is_index(value: Any) -> bool:
 
 def _check_ids(ids: Any) -> None:
     if not (isinstance(ids, list | tuple | range) and ids and all(map(_is_index, ids))):
-        raise TowersError(f"ids must be a list of card numbers, such as [0, 2], not {ids!r}.")
+        raise TowersError(f"ids must be a list of GPU numbers, such as [0, 2], not {ids!r}.")
     if len(set(ids)) < len(ids):
-        raise TowersError(f"ids names a card twice: {list(ids)}. To split a card, raise count and set virtual to true.")
+        raise TowersError(f"ids names a GPU twice: {list(ids)}. To split a GPU, raise count and set virtual to true.")

@@ -13,7 +13,7 @@ def size(number: int) -> str:
 
 
 def bytes_in(memory: int | str) -> int:
-    """Cards are sold in binary units under decimal names, so 16GB is 16GiB."""
+    """GPUs are sold in binary units under decimal names, so 16GB is 16GiB."""
     if isinstance(memory, int) and memory > 0:
         return memory
     if not (match := _SIZE.fullmatch(str(memory))):

@@ -132,7 +132,7 @@ def load_data(config: Config) -> Data:
 def build_job(
     config: Config, devices: Sequence[str], data: Data, memory: int | None = None, preprocesses: bool = True
 ) -> Job:
-    """`memory` is a card's, where the cards are not this process's own.
+    """`memory` is the bytes of one GPU, for a plan of GPUs that this process does not have.
 
     Unless the job `preprocesses`, a factory's KerasHub model loses its preprocessor.
     """

@@ -28,7 +28,7 @@ from towers.training.recipe.class_weights import with_class_weights
 from towers.training.recipe.optimizers import make_optimizer
 from towers.training.recipe.readings import Reading
 from towers.training.stepping import Stepped, train_on
-from towers.training.streak import Streak, results_card
+from towers.training.streak import Streak, results_gpu
 
 
 def in_a_configs_terms(message: str) -> str:
@@ -61,7 +61,7 @@ class Learner:
         self.function = ManagedFunction(training_step, job.devices, config.train.seed, config.step)
         self._rate = tf.function(self.schedule.__call__, [tf.TensorSpec([], tf.int64)], autograph=False)
         self._updates = Optimizer.of(self.optimizer).inner.iterations  # Keras 3.8's loss scaler does not count them.
-        self.results_card = results_card(config.step, job.devices)
+        self.results_gpu = results_gpu(config.step, job.devices)
         self._loops: dict[int | None, Any] = {}
 
     @property
@@ -73,7 +73,7 @@ class Learner:
     @functools.cached_property
     def streak(self) -> Streak:
         """What `run` leaves for the log."""
-        return Streak(self.results_card or "/cpu:0")
+        return Streak(self.results_gpu or "/cpu:0")
 
     def prepare(self, tuning: dict[str, Any] | None) -> None:
         if tuning:
@@ -151,7 +151,7 @@ class Learner:
             spec = self.job.data.train.spec
             if size and self._is_prefetched(size):
                 spec = prefetch.spec_on_towers(spec, size, self.job.devices)
-            # TensorFlow keeps int32 in the host's memory, so the loop never asks a card whether to go on.
+            # TensorFlow keeps int32 in the host's memory, so the loop never asks a GPU whether to go on.
             signature = [spec, *[tf.TensorSpec([], tf.int32)] * 2]
             self._loops[size] = tf.function(lambda *args: self._steps(size, *args), signature, autograph=False)
         return self._loops[size]

@@ -76,7 +76,7 @@ class Loop:
                     progress.advance(self.state.step)
                     logs = self._is_due(options.log_every) or self._is_due(self.eval_every)
                     saves = self._is_due(options.checkpoint_every)
-                    if logs or saves or not self.learner.results_card:
+                    if logs or saves or not self.learner.results_gpu:
                         self._pace.catch_up()
                         self._read()
                         if logs:
@@ -152,7 +152,7 @@ class Loop:
         return row
 
     def _read(self) -> None:
-        """Fetches the loss and the failures, which on a card means waiting for it."""
+        """Fetches the loss and the failures, which on a GPU means waiting for it."""
         if self._read_step != self.state.step:
             loss, failures = self.learner.streak.read()
             self.state = dataclasses.replace(self.state, loss=finite(loss), failures=failures)

@@ -10,7 +10,7 @@ from towers.errors import TowersError
 from towers.runtime.tuning.choice import Tuning
 from towers.training.config.schema import Config
 from towers.training.job import Job, build_job, load_data
-from towers.training.planning.deciding import Cards, decide
+from towers.training.planning.deciding import Hardware, decide
 from towers.training.planning.modes import with_step
 from towers.training.storage.presets import with_kept_preset
 from towers.training.storage.run_folder import RunFolder
@@ -43,7 +43,7 @@ def _fitted(config: Config, devices: Sequence[str], data: Data, team: Team, trai
     if team.driver or (memory := memory_of(devices)) is None:
         return plain, f"{as_given}."
     workers, xla = team.workers.count if team.workers else 1, Tuning.by_rule(devices).within(step).xla
-    outcome = decide(config, Cards(list(devices), workers, team.least(memory >> 20) << 20, xla), data)
+    outcome = decide(config, Hardware(list(devices), workers, team.least(memory >> 20) << 20, xla), data)
     if not outcome.settings:
         return plain, f"{as_given}. No peak is predicted, as {outcome.why}"
     if trains and outcome.refusal:

@@ -1,6 +1,6 @@
-"""Times the steps, and keeps the host from running far ahead of the cards.
+"""Times the steps, and keeps the host from running far ahead of the GPUs.
 
-A call returns once a GPU's work is queued. So time is taken over stretches that end when the cards have caught up.
+A call returns once a GPU's work is queued. So time is taken over intervals that end when the GPUs have caught up.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from towers.devices.names import parse_device
 from towers.training.team import Team
 
 # A signal is seen only between calls, and the checkpoint then waits for all the steps that are queued.
-_SECONDS_PER_STRETCH = 0.5
+_SECONDS_PER_INTERVAL = 0.5
 
 
 @dataclasses.dataclass
@@ -28,51 +28,51 @@ class Meter:
 
 
 class Pace:
-    """Workers must call `catch_up` at the same steps."""
+    """Limits how many steps are queued before the host waits. Workers must call `catch_up` at the same steps."""
 
     def __init__(self, devices: Sequence[str], team: Team) -> None:
         names = {device: parse_device(device) for device in devices}
-        self._cards = [d for d, name in names.items() if name.kind == "GPU" and name.job in (None, "localhost")]
+        self._gpus = [d for d, name in names.items() if name.kind == "GPU" and name.job in (None, "localhost")]
         self._team, self._length = team, 1
-        self._total, self._stretch = Meter(), Meter()
+        self._total, self._interval = Meter(), Meter()
         self._started: float | None = None
 
     @property
     def steps_left(self) -> int:
         """How many more steps may be queued before `catch_up`."""
-        return self._length - self._stretch.steps
+        return self._length - self._interval.steps
 
     @contextlib.contextmanager
     def waiting_for_input(self) -> Iterator[None]:
         started = self._start()
         yield
-        self._stretch.waiting += time.perf_counter() - started
+        self._interval.waiting += time.perf_counter() - started
 
     @contextlib.contextmanager
     def stepping(self, steps: int, batch_size: int) -> Iterator[None]:
         self._start()
         yield
-        self._stretch.steps += steps
-        self._stretch.examples += steps * batch_size
+        self._interval.steps += steps
+        self._interval.examples += steps * batch_size
 
     def catch_up(self) -> None:
-        """Ends the stretch, and gives the next one its length. The clock stands still until that one starts."""
+        """Ends the interval, and gives the next one its length. The clock stands still until that one starts."""
         if self._started is None:
             return
         queued = time.perf_counter()
-        wait_for_cards(self._cards)
-        ended, stretch = time.perf_counter(), self._stretch
+        wait_for_gpus(self._gpus)
+        ended, interval = time.perf_counter(), self._interval
         seconds = ended - self._started
-        self._total.steps += stretch.steps
-        self._total.examples += stretch.examples
+        self._total.steps += interval.steps
+        self._total.examples += interval.examples
         self._total.seconds += seconds
-        self._total.waiting += max(stretch.waiting - (ended - queued), 0)  # Cards with work in hand lost nothing.
-        self._stretch, self._started = Meter(), None
-        if stretch.steps:
-            self._length = self._team.least(max(1, int(_SECONDS_PER_STRETCH * stretch.steps / seconds)))
+        self._total.waiting += max(interval.waiting - (ended - queued), 0)  # It cost nothing while GPUs were busy.
+        self._interval, self._started = Meter(), None
+        if interval.steps:
+            self._length = self._team.least(max(1, int(_SECONDS_PER_INTERVAL * interval.steps / seconds)))
 
     def take(self) -> Meter:
-        """The stretches that have ended since the last call."""
+        """The intervals that have ended since the last call."""
         total, self._total = self._total, Meter()
         return total
 
@@ -82,8 +82,8 @@ class Pace:
         return now
 
 
-def wait_for_cards(cards: Sequence[str]) -> None:
-    """Copies nothing."""
-    for card in cards:
-        with tf.device(card):
+def wait_for_gpus(gpus: Sequence[str]) -> None:
+    """Blocks until the GPUs have run all that is queued, without copying anything to the host."""
+    for gpu in gpus:
+        with tf.device(gpu):
             tf.raw_ops.SyncDevice()

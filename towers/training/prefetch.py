@@ -12,7 +12,7 @@ from towers.core.splitting import Shards, Span
 from towers.data.splits import Block
 from towers.devices.names import parse_device
 
-# TensorFlow slices these in the host's memory wherever they are, so a block on a card would come back for each batch.
+# TensorFlow slices these in the host's memory wherever they are, so a block on a GPU would come back for each batch.
 _HOST_TYPES = (tf.string, tf.int32)
 
 

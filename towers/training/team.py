@@ -12,7 +12,7 @@ import numpy as np
 from towers.cluster.driving import Driver
 from towers.cluster.joining import current_driver, current_workers, join
 from towers.cluster.layout import read_layout
-from towers.cluster.node_gpus import hide_others_cards
+from towers.cluster.node_gpus import hide_other_tasks_gpus
 from towers.cluster.workers import Workers
 from towers.core.options import StepOptions
 from towers.data.shares import WHOLE, Share
@@ -96,7 +96,7 @@ def joined(config: Config) -> Iterator[Team]:
     if layout.own.job == "ps":
         configure_devices(kind="cpu")
     else:
-        hide_others_cards(layout)
+        hide_other_tasks_gpus(layout)
         own_devices(config)
     with noting_signals() as has_signal:  # From the start, since no worker may leave without the others.
         join(layout, config.train.timeout_s, has_signal)
@@ -128,7 +128,7 @@ def with_variables_on(config: Config, devices: str | list[str]) -> Config:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """All that decides a step or its order. Paths and cards may differ from host to host."""
+    """All that decides a step or its order. Paths and GPUs may differ from host to host."""
     left_out = {"data.train", "data.eval", "train.timeout_s", "devices", "init", "export", "output_dir"}
     settings = {key: value for key, value in flattened(config).items() if not {key, key.split(".")[0]} & left_out}
     for key in (key for key in settings if key.endswith((".factory", ".preprocess")) and settings[key]):

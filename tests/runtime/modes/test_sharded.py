@@ -155,7 +155,7 @@ def held_and_moved(step, batch):
     step(*batch)
     take_peaks(), take_traffic()
     step(*batch)
-    return max(take_peaks()), sum(card.bytes for card in take_traffic()["between_cards"])
+    return max(take_peaks()), sum(card.bytes for card in take_traffic()["between_gpus"])
 
 
 def check_a_deep_model(entry_point, devices, steps):

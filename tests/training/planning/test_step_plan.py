@@ -56,7 +56,7 @@ def test_replicas_hold_the_optimizer_state_and_are_not_refilled_each_step(config
     assert plan.ok
     for use in plan.memory:
         assert (use.variables, use.optimizer_state) == pytest.approx((WEIGHTS, 2 * WEIGHTS), abs=100)
-    # Each card's gradients cross once, and no weights do.
+    # Each GPU's gradients cross once, and no weights do.
     assert sum(each.bytes for each in plan.transfers if "GPU" in each.source) == pytest.approx(2 * WEIGHTS, abs=100)
 
 

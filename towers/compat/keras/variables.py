@@ -22,7 +22,7 @@ def backend_variable(variable: Any) -> tf.Variable:
 
 
 def is_split(variable: Any) -> bool:
-    """Whether this is a table whose rows lie on several cards."""
+    """Whether this is a table whose rows lie on several GPUs."""
     return isinstance(backend_variable(variable), SplitVariable)
 
 

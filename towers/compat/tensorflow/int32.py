@@ -1,7 +1,7 @@
-"""Keeps int32 arithmetic on the card.
+"""Keeps int32 arithmetic on the GPU.
 
 TensorFlow takes int32 for the type of shapes, and so runs most ops on it on the host. Keras's `argmax` alone would send
-all logits there and back. Where a card has computed the numbers, these ops run in int64 instead.
+all logits there and back. Where a GPU has computed the numbers, these ops run in int64 instead.
 """
 
 import dataclasses
@@ -22,19 +22,19 @@ def _widened(op: OpRecord, *inputs: tf.Tensor) -> list[tf.Tensor] | None:
         return None
     arguments = op.source.op_def.input_arg
     kinds = [each.type_attr for each in arguments for _ in range(op.attrs["N"].i if each.number_attr else 1)]
-    if not any(kind == "T" and _is_on_the_card(tensor) for kind, tensor in zip(kinds, inputs, strict=True)):
+    if not any(kind == "T" and _is_on_the_gpu(tensor) for kind, tensor in zip(kinds, inputs, strict=True)):
         return None
     wide = dataclasses.replace(op, attrs={**op.attrs, "T": tf.compat.v1.AttrValue(type=tf.int64.as_datatype_enum)})
     given = (tf.cast(tensor, tf.int64) if kind == "T" else tensor for kind, tensor in zip(kinds, inputs, strict=True))
     return [tf.cast(new, old.dtype) for new, old in zip(wide.copy(*given), op.source.outputs, strict=True)]
 
 
-def _is_on_the_card(tensor: tf.Tensor) -> bool:
+def _is_on_the_gpu(tensor: tf.Tensor) -> bool:
     """A few numbers may be a shape, which the host needs."""
     if not tf.is_symbolic_tensor(tensor):
         return False
     if tensor.op.type not in _MAKERS:
-        return tensor.op.type in _BITWISE and any(map(_is_on_the_card, tensor.op.inputs))
+        return tensor.op.type in _BITWISE and any(map(_is_on_the_gpu, tensor.op.inputs))
     count = tensor.op.inputs[0].shape.num_elements()
     return count is None or count > _LONGEST_SHAPE
 

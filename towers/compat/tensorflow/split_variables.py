@@ -1,4 +1,4 @@
-"""A variable whose rows lie on several cards, and which Keras, optimizers and checkpoints take for an ordinary one.
+"""A variable whose rows lie on several GPUs, and which Keras, optimizers and checkpoints take for an ordinary one.
 
 Its own handle is on the host, and holds nothing. A step's trace uses that handle as if it did, and the step's passes
 then turn those ops into ops on the parts. All other code reads and writes the parts by way of the host, and has the
@@ -34,10 +34,10 @@ _NOT_A_VARIABLE = "of a table that is split by rows: do this within towers.funct
 
 @dataclasses.dataclass(frozen=True)
 class RowSplit:
-    """`rows` rows, in equal runs over the `cards`. The last run may be shorter."""
+    """`rows` rows, in equal runs over the `gpus`. The last run may be shorter."""
 
     rows: int
-    cards: tuple[str, ...]
+    gpus: tuple[str, ...]
 
     @property
     def sizes(self) -> list[int]:
@@ -45,11 +45,11 @@ class RowSplit:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        return self.cards[: len(self.sizes)]
+        return self.gpus[: len(self.sizes)]
 
     @property
     def _run(self) -> int:
-        return -(-self.rows // len(self.cards))
+        return -(-self.rows // len(self.gpus))
 
     def cut(self, whole: tf.Tensor) -> list[tf.Tensor]:
         with tf.device(HOST):
@@ -74,7 +74,7 @@ class RowSplit:
             return list(zip(*(tf.dynamic_partition(each, owners, count) for each in (own, items)), strict=True))
 
     def gather(self, parts: Sequence[tf.Tensor], indices: tf.Tensor, take: Callable[..., tf.Tensor]) -> tf.Tensor:
-        """Calls `take(part, indices)` on each card. The rows meet on the current device."""
+        """Calls `take(part, indices)` on each GPU. The rows meet on the current device."""
         width = parts[0].shape[1]
         with tf.device(HOST):
             shape = tf.concat([tf.shape(indices), [width]], 0)
@@ -112,7 +112,7 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
         return super().__tf_tracing_type__(context) if _is_one_variable.get() else _ThisTable(weakref.ref(self))
 
     def look_up(self, indices: tf.Tensor) -> tf.Tensor:
-        """Only these rows leave their cards. No tape records it."""
+        """Only these rows leave their GPUs. No tape records it."""
         return self.split.gather(self.parts, indices, lambda part, own: part.sparse_read(own))
 
     def joined(self) -> tf.Tensor:
@@ -179,7 +179,7 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
     def _require_no_xla(self) -> None:
         if is_being_compiled():
             raise TowersError(
-                f"'{self.name.removesuffix(':0')}' is split by rows over several cards, and XLA compiles a function "
+                f"'{self.name.removesuffix(':0')}' is split by rows over several GPUs, and XLA compiles a function "
                 "for one. Pass jit_compile=False, or run the model with towers.parallelize or towers.function."
             )
 

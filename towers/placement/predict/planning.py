@@ -47,7 +47,7 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class ModeFit:
-    """Each card's peak in one variable mode, what takes the `largest` part, and the fewest micro-batches that fit."""
+    """Each GPU's peak in one variable mode, what takes the `largest` part, and the fewest micro-batches that fit."""
 
     variable_mode: str
     peaks: list[int]

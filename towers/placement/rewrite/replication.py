@@ -70,7 +70,7 @@ def _read_devices(devices: Sequence[Any]) -> list[DeviceName]:
     if not 1 <= len(names) <= MAX_REPLICAS or any(name.kind is None for name in names):
         raise TowersError(f"Give from 1 to {MAX_REPLICAS} devices, such as /gpu:0,/gpu:1.")
     if twice := [name for name in names if names.count(name) > 1]:
-        raise TowersError(f"{twice[0]} is listed twice. To run two copies on one card, split it into virtual GPUs.")
+        raise TowersError(f"{twice[0]} is listed twice. To run two copies on one GPU, split it into virtual GPUs.")
     return names
 
 

@@ -23,7 +23,7 @@ from towers.training.planning.modes import Modes
 
 
 @dataclasses.dataclass(frozen=True)
-class Cards:
+class Hardware:
     devices: list[str]
     workers: int
     memory: int
@@ -39,12 +39,12 @@ class Outcome:
     refusal: str | None = None
 
 
-def decide(config: Config, cards: Cards, data: Data) -> Outcome:
+def decide(config: Config, hardware: Hardware, data: Data) -> Outcome:
     if not (config.model.factory or config.loss.factory or any(":" in name for name in config.metrics or ())):
-        return _decide(config, cards, data)
+        return _decide(config, hardware, data)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "decision.json")
-        file.write_text(json.dumps([config.model_dump(mode="json"), dataclasses.asdict(cards)]))
+        file.write_text(json.dumps([config.model_dump(mode="json"), dataclasses.asdict(hardware)]))
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
         command = [sys.executable, "-m", __name__, str(file)]
         if status := subprocess.run(command, env=environment, input=b"", capture_output=True).returncode:
@@ -52,21 +52,21 @@ def decide(config: Config, cards: Cards, data: Data) -> Outcome:
         return Outcome(**json.loads(file.read_text()))
 
 
-def _decide(config: Config, cards: Cards, data: Data | None = None) -> Outcome:
+def _decide(config: Config, hardware: Hardware, data: Data | None = None) -> Outcome:
     try:
         with alone():
-            modes = Modes(config, cards.devices, data or load_data(config), cards.memory, cards.workers)
+            modes = Modes(config, hardware.devices, data or load_data(config), hardware.memory, hardware.workers)
             choice = modes.choose()
-            is_refused = cannot_fit(choice.peak, cards.memory, cards.xla)
-            refusal = " ".join(modes.refusal(choice, cards.memory)) if is_refused else None
+            is_refused = cannot_fit(choice.peak, hardware.memory, hardware.xla)
+            refusal = " ".join(modes.refusal(choice, hardware.memory)) if is_refused else None
     except Exception as error:  # A factory may need eager execution. A real fault shows again when it is built.
         return Outcome(f"the model cannot be built in a graph: {describe(error)}")
     return Outcome(choice.why, choice.step.model_dump(include={"variable_mode", "micro_batches"}), refusal)
 
 
 def _answer(file: Path) -> None:
-    config, cards = json.loads(file.read_text())
-    file.write_text(json.dumps(dataclasses.asdict(_decide(Config.model_validate(config), Cards(**cards)))))
+    config, hardware = json.loads(file.read_text())
+    file.write_text(json.dumps(dataclasses.asdict(_decide(Config.model_validate(config), Hardware(**hardware)))))
 
 
 if __name__ == "__main__":
