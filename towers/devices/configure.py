@@ -105,7 +105,7 @@ def _gpus(request: DeviceRequest) -> list[str]:
 
 def _create_gpus(request: DeviceRequest, physical: list[tf.config.PhysicalDevice]) -> None:
     shares = request.towers_per_gpu([physical.index(gpu) for gpu in tf.config.get_visible_devices("GPU")])
-    limits = memory_limits(shares, request.memory_limit_mb, take_inventory().physical)
+    limits = memory_limits(shares, request.memory_limit_mb, take_inventory().gpus)
     tf.config.set_visible_devices([physical[index] for index in shares], "GPU")
     for index, count in shares.items():
         if limits:
