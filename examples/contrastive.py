@@ -2,7 +2,7 @@
 
     python examples/contrastive.py
 
-An encoder learns to match two noisy views of a point. Each view is compared with the whole batch, so the loss does not
+An encoder learns to match two noisy views of a point. Each view is compared with the global batch, so the loss does not
 depend on the number of towers.
 """
 

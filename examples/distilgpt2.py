@@ -1,4 +1,4 @@
-"""Fine-tunes DistilGPT2 from KerasHub, with no card holding the model.
+"""Fine-tunes DistilGPT2 from KerasHub, FSDP-style, so that no one GPU holds the model.
 
     pip install ".[hub]"
     python examples/distilgpt2.py

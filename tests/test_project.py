@@ -88,14 +88,29 @@ def test_every_public_name_is_documented():
         assert re.search(rf"[`.]{name}\b", manual), name
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")) for page in pages}
-    assert not [(page.name, link) for page in pages for link in links[page] if not (page.parent / link).exists()]
-    assert {f"docs/{page.name}" for page in pages[1:]} <= set(links[pages[0]])
+    readme, manual = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+    links = [
+        (page, page.parent / (path or page.name), anchor)
+        for page in [readme, ROOT / "CHANGELOG.md", *manual]
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
+    ]
+    assert not [(page.name, target.name) for page, target, _ in links if not target.exists()]
+    assert not [(page.name, anchor) for page, target, anchor in links if anchor and anchor not in anchors(target)]
+    assert set(manual) <= {target for page, target, _ in links if page == readme}
 
 
-@pytest.mark.parametrize("page", ["../README.md", "function.md", "primitives.md", "tower_fn.md", "speed.md"])
+@pytest.mark.parametrize("page", ["../README.md", "function.md", "options.md", "tower_fn.md", "check.md"])
 def test_the_manuals_examples_run(page, tmp_path):
     run_page(page, tmp_path)
 

@@ -1,4 +1,4 @@
-"""The model of docs/scaling.md: prints its predictions, or with --check compares it with local runs.
+"""The scaling model of docs/speed.md: prints its predictions, or with --check compares it with local runs.
 
 python scripts/benchmarks/scaling_model.py --megabytes 102 --compute-ms 200 --gbit 10 --latency-ms 0.5
 python scripts/benchmarks/scaling_model.py --check

@@ -1,4 +1,4 @@
-"""Runs the sbatch script of docs/schedulers.md on a real Slurm of one node. About five minutes.
+"""Runs the sbatch script of docs/launching.md on a real Slurm of one node. About five minutes.
 
 apt-get install slurmctld slurmd munge
 python scripts/drills/slurm.py          # as root
@@ -26,7 +26,7 @@ from tests.support.runs import config, tensors
 from towers.cluster.layout import read_layout
 from towers.cluster.node_gpus import own_gpus
 
-PAGE = (ROOT / "docs/schedulers.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/launching.md").read_text(encoding="utf-8")
 ONE_NODE = "--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=16"
 DEADLINE_S, STEPS = 300, 600
 # With only 127.0.0.1, glibc may resolve no IPv4 name. The shell stays, as the parent of Slurm's orphans.

@@ -1,4 +1,4 @@
-"""The script and the manifests of docs/schedulers.md. scripts/drills/slurm.py runs the script on Slurm itself."""
+"""The script and the manifests of docs/launching.md. scripts/drills/slurm.py runs the script on Slurm itself."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from towers import cli
 from towers.cluster.layout import read_layout
 from towers.errors import RESUMABLE
 
-PAGE = (ROOT / "docs/schedulers.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/launching.md").read_text(encoding="utf-8")
 
 
 def blocks(language):

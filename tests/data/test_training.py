@@ -114,6 +114,5 @@ def test_a_bad_table_exits_2_and_writes_nothing(tmp_path, capsys, train, held_ou
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("page", ["tables.md", pytest.param("data.md", marks=pytest.mark.slow)])
-def test_the_manuals_examples_run(tmp_path, page):
-    run_page(page, tmp_path)
+def test_the_manuals_examples_run(tmp_path):
+    run_page("data.md", tmp_path)

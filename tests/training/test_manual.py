@@ -7,7 +7,7 @@ PAGES = ["training.md", "config.md", "fine-tuning.md", "checkpoints.md", "memory
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("page", [*PAGES, pytest.param("scores.md", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(tmp_path, page):
     run_page(page, tmp_path)
 
