@@ -13,7 +13,7 @@ from towers.cluster.interfaces import with_shared_hosts_resolved
 from towers.cluster.layout import ClusterLayout, Task
 from towers.cluster.pings import wait_for
 from towers.cluster.ports import restricted
-from towers.cluster.watch import Watch, exit_now
+from towers.cluster.watchdog import Watch, exit_now
 from towers.compat.tensorflow import servers
 from towers.devices.names import parse_device
 from towers.errors import TowersError

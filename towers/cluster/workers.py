@@ -15,7 +15,7 @@ from towers.cluster.collectives import HOST, Ring
 from towers.cluster.layout import ClusterLayout
 from towers.cluster.pings import wait_for
 from towers.cluster.ports import restricted
-from towers.cluster.watch import Watch
+from towers.cluster.watchdog import Watch
 from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow import servers
 from towers.compat.tensorflow.variables import hidden_variable

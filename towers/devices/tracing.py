@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.tensorflow.placed_ops import Scope, Sighting
 from towers.compat.tensorflow.registry import NodeDef, find_op
-from towers.compat.tensorflow.sightings import Scope, Sighting
 from towers.compat.tensorflow.watch import watch
 from towers.devices.kernels import has_kernel
 from towers.devices.local import local_devices, require_devices

@@ -14,8 +14,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
 from towers.compat.hooks import Hook, hooked
-from towers.compat.tensorflow import sightings
-from towers.compat.tensorflow.sightings import Scope, Sighting
+from towers.compat.tensorflow import placed_ops
+from towers.compat.tensorflow.placed_ops import Scope, Sighting
 from towers.compat.versions import TENSORFLOW
 
 Listener = Callable[[Sighting], None]
@@ -54,7 +54,7 @@ class _Watch:
 
     def enter_scope(self, enter: Any, scope: Any) -> None:
         enter(scope)
-        self.scopes.append(Scope(scope._device_name or "", sightings.calling_line()))
+        self.scopes.append(Scope(scope._device_name or "", placed_ops.calling_line()))
 
     def exit_scope(self, leave: Any, scope: Any, *error: Any) -> None:
         del self.scopes[-1:]
@@ -63,11 +63,11 @@ class _Watch:
     def call_function(self, call: Any, function: Any, *inputs: Any) -> Any:
         scopes = tuple(self.scopes)
         for planned in [watcher.planned for watcher in self.watchers if watcher.planned]:
-            for op in sightings.pinned_ops(function):
-                planned(sightings.graph_op(op, scopes))
+            for op in placed_ops.pinned_ops(function):
+                planned(placed_ops.graph_op(op, scopes))
         if not tf.executing_eagerly():
             return call(function, *inputs)
-        outputs, found = sightings.function_call(function, inputs, lambda: call(function, *inputs), scopes)
+        outputs, found = placed_ops.function_call(function, inputs, lambda: call(function, *inputs), scopes)
         self._report(found)
         return outputs
 
@@ -78,7 +78,7 @@ class _Watch:
         tracing.MergeFrom(options or tf.compat.v1.RunOptions())
         metadata = run_metadata or tf.compat.v1.RunMetadata()
         result = run(session, fetches, feed_dict, tracing, metadata)
-        self._report(sightings.partitions(metadata.partition_graphs, session.graph))
+        self._report(placed_ops.partitions(metadata.partition_graphs, session.graph))
         return result
 
     def _report(self, found: list[Sighting]) -> None:
@@ -97,10 +97,10 @@ def watch(ran: Listener, planned: Listener | None = None) -> Iterator[None]:
 
     def on_op(op: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
         if eager and graph is None:
-            if sighting := sightings.eager_op(op, inputs, attrs, outputs, tuple(shared.scopes)):
+            if sighting := placed_ops.eager_op(op, inputs, attrs, outputs, tuple(shared.scopes)):
                 ran(sighting)
         elif not eager and graph is not None and planned:
-            planned(sightings.graph_op(outputs[0].op if outputs else graph.get_operation_by_name(op_name), ()))
+            planned(placed_ops.graph_op(outputs[0].op if outputs else graph.get_operation_by_name(op_name), ()))
 
     with contextlib.ExitStack() as stack:
         shared = _current.get() or stack.enter_context(_outermost_watch())

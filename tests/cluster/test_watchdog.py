@@ -9,7 +9,7 @@ import time
 import pytest
 
 from towers.cluster.layout import ClusterLayout, Task
-from towers.cluster.watch import Watch
+from towers.cluster.watchdog import Watch
 
 TIMEOUT_S = 4
 
