@@ -42,7 +42,7 @@ def main() -> int:
         settings = {"model": {"name": "mlp"}, "data": {"name": "synthetic", "args": {"size": 12800}}}
         config = load_config({**settings, "devices": {"count": 2, "virtual": True}, "output_dir": output_dir})
         job = open_job(config)
-        learner, evaluator, batch = Learner(job, 1), Evaluator(job), job.data.train.sample().rows
+        learner, evaluator, batch = Learner(job, 1), Evaluator(job), job.data.train.sample().tensors
         learner.prepare(None)
         with RunFolder(config) as folder:
             folder.claim(0, flattened(config), is_finished=False)

@@ -12,7 +12,7 @@ PROGRAM = [sys.executable, str(Path(__file__).parents[1] / "support" / "global_b
 QUICK = ("fit_equals_plain_keras", "compressed_gradients", "draws_are_the_same_on_all", "unlike_data_is_refused")
 SLOW = (
     ("fit_on_own_rows", "fit_in_longer_executions", "the_chiefs_backup_resumes_all"),
-    ("function_with_rows_that_meet", "function_in_other_places", "buckets_leave_during_the_backward_pass"),
+    ("function_that_combines_examples", "function_in_other_places", "buckets_leave_during_the_backward_pass"),
     ("what_one_workers_callbacks_do_holds_for_all", "unlike_models_are_refused", "what_only_the_chief_makes_or_loads"),
 )
 CASES = [

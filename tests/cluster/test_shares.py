@@ -23,7 +23,7 @@ def rows(split, batched=False, uneven=False):
 """
 
 
-def test_a_share_is_its_towers_rows():
+def test_a_share_is_its_towers_shards():
     for size, workers, towers in itertools.product(range(14), (1, 2, 3), (1, 2, 4)):
         expected = np.array_split(np.arange(size), workers * towers)
         for index in range(workers):
@@ -50,8 +50,8 @@ def test_the_shares_make_up_each_batch(options):
         blocks = open_data(options, Pixels(), 5, 0).train.blocks(Position(), share)
         return list(itertools.islice((batch for block in blocks for batch in block.batches(5)), 4))
 
-    whole, shares = batches(Share()), [batches(Share(index, 2, 2)) for index in range(2)]
+    global_batches, shares = batches(Share()), [batches(Share(index, 2, 2)) for index in range(2)]
     assert [[len(batch[1]) for batch in share] for share in shares] == [[3, 3, 1, 3], [2, 2, 0, 2]]
-    for expected, *parts in zip(whole, *shares, strict=True):
-        for leaf, *pieces in zip(expected, *parts, strict=True):
+    for expected, *of_workers in zip(global_batches, *shares, strict=True):
+        for leaf, *pieces in zip(expected, *of_workers, strict=True):
             np.testing.assert_array_equal(np.concatenate(pieces), leaf)

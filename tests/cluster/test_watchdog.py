@@ -1,4 +1,4 @@
-"""The watch, against stand-ins for servers on loopback."""
+"""The watchdog, against stand-ins for servers on loopback."""
 
 import contextlib
 import queue
@@ -9,7 +9,7 @@ import time
 import pytest
 
 from towers.cluster.layout import ClusterLayout, Task
-from towers.cluster.watchdog import Watch
+from towers.cluster.watchdog import Watchdog
 
 TIMEOUT_S = 4
 
@@ -22,7 +22,7 @@ class Answering(socketserver.BaseRequestHandler):
 
 @pytest.fixture
 def watched():
-    """A watch on two peers, their servers, and the failures that it reports."""
+    """A watchdog for two peers, their servers, and the failures that it reports."""
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(socketserver.TCPServer(("127.0.0.1", 0), Answering)) for _ in range(3)]
         for server in servers:
@@ -30,7 +30,7 @@ def watched():
             stack.callback(server.shutdown)
         tasks = tuple(Task("worker", n, f"127.0.0.1:{server.server_address[1]}") for n, server in enumerate(servers))
         failures = queue.Queue()
-        watch = Watch(ClusterLayout(tasks, tasks[0]), TIMEOUT_S, failures.put)
+        watch = Watchdog(ClusterLayout(tasks, tasks[0]), TIMEOUT_S, failures.put)
         stack.callback(watch.end)
         yield watch, servers, tasks, failures
 

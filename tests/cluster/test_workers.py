@@ -25,7 +25,7 @@ def job(tmp_path_factory):
         "weighted_uneven_and_empty_shards",
         "sparse_gradients_stay_sparse",
         "sync_batch_norm_and_all_gather",
-        "outputs_and_numbers_are_the_whole_batchs",
+        "outputs_and_numbers_are_those_of_the_global_batch",
         "primitives_use_the_servers",
         "workers_with_three_and_four_batches",
         "large_buckets_travel_side_by_side",

@@ -1,4 +1,4 @@
-"""A factory's strings and rows of different lengths."""
+"""A factory's strings and examples of different lengths."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import tensorflow as tf
 from towers import TowersError
 from towers.data.geometry import Augmentation
 from towers.data.images import Pixels, Preparation
-from towers.data.shares import WHOLE, Share
+from towers.data.shares import FULL_BATCH, Share
 from towers.data.splits import Position
 from towers.data.stream import StreamSplit
 
@@ -16,7 +16,7 @@ PADDED_IDS, PADDED_TAGS = [[1, 0, 0], [2, 3, 4], [5, 6, 0]], [[1, 0, 0], [0, 1, 
 WEIGHTS = [[1, 0, 0], [1, 1, 1], [1, 1, 0]]
 
 
-def first_batch(dataset, batched=False, share=WHOLE):
+def first_batch(dataset, batched=False, share=FULL_BATCH):
     prepare = Preparation(False, None, Pixels(), Augmentation(), None)
     split = StreamSplit("data", dataset, prepare, True, 3, 0, batched, lambda: dataset)
     rows = next(next(split.blocks(Position(), share)).batches(3))
@@ -39,13 +39,13 @@ def slices(*parts):
     ],
     ids=["classes", "tags", "weighted rows", "weighted tags"],
 )
-def test_rows_are_padded_and_padded_labels_have_no_weight(kind, targets, expected):
+def test_examples_are_padded_and_padded_labels_have_no_weight(kind, targets, expected):
     dataset = slices(*map(tf.ragged.constant, [IDS, *targets]))
     dataset = {"dense": dataset.map(lambda *row: row), "ragged": dataset, "batched": dataset.batch(3)}[kind]
     assert first_batch(dataset, kind == "batched") == (PADDED_IDS, *expected)
 
 
-def test_a_worker_pads_to_the_whole_batchs_longest_row():
+def test_a_worker_pads_to_the_global_batchs_longest_example():
     assert first_batch(slices(tf.ragged.constant(IDS), [0, 1, 0]), share=Share(1, 2)) == ([[5, 6, 0]], [0])
 
 

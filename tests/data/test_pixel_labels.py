@@ -62,7 +62,7 @@ def opened(folder, labels, classifies=True, **options):
 
 
 def first(split):
-    return tf.nest.map_structure(np.asarray, next(split.blocks(Position())).rows)
+    return tf.nest.map_structure(np.asarray, next(split.blocks(Position())).tensors)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def opened(**options):
 
 
 def everything(split):
-    blocks = [block.rows for block in split.blocks(Position())]
+    blocks = [block.tensors for block in split.blocks(Position())]
     return [np.concatenate(part) for part in zip(*blocks, strict=True)]
 
 

@@ -78,7 +78,7 @@ def test_an_endless_shuffle_resumes_whatever_was_read_before(sources):
     whole = batches(options, Position(), 8)
     split = open_data(DataOptions(**options), Pixels(), 5, 0).train
     assert set(split.labels) == set(range(7))
-    resumed = next(split.blocks(Position(0, 25))).rows[1][:15]
+    resumed = next(split.blocks(Position(0, 25))).tensors[1][:15]
     assert list(resumed) == [label for batch in whole[5:] for label in batch[1]]
 
 

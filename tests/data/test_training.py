@@ -1,4 +1,4 @@
-"""Tables, texts and rows of different lengths, through the trainer."""
+"""Tables, texts and examples of different lengths, through the trainer."""
 
 import json
 
@@ -54,7 +54,7 @@ def plain_loss(model, inputs, labels):
         pytest.param("factory", IDS, TAGS, id="factory of tags", marks=pytest.mark.slow),
     ],
 )
-def test_texts_and_uneven_rows_train_as_in_plain_keras(tmp_path, source, inputs, labels):
+def test_texts_and_uneven_examples_train_as_in_plain_keras(tmp_path, source, inputs, labels):
     (tmp_path / "user.py").write_text(USER_CODE)
     (rows := tmp_path / "rows.jsonl").write_text(
         "\n".join(json.dumps({"x": x, "y": y}) for x, y in zip(inputs, labels, strict=True))

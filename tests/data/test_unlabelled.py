@@ -15,7 +15,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (3, 4, 4), np.uint8)
 
 
 def inputs(split):
-    return np.concatenate([block.rows[0] for block in split.blocks(Position())])
+    return np.concatenate([block.tensors[0] for block in split.blocks(Position())])
 
 
 def read(path, **options):

@@ -50,7 +50,7 @@ def test_a_llama_keeps_its_own_tokens_in_the_runs_copy_and_the_export(tmp_path, 
     trained = towers.run(settings)["eval"]
     shutil.rmtree(tmp_path / "tiny")
     assert evaluate(load_config(settings))["eval"] == trained
-    assert_same_tokens(open_job(load_config(settings), trains=False).data.eval.sample().rows, expected)
+    assert_same_tokens(open_job(load_config(settings), trains=False).data.eval.sample().tensors, expected)
     exported = keras.models.load_model(tmp_path / "run/export/model.keras")
     assert_same_tokens(exported.preprocessor(TEXTS), expected)
     assert exported.backbone.tie_word_embeddings == kind[2]

@@ -140,7 +140,7 @@ def test_a_presets_own_softmax_is_not_applied_twice(tmp_path):
     losses = []
     for args in ({}, {"activation": "softmax"}):
         job = open_job(load_config(settings_for(tmp_path, IMAGE, model={"args": args})))
-        losses.append(float(job.objective.training(*job.data.train.sample().rows)[0]))
+        losses.append(float(job.objective.training(*job.data.train.sample().tensors)[0]))
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 
 
@@ -150,7 +150,7 @@ def test_grey_arrays_are_taken_at_the_size_that_is_asked_for(tmp_path):
     settings["data"]["image_size"] = [6, 10]
     own = tiny_task(IMAGE).preprocessor
     own.image_size = (6, 10)
-    found = open_job(load_config(settings)).data.eval.sample().rows[0]
+    found = open_job(load_config(settings)).data.eval.sample().tensors[0]
     np.testing.assert_allclose(found, own(np.float32(PIXELS[..., [0, 0, 0]])), atol=1e-5)
 
 
@@ -236,7 +236,7 @@ def test_the_gpus_get_only_what_the_preprocessor_has_made(task, how):
         learner = Learner(job, total_steps=2)
         learner.prepare(None)
         before = Evaluator(job)()["loss"]
-        expected = float(job.objective.training(*block.rows)[0])
+        expected = float(job.objective.training(*block.tensors)[0])
         learner.run(next(learner.blocks(Position())), 0, len(CLASSES), count=1)
         assert learner.streak.read() == (pytest.approx(expected, rel=1e-4), 0)
         assert Evaluator(job)()["loss"] != before

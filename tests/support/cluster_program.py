@@ -1,4 +1,4 @@
-"""One program for every task of a cluster. Each check compares with plain TensorFlow on the whole batch.
+"""One program for every task of a cluster. Each check compares with plain TensorFlow on the global batch.
 
 It prints a JSON line for each check. Its argument says how the last worker then fails: kill, freeze, stall or none.
 --only-fail leaves out the checks.
@@ -25,9 +25,9 @@ SERVERS = [f"/job:ps/task:{n}" for n, _ in enumerate(json.loads(os.environ["TF_C
 HOME = SERVERS or "/cpu:0"
 
 
-def own(array, cuts):
-    """This worker's rows, where the first `count - 1` of `cuts` part the workers."""
-    return np.split(array, cuts[: cluster.count - 1])[cluster.index]
+def own(array, boundaries):
+    """This worker's examples. The first `count - 1` of the `boundaries` separate the workers' shares."""
+    return np.split(array, boundaries[: cluster.count - 1])[cluster.index]
 
 
 def pair(build):
@@ -39,14 +39,14 @@ def pair(build):
     return model, build()
 
 
-def train_both(models, loss_of, batches, *, whole_loss=None, **options):
+def train_both(models, loss_of, batches, *, global_loss=None, **options):
     model, plain = models
     function = towers.tower_fn(lambda *batch: loss_of(model, *batch), devices=devices, **{"xla": False, **options})
     optimizer, plain_optimizer = keras.optimizers.SGD(0.1, 0.9), keras.optimizers.SGD(0.1, 0.9)
-    for batch, cuts in batches:
-        result = function.step(optimizer, *(own(array, cuts) for array in batch))
+    for batch, boundaries in batches:
+        result = function.step(optimizer, *(own(array, boundaries) for array in batch))
         with tf.GradientTape() as tape:
-            loss = whole_loss(plain, *batch) if whole_loss else tf.reduce_mean(loss_of(plain, *batch))
+            loss = global_loss(plain, *batch) if global_loss else tf.reduce_mean(loss_of(plain, *batch))
         gradients = map(tf.convert_to_tensor, tape.gradient(loss, plain.trainable_variables))
         plain_optimizer.apply(list(gradients), plain.trainable_variables)
         np.testing.assert_allclose(result.loss, loss, rtol=1e-4)
@@ -76,13 +76,13 @@ def weighted_uneven_and_empty_shards():
     def loss(model, x, y, weight):
         return {"loss": squares(model, x, y), "weight": weight, "regularization": sum(model.losses)}
 
-    def whole(model, x, y, weight):
+    def of_global_batch(model, x, y, weight):
         return tf.reduce_sum(squares(model, x, y) * weight) / weight.sum() + sum(model.losses)
 
     splits = [(8, [4, 6]), (7, [4, 6]), (4, [0, 2]), (4, [4, 4])]
-    batches = [((floats(n, n, 3), floats(9, n), np.abs(floats(10, n))), cuts) for n, cuts in splits]
+    batches = [((floats(n, n, 3), floats(9, n), np.abs(floats(10, n))), boundaries) for n, boundaries in splits]
     models = pair(mlp)
-    train_both(models, loss, batches, whole_loss=whole, xla="auto")
+    train_both(models, loss, batches, global_loss=of_global_batch, xla="auto")
     if SERVERS:
         assert {tf.DeviceSpec.from_string(v.value.device).task for v in models[0].variables} == {0, 1}
         assert all("/job:ps" in variable.value.device for variable in models[0].variables)
@@ -106,16 +106,16 @@ def sync_batch_norm_and_all_gather():
         mine = model(x, training=True)
         return contrast(mine, towers.current_tower().all_gather(mine))
 
-    def whole(model, x):
+    def of_global_batch(model, x):
         return tf.reduce_mean(contrast(*[model(x, training=True)] * 2))
 
     batches = [((floats(3, 6, 3),), [4, 5]), ((floats(4, 4, 3),), [0, 2])]
     mode = "central" if SERVERS else "replicated"
     models = pair(lambda: mlp(keras.layers.BatchNormalization()))
-    train_both(models, loss, batches, whole_loss=whole, batch_norm="sync", variable_mode=mode)
+    train_both(models, loss, batches, global_loss=of_global_batch, batch_norm="sync", variable_mode=mode)
 
 
-def outputs_and_numbers_are_the_whole_batchs():
+def outputs_and_numbers_are_those_of_the_global_batch():
     with towers.pin_variables(HOME):
         counter = tf.Variable(0, dtype=tf.int64, trainable=False)
 
@@ -136,8 +136,8 @@ def outputs_and_numbers_are_the_whole_batchs():
     both = tf.function(lambda a, b: (count(a).outputs["x"], count(b).outputs["x"]))(own(x, [2, 4]), own(-x, [2, 4]))
     np.testing.assert_array_equal(both, [x, -x])
     assert count(x[:0]).outputs["x"].shape == [0]
-    for cuts in ([2, 4], [0, 3]):
-        outputs = describe(own(x, cuts), own(names, cuts)).outputs
+    for boundaries in ([2, 4], [0, 3]):
+        outputs = describe(own(x, boundaries), own(names, boundaries)).outputs
         np.testing.assert_array_equal(outputs["numbers"], [[row, 5, 10] for row in x])
         assert [name.decode() for name in outputs["names"].numpy()] == list(names)
         assert list(outputs["odd"].numpy()) == list(x % 2 == 1)
@@ -202,7 +202,7 @@ def collectives_do_not_grow_with_the_variables():
         graph = tf.function(function.gradients).get_concrete_function(floats(0, 2, 3)).graph.as_graph_def()
         return sum(node.op.startswith("Collective") for body in graph.library.function for node in body.node_def)
 
-    expected = 0 if SERVERS else 3  # The row counts, the total weight, and one bucket.
+    expected = 0 if SERVERS else 3  # The batch sizes, the total weight, and one bucket.
     assert collectives(2, True) == collectives(30, True) == collectives(30, False) == expected
 
 
@@ -237,7 +237,7 @@ CHECKS = [
     weighted_uneven_and_empty_shards,
     sparse_gradients_stay_sparse,
     sync_batch_norm_and_all_gather,
-    outputs_and_numbers_are_the_whole_batchs,
+    outputs_and_numbers_are_those_of_the_global_batch,
     primitives_use_the_servers,
     workers_with_three_and_four_batches,
     large_buckets_travel_side_by_side,

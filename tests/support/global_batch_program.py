@@ -71,7 +71,7 @@ def require_same_history(ours, theirs):
 
 
 def fit_equals_plain_keras():
-    """The last batch has 2 rows, so some workers have none. The labels to validate on are wrong, to stop early."""
+    """The last batch has 2 examples, so some workers have none. The labels to validate on are wrong, to stop early."""
     (x, y), (held_x, held_y) = examples(34), examples(13, seed=5)
     pair, histories = models(keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.2)), []
     for model, name in zip(pair, ("ours", "plain"), strict=True):
@@ -100,13 +100,16 @@ def fit_on_own_rows():
     shares = [examples(count, seed=2 * worker) for worker, count in enumerate(counts)]
     batches = [[np.concatenate([share[n][at : at + 4] for share in shares]) for n in (0, 1)] for at in range(0, 14, 4)]
     spec = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
-    whole = tf.data.Dataset.from_generator(lambda: map(tuple, batches), output_signature=spec)
-    whole = whole.apply(tf.data.experimental.assert_cardinality(4))  # Or Keras 3.8 would add a step without rows.
+    global_data = tf.data.Dataset.from_generator(lambda: map(tuple, batches), output_signature=spec)
+    # Without a known length, Keras 3.8 would add a step without examples.
+    global_data = global_data.apply(tf.data.experimental.assert_cardinality(4))
     own = tf.data.Dataset.from_tensor_slices(shares[cluster.index]).batch(4)
     for steps in (1, 3):
         model, plain = models(rows="own", steps_per_execution=steps)
         ours = model.fit(own, epochs=3, verbose=0, shuffle=False, validation_data=own.filter(lambda *_: True))
-        require_same_history(ours, plain.fit(whole, epochs=3, verbose=0, shuffle=False, validation_data=whole))
+        require_same_history(
+            ours, plain.fit(global_data, epochs=3, verbose=0, shuffle=False, validation_data=global_data)
+        )
         require_equal(model, plain)
     x, y = shares[cluster.index]
     both = [np.concatenate(part) for part in zip(*shares, strict=True)]
@@ -120,7 +123,7 @@ def fit_on_own_rows():
 
 
 def fit_in_longer_executions():
-    """The batch's size is open in Keras's loop, and the last batch has one row."""
+    """The batch's size is open in Keras's loop, and the last batch has one example."""
     pair = models(keras.layers.BatchNormalization, steps_per_execution=2, variable_mode="replicated")
     require_same_history(*(model.fit(*examples(25), 8, 2, 0, shuffle=False) for model in pair))
     require_equal(*pair)
@@ -209,7 +212,7 @@ def contrastive_step(model):
     return step
 
 
-def function_with_rows_that_meet():
+def function_that_combines_examples():
     """So many sizes that the batch is left open. The last ones cannot be shared."""
     for rows, mode in (("all", "replicated"), ("own", "central"), ("all", "sharded")):
         with towers.pin_variables(devices if mode == "sharded" else devices[0]):
@@ -238,7 +241,7 @@ def function_in_other_places():
     assert_allclose(mean(x if IS_LAST else np.zeros((0, 9), np.float32)), x.mean(), rtol=1e-5)
 
     from_one = towers.function(lambda ids: tf.reduce_sum(tf.gather(x, ids - 1)), devices=devices)
-    assert_allclose(from_one(np.array([1, 4])), x[[0, 3]].sum(), rtol=1e-5)  # A row of zeros would fail.
+    assert_allclose(from_one(np.array([1, 4])), x[[0, 3]].sum(), rtol=1e-5)  # An example of zeros would fail.
 
     ragged = tf.ragged.constant([[1.0], [], [2.0, 3.0], [4.0]])
     total = towers.function(lambda rows: tf.reduce_sum(tf.tanh(rows.to_tensor() @ tf.ones([2, 2]))), devices=devices)
@@ -251,9 +254,9 @@ def draws_are_the_same_on_all():
     if cluster.is_chief:
         with cluster.alone():
             noisy(floats(0, 6))
-    rows, whole = noisy(np.zeros(6, np.float32))
-    assert len(set(rows.numpy())) == 6
-    require_same_bits([rows, whole])
+    per_example, scalar = noisy(np.zeros(6, np.float32))
+    assert len(set(per_example.numpy())) == 6
+    require_same_bits([per_example, scalar])
 
 
 def compressed_gradients():

@@ -127,7 +127,7 @@ def cross_entropy(model, x, y):
 
 @functools.cache
 def one_device(name, size, rate):
-    """The loss of a whole batch, and the weights after one step of gradient descent on it."""
+    """The loss of a global batch, and the weights after one step of gradient descent on it."""
     model, variables = MODELS[name].build()
     for variable, value in zip(variables, initial_weights(variables), strict=True):
         variable.assign(value)

@@ -44,17 +44,17 @@ def with_tower_fn(**options):
         @towers.tower_fn(devices=DEVICES, **options)
         def function(*shard):
             each = losses(layer, *shard)
-            joined = towers.current_tower().all_gather(each) if "batch_norm" in options else each
-            return {"loss": each, "regularization": tf.losses.get_regularization_loss(), "joined": joined}
+            gathered = towers.current_tower().all_gather(each) if "batch_norm" in options else each
+            return {"loss": each, "regularization": tf.losses.get_regularization_loss(), "gathered": gathered}
 
         return function.step(optimizer, *batch, global_step=tf.train.get_global_step()).train_op
 
     return build
 
 
-def trained(build, layer, rows):
+def trained(build, layer, batch_size):
     with tf.Graph().as_default(), tf.Session(config=towers.session_config()) as session:
-        inputs = tf.placeholder(tf.int32, [rows, 2]), tf.placeholder(tf.float32, [rows, 3])
+        inputs = tf.placeholder(tf.int32, [batch_size, 2]), tf.placeholder(tf.float32, [batch_size, 3])
         rate = tf.train.exponential_decay(0.1, tf.train.create_global_step(), 1, 0.5)
         train_op = build(layer, tf.train.GradientDescentOptimizer(rate), *inputs)
         session.run(tf.global_variables_initializer())
@@ -65,20 +65,20 @@ def trained(build, layer, rows):
 
 def check(layer, builds):
     expected = trained(plain, layer, None)
-    for build, rows in itertools.product(builds, (None, 7)):
-        actual = trained(build, layer, rows)
+    for build, batch_size in itertools.product(builds, (None, 7)):
+        actual = trained(build, layer, batch_size)
         assert actual.keys() == expected.keys(), (actual.keys(), expected.keys())
         for name, value in expected.items():
             np.testing.assert_allclose(actual[name], value, atol=1e-5, err_msg=name)
 
 
-WAYS = [with_primitives, with_tower_fn(), with_tower_fn(variable_mode="replicated", micro_batches=2)]
+BUILDS = [with_primitives, with_tower_fn(), with_tower_fn(variable_mode="replicated", micro_batches=2)]
 if os.environ.get("TF_USE_LEGACY_KERAS"):
-    check(lambda x: tf.layers.dense(x, 3, **START), WAYS)
+    check(lambda x: tf.layers.dense(x, 3, **START), BUILDS)
     check(
         lambda x: tf.layers.batch_normalization(tf.layers.dense(x, 3, **START), training=True),
         [with_tower_fn(batch_norm="sync")],
     )
 else:
-    check(own_layer, [*WAYS, with_tower_fn(batch_norm="sync")])
+    check(own_layer, [*BUILDS, with_tower_fn(batch_norm="sync")])
 print("equal")

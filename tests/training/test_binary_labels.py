@@ -36,7 +36,7 @@ def test_stored_labels_beyond_0_and_1_are_refused_before_any_training(pair, wron
 
 
 @pytest.mark.parametrize("pair", [(1, 2), (-1, 1)])
-def test_so_are_a_tables(pair, tmp_path):
+def test_a_tables_labels_beyond_0_and_1_are_refused(pair, tmp_path):
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{row / 7},{pair[row % 2]}\n" for row in range(8)))
     with pytest.raises(towers.TowersError, match=r"t\.csv.* has the label .*takes 0 for no and 1 for yes"):
         towers.run(settings_for(tmp_path, {"format": "table", "train": str(tmp_path / "t.csv"), "label": "y"}))
@@ -51,4 +51,4 @@ def test_a_factorys_label_is_refused_when_it_comes(tmp_path):
 def test_a_probability_and_a_label_without_weight_are_taken(args, tmp_path):
     settings = settings_for(tmp_path, {"factory": f"{__file__}:rows", "args": args})
     job = open_job(load_config(settings, ["train.batch_size=24"]))
-    assert job.data.train.sample().rows[1][-1] == np.float32(args["last"])
+    assert job.data.train.sample().tensors[1][-1] == np.float32(args["last"])

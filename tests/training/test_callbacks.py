@@ -120,7 +120,7 @@ def test_a_callback_is_told_and_obeyed_as_in_fit(tmp_path):
 
 
 @pytest.mark.slow
-def test_so_it_is_on_two_workers_of_which_only_the_chief_has_it(tmp_path):
+def test_a_callback_that_only_the_chief_has_is_obeyed_by_two_workers(tmp_path):
     with Tasks(training(settings(tmp_path, "Meddler"), tmp_path), tmp_path, workers=2) as tasks:
         assert tasks.statuses() == [0, 0], tasks.logs
     assert_as_in_fit(tmp_path)
@@ -163,7 +163,7 @@ def test_mlflows_own_callback_logs_the_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_one_that_fails_is_named_and_the_run_is_saved(tmp_path):
+def test_a_callback_that_fails_is_named_and_the_run_is_saved(tmp_path):
     with pytest.raises(towers.TowersError, match=r"LambdaCallback\.on_epoch_end failed: KeyError.*callbacks\.py, line"):
         towers.run(settings(tmp_path, "failing"))
     assert tensors(tmp_path / "run")["global_step"] == 3

@@ -1,4 +1,4 @@
-"""A factory's model may look across rows. The trainer still gives one device's result."""
+"""A factory's model may combine examples. The trainer still gives one device's result."""
 
 import json
 import runpy
@@ -49,7 +49,7 @@ def settings(user, name, **sections):
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("step", [{"variable_mode": "replicated"}, {"micro_batches": 2}])
-def test_it_trains_and_scores_as_plain_keras(user, step, capsys):
+def test_a_factorys_model_trains_and_scores_as_plain_keras(user, step, capsys):
     own = runpy.run_path(str(user))
     model, optimizer, losses = own["model"](), keras.optimizers.Adam(0.01), []
 
@@ -73,7 +73,7 @@ def test_it_trains_and_scores_as_plain_keras(user, step, capsys):
 
 
 @pytest.mark.slow
-def test_two_workers_of_which_one_is_sometimes_without_rows(user):
+def test_two_workers_of_which_one_is_sometimes_without_examples(user):
     towers.run(settings(user, "one", devices={"count": 1}))
     with Tasks(training(settings(user, "two"), user.parent), user.parent, workers=2) as tasks:
         assert tasks.statuses() == [0, 0], tasks.logs

@@ -24,8 +24,8 @@ def test_nothing_is_read_between_logged_steps_and_a_signal_saves_the_latest(on_a
     """Each epoch of four steps ends a call, so there are several between two logged steps."""
     steps, reads, run, eager = [0], set(), learner.Learner.run, type(tf.constant(0))
 
-    def run_and_signal(self, block, row, size, count):
-        run(self, block, row, size, count)
+    def run_and_signal(self, block, offset, size, count):
+        run(self, block, offset, size, count)
         steps.append(steps[-1] + count)
         if steps[-1] == 32:
             os.kill(os.getpid(), signal.SIGTERM)

@@ -9,10 +9,10 @@ from tests.support.runs import config, tensors
 from towers.training import prefetch
 
 
-def test_each_tower_gets_its_rows_of_every_whole_batch():
-    rows = tf.range(12, dtype=tf.int64)
-    [parts] = prefetch.on_towers((rows,), 5, ["/cpu:1", "/cpu:2"])
-    assert [(part.device[-5:], part.numpy().tolist()) for part in parts] == [
+def test_each_tower_gets_its_shard_of_every_full_batch():
+    examples = tf.range(12, dtype=tf.int64)
+    [shards] = prefetch.on_towers((examples,), 5, ["/cpu:1", "/cpu:2"])
+    assert [(shard.device[-5:], shard.numpy().tolist()) for shard in shards] == [
         ("CPU:1", [[0, 1, 2], [5, 6, 7]]),
         ("CPU:2", [[3, 4], [8, 9]]),
     ]

@@ -79,7 +79,7 @@ def test_the_run_goes_on_when_its_reader_has_gone(tmp_path):
 
 
 @pytest.mark.slow
-def test_so_does_a_process_that_is_piped_into_head(tmp_path):
+def test_a_process_that_is_piped_into_head_goes_on(tmp_path):
     command = training(config(tmp_path / "run", train={"steps": 60, "eval_every": 2}), tmp_path)
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         assert process.stdout.readline().startswith(b"device")

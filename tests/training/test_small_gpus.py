@@ -67,7 +67,7 @@ def test_a_split_table_has_the_same_average_checkpoint_and_export(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_a_table_larger_than_a_gpu_trains_on_eight_resumes_on_four_and_is_served_whole(tmp_path):
+def test_a_table_larger_than_a_gpu_trains_on_eight_resumes_on_four_and_is_served_from_one_device(tmp_path):
     def table(folder, gpus, steps, **sections):
         """It takes 48 MiB."""
         settings = sized("table", tmp_path / folder, gpus, train={"steps": steps}, **sections)

@@ -26,7 +26,7 @@ from towers.training.warm_start.loading import load_weights
 WIDTH = 4096
 COMMON = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float64"
 RARE = "uint16 uint32 uint64 float32"
-# A GPU's scalars and the one weight, over all the steps of a test. A row of the narrowest input is more.
+# A GPU's scalars and the one weight, over all the steps of a test. An example of the narrowest input is more.
 SMALL = 2000
 
 
@@ -39,18 +39,18 @@ def model():
     return lambda inputs, training: weight * sum(tf.reduce_mean(number(leaf), 1) for leaf in inputs.values())
 
 
-def data(split, dtypes, rows):
-    """Row N holds N % 2, or a text of that length, and has the label 0."""
-    values = np.tile(np.arange(rows)[:, None] % 2, WIDTH)
+def data(split, dtypes, examples):
+    """Example N holds N % 2, or a text of that length, and has the label 0."""
+    values = np.tile(np.arange(examples)[:, None] % 2, WIDTH)
     inputs = {name: values.astype(tf.as_dtype(name).as_numpy_dtype) for name in dtypes.split() if name != "string"}
     inputs |= {"string": np.where(values[:, :1], "a", "")} if "string" in dtypes else {}
-    return tf.data.Dataset.from_tensor_slices((inputs, np.zeros(rows, "f")))
+    return tf.data.Dataset.from_tensor_slices((inputs, np.zeros(examples, "f")))
 
 
-def job_of(dtypes, rows, batch_size):
+def job_of(dtypes, examples, batch_size):
     sections = {
         "model": {"factory": f"{__file__}:model"},
-        "data": {"factory": f"{__file__}:data", "args": {"dtypes": dtypes, "rows": rows}},
+        "data": {"factory": f"{__file__}:data", "args": {"dtypes": dtypes, "examples": examples}},
         "loss": {"name": "mse"},
         "optimizer": {"name": "sgd", "learning_rate": 0},
         "train": {"batch_size": batch_size},
@@ -60,7 +60,7 @@ def job_of(dtypes, rows, batch_size):
     )
 
 
-def row_bytes(dtypes):
+def example_bytes(dtypes):
     return WIDTH * sum(tf.as_dtype(name).size for name in dtypes.split() if name != "string")
 
 
@@ -83,10 +83,10 @@ def assert_moved(from_host=0, to_host=0, within=SMALL):
 )
 @on_gpus
 def test_a_tower_gets_its_shard_once(dtypes, batch_size, shards):
-    """Three whole batches and what is left, which is fewer rows than there are towers."""
-    rows = sum(shards)
+    """Three full batches and what is left, which is fewer examples than there are towers."""
+    examples = sum(shards)
     take_traffic()
-    learner = Learner(job_of(dtypes, rows, batch_size), total_steps=9)
+    learner = Learner(job_of(dtypes, examples, batch_size), total_steps=9)
     learner.prepare(None)
     split = learner.job.data.train
     one_epoch = [
@@ -95,31 +95,31 @@ def test_a_tower_gets_its_shard_once(dtypes, batch_size, shards):
     split.blocks = lambda *_: iter([*one_epoch, empty_like(one_epoch[0])])
 
     for block in learner.blocks(Position()):
-        whole, left = divmod(block.size, batch_size)
-        for row, size, count in ((0, batch_size, whole), (whole * batch_size, left, 1)):
+        full, left = divmod(block.size, batch_size)
+        for offset, size, count in ((0, batch_size, full), (full * batch_size, left, 1)):
             if size and count:
-                learner.run(block, row, size, count)
-                last = block.start.offset + row + (count - 1) * size
+                learner.run(block, offset, size, count)
+                last = block.start.offset + offset + (count - 1) * size
                 expected = len(dtypes.split()) ** 2 * np.mean(np.arange(last, last + size) % 2)
                 assert learner.streak.read() == (pytest.approx(expected), 0)
 
-    assert_moved(from_host=np.multiply(shards, row_bytes(dtypes)))
+    assert_moved(from_host=np.multiply(shards, example_bytes(dtypes)))
 
 
 def empty_like(block):
     """Stands for the block that is sent ahead."""
     with tf.device("/cpu:0"):
-        return type(block)(block.start, tf.nest.map_structure(lambda leaf: leaf[:0], block.rows))
+        return type(block)(block.start, tf.nest.map_structure(lambda leaf: leaf[:0], block.tensors))
 
 
 @pytest.mark.slow
 @on_gpus
-def test_evaluation_sends_each_row_once_and_gets_back_only_sums():
-    evaluator = Evaluator(job_of("float32", rows=1204, batch_size=600))
+def test_evaluation_sends_each_example_once_and_gets_back_only_sums():
+    evaluator = Evaluator(job_of("float32", examples=1204, batch_size=600))
     take_traffic()
     scores = evaluator()
     assert scores == {"loss": pytest.approx(0.5), "examples": 1204}
-    assert_moved(from_host=301 * (row_bytes("float32") + 4), within=600)
+    assert_moved(from_host=301 * (example_bytes("float32") + 4), within=600)
 
 
 def dense_job(folder):

@@ -1,7 +1,7 @@
-"""Writes a SavedModel with MODEL's signatures, which splits each request by rows over several devices.
+"""Writes a SavedModel with MODEL's signatures, which shards each request's examples over several devices.
 
 Each device gets its own copy of the variables. A signature is refused if it writes state, has no batch axis,
-or, when it is run on the CPU on made-up input, lets one row affect another.
+or, when it is run on the CPU on made-up input, lets one example affect another.
 """
 
 from absl import flags
@@ -34,5 +34,5 @@ def main(values: flags.FlagValues, model: str, out: str) -> int:
             f"Wrote {out}, which splits requests to {', '.join(done.signatures)} over {', '.join(done.devices)}."
         )
         for key, reason in done.unchecked.items():
-            print_lines(f"Make sure that '{key}' treats each row on its own. That was not checked: {reason}.")
+            print_lines(f"Make sure that '{key}' treats each example on its own. That was not checked: {reason}.")
     return 0

@@ -1,7 +1,7 @@
-"""The one collective with which everything that workers do together begins.
+"""The barrier at which workers check that they are all making the same call.
 
-A step, a trace and the end of an epoch all start with the same gather, in which each worker says what it is doing. So
-workers that have parted ways still meet, and fail at once with an error that says how.
+A step, a trace and the end of an epoch all start with the same all-gather, in which each worker reports its `Activity`.
+So workers that have diverged do not hang in different collectives, but fail at once with an error that says how.
 """
 
 import enum
@@ -13,11 +13,15 @@ import numpy as np
 from towers.cluster.layout import Task
 
 NUMBERS = 4
-"""How many a worker can give besides its activity."""
+"""How many int32 numbers a worker can send through the barrier, besides its activity."""
 
 
 class Activity(enum.IntEnum):
-    """The numbers of a `STEP` are the worker's rows, the batch's if it knows, and checksums of program and data."""
+    """What a worker is about to do.
+
+    A `STEP` comes with four numbers: the size of the worker's share, the global batch size if the worker knows it, and
+    checksums of the program and of the data.
+    """
 
     STEP = enum.auto()
     READING = enum.auto()
@@ -44,12 +48,12 @@ _SAME_BATCHES = (
 
 
 def digest(facts: object) -> int:
-    """A checksum of their `repr` that fits among the int32 numbers of an answer."""
+    """A checksum of `repr(facts)` that fits in an int32, so that it can be sent through the barrier."""
     return zlib.crc32(repr(facts).encode()) >> 1
 
 
 def disagreement(answers: np.ndarray, tasks: Sequence[Task]) -> str | None:
-    """How a worker differs from the chief. `answers` has a row for each: its activity, and then its numbers."""
+    """The error message if a worker differs from the chief. `answers` has each one's activity and numbers as a row."""
     activities = list(map(Activity, answers[:, 0]))
     for task, activity in zip(tasks, activities, strict=True):
         if activity != activities[0]:
@@ -59,14 +63,14 @@ def disagreement(answers: np.ndarray, tasks: Sequence[Task]) -> str | None:
             if Activity.ENDING in (pair := {activity, activities[0]}) and pair & _WITH_A_BATCH:
                 return f"The workers have different numbers of batches: {found}. {_SAME_BATCHES}"
             return f"The workers are not making the same call: {found}. {_SAME_CALLS}"
-    return _between_steps(answers[:, 2:], tasks) if activities[0] == Activity.STEP else None
+    return _step_disagreement(answers[:, 2:], tasks) if activities[0] == Activity.STEP else None
 
 
-def _between_steps(numbers: np.ndarray, tasks: Sequence[Task]) -> str | None:
+def _step_disagreement(numbers: np.ndarray, tasks: Sequence[Task]) -> str | None:
     size, program, data = numbers[0]
     for task, (its_size, its_program, its_data) in zip(tasks, numbers, strict=True):
         if its_size != size and min(its_size, size) > 0:
-            return f"The chief's batch has {size} rows, but that of {task} has {its_size}. {_SAME_BATCHES}"
+            return f"The chief's batch has {size} examples, but that of {task} has {its_size}. {_SAME_BATCHES}"
         if its_program != program:
             return (
                 f"The workers are not making the same call: {task} runs another step than the chief, with other "

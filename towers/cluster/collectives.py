@@ -1,4 +1,4 @@
-"""Sums and joins across workers, as TensorFlow's ring collectives on each worker's CPU."""
+"""All-reduce and all-gather across workers, as TensorFlow's ring collectives on each worker's CPU."""
 
 import dataclasses
 import zlib
@@ -10,16 +10,16 @@ import tensorflow as tf
 HOST = "/device:CPU:0"
 _GROUP_KEY = 0x746F7772
 _LENGTHS = np.unique(np.ceil(2 ** np.arange(4, 31, 0.25)).astype(np.int32))
-"""TensorFlow remembers every shape that it has gathered, so rows are padded to one of these: by 19% at most."""
+"""TensorFlow remembers every shape that it has gathered, so vectors are padded to one of these: by 19% at most."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ring:
-    """The workers' collectives. Each pairs with the one of the same name and size on the other workers.
+    """The workers' collectives. Each is matched with the one of the same name and size on the other workers.
 
-    So workers whose graphs were traced at other times, or for other shapes, still meet. The collectives of one
-    of the `lanes` run in program order, and beside those of the others. `ranks` has each worker's place in
-    TensorFlow's own order.
+    So they match even if the workers traced their graphs at different times, or for different shapes. `lanes` are
+    ordering tokens: collectives in one lane run in program order, and concurrently with those in other lanes.
+    `ranks` has each worker's rank in TensorFlow's collective group, which need not be its index.
     """
 
     count: int
@@ -27,10 +27,10 @@ class Ring:
     ranks: Sequence[int]
 
     def sum(self, name: str, value: tf.Tensor, lane: int = 0, widens: bool = True) -> tf.Tensor:
-        """Every worker gets the same bits. Half precision is summed in float32, if it `widens`."""
+        """An all-reduce. Every worker gets the same bits. With `widens`, half precision is summed in float32."""
         if value.dtype.is_complex:
-            parts = self.sum(name, tf.stack([tf.math.real(value), tf.math.imag(value)]), lane)
-            return tf.complex(parts[0], parts[1])
+            pair = self.sum(name, tf.stack([tf.math.real(value), tf.math.imag(value)]), lane)
+            return tf.complex(pair[0], pair[1])
         wide = tf.int64 if value.dtype.is_integer else tf.float32 if widens and value.dtype.size < 4 else value.dtype
         with tf.device(HOST):
             flat = tf.reshape(tf.cast(value, wide), [-1])
@@ -39,14 +39,14 @@ class Ring:
             return tf.ensure_shape(tf.reshape(tf.cast(total, value.dtype), tf.shape(value)), value.shape)
 
     def stack(self, name: str, vector: tf.Tensor) -> tf.Tensor:
-        """A matrix with each worker's int32 vector as a row. They have one length, which is not 0."""
+        """An all-gather of one int32 vector from each worker, as the rows of a matrix. All have one length, above 0."""
         with tf.device(HOST):
             rows = tf.raw_ops.CollectiveGatherV2(**self._arguments(name, vector[None]))
             rows = rows if list(self.ranks) == sorted(self.ranks) else tf.gather(rows, self.ranks)
             return tf.ensure_shape(rows, [self.count, vector.shape[0]])
 
     def concat(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Each tensor joined with the other workers' on axis 0, for any dtypes and lengths, in two collectives."""
+        """All-gathers each tensor along axis 0. Any dtypes and lengths take two collectives: shapes, then bytes."""
         if not tensors:
             return []
         with tf.device(HOST):
@@ -64,7 +64,7 @@ class Ring:
                 for worker, row in enumerate(tf.unstack(received, self.count))
             ]
             return [
-                _joined([parts[number] for parts in by_worker], shapes[number], tensor)
+                _concatenated([encoded[number] for encoded in by_worker], shapes[number], tensor)
                 for number, tensor in enumerate(tensors)
             ]
 
@@ -99,14 +99,14 @@ def _from_bytes(data: tf.Tensor, dtype: tf.DType, count: tf.Tensor) -> tf.Tensor
     return tf.bitcast(tf.reshape(data, [-1, dtype.size]), dtype)
 
 
-def _joined(parts: Sequence[tf.Tensor], shapes: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """`shapes` has a row for each worker. A worker without rows has no say in the other axes."""
+def _concatenated(shards: Sequence[tf.Tensor], shapes: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Decodes each worker's bytes, given a row of `shapes` for each. An empty shard's other axes need not match."""
     lengths, others = shapes[:, 0], tf.gather(shapes, tf.argmax(shapes[:, 0]))[1:]
     agree = tf.reduce_all(tf.equal(shapes[:, 1:], others) | tf.equal(lengths, 0)[:, None])
     check = tf.raw_ops.Assert(
-        condition=agree, data=["Cannot join rows whose shapes differ between workers:", shapes], summarize=64
+        condition=agree, data=["Cannot all-gather examples whose shapes differ between workers:", shapes], summarize=64
     )
-    values = [_from_bytes(part, like.dtype, tf.reduce_prod(shapes[worker])) for worker, part in enumerate(parts)]
+    values = [_from_bytes(data, like.dtype, tf.reduce_prod(shapes[worker])) for worker, data in enumerate(shards)]
     with tf.control_dependencies([check] if check else []):
-        joined = tf.reshape(tf.concat(values, 0), tf.concat([[tf.reduce_sum(lengths)], others], 0))
-    return tf.ensure_shape(joined, [None, *like.shape[1:]])
+        gathered = tf.reshape(tf.concat(values, 0), tf.concat([[tf.reduce_sum(lengths)], others], 0))
+    return tf.ensure_shape(gathered, [None, *like.shape[1:]])

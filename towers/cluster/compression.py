@@ -1,4 +1,4 @@
-"""Sums over the workers in 16 bits. Every worker still gets the same bits."""
+"""An all-reduce across workers that sends 16-bit floats. Every worker still gets the same bits."""
 
 import tensorflow as tf
 

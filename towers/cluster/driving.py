@@ -1,4 +1,4 @@
-"""A job with parameter servers: the chief runs the program, and every other task lends it its devices."""
+"""A job with parameter servers: the chief runs the program, and every other task only serves its devices."""
 
 import atexit
 import dataclasses
@@ -13,7 +13,7 @@ from towers.cluster.interfaces import with_shared_hosts_resolved
 from towers.cluster.layout import ClusterLayout, Task
 from towers.cluster.pings import wait_for
 from towers.cluster.ports import restricted
-from towers.cluster.watchdog import Watch, exit_now
+from towers.cluster.watchdog import Watchdog, exit_now
 from towers.compat.tensorflow import servers
 from towers.devices.names import parse_device
 from towers.errors import TowersError
@@ -24,17 +24,17 @@ _UNSET, _STATUS, _STOP = -1, "status", "stop"
 
 @dataclasses.dataclass(eq=False)
 class Driver:
-    """The chief's end. The other tasks exit with `status` once it has ended."""
+    """The chief's side of the job. The other tasks exit with `status` once the chief has ended."""
 
     layout: ClusterLayout
-    watch: Watch
+    watch: Watchdog
     status: int | None = None
 
     @classmethod
     def start(cls, layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> "Driver":
         wait_for(layout.peers, timeout, wants_to_stop)
-        # Nothing can cancel an op on a lost task, and the weights went with it.
-        driver = cls(layout, Watch(layout, timeout, lambda failure: exit_now(1, failure)))
+        # Nothing can cancel an op on a lost task, and the variables on it are lost too.
+        driver = cls(layout, Watchdog(layout, timeout, lambda failure: exit_now(1, failure)))
         jobs = with_shared_hosts_resolved(layout, timeout).jobs  # The other tasks reach each other by the chief's list.
         with driver.watch.waiting(), restricted(layout.own, layout.interface):
             servers.connect(jobs, layout.own.job, layout.own.index)
@@ -79,7 +79,7 @@ class Driver:
                 exit_now(1)
 
 
-def lend_devices(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> NoReturn:
+def serve_devices(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bool]) -> NoReturn:
     """Serves until the chief has ended, and ends the process with the chief's status."""
     own, chief = layout.own, layout.tasks[0]
     with restricted(own, layout.interface):
@@ -89,7 +89,7 @@ def lend_devices(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[
         session = tf.compat.v1.Session(server.target, config=tf.compat.v1.ConfigProto(device_filters=[own.device]))
     wait_for(layout.peers, timeout, wants_to_stop)
     faults: list[str] = []
-    watch = Watch(layout, timeout, faults.append)
+    watch = Watchdog(layout, timeout, faults.append)
     while not (faults or (watch.has_gone(chief) and session.run(status) != _UNSET)):
         time.sleep(_POLL_S)
         if wants_to_stop():
@@ -99,21 +99,21 @@ def lend_devices(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[
     exit_now(code, f"The chief, {chief}, has failed. See its log." if code in (1, 2) else None)
 
 
-def _note(name: str) -> tf.Tensor:
-    """A variable that a task and the chief both find by its name."""
+def _signal_variable(name: str) -> tf.Tensor:
+    """A variable that a task and the chief share by name, and through which they signal each other."""
     return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=f"towers_{name}")
 
 
 def _write(task: Task, name: str, value: int) -> tf.Operation | None:
     with tf.device(f"{task.device}/device:CPU:0"):
-        return tf.raw_ops.AssignVariableOp(resource=_note(name), value=tf.constant(value, tf.int64))
+        return tf.raw_ops.AssignVariableOp(resource=_signal_variable(name), value=tf.constant(value, tf.int64))
 
 
 def _read(task: Task, name: str) -> tf.Tensor:
     with tf.device(f"{task.device}/device:CPU:0"):
-        note = _note(name)
+        handle = _signal_variable(name)
         return tf.cond(
-            tf.raw_ops.VarIsInitializedOp(resource=note),
-            lambda: tf.raw_ops.ReadVariableOp(resource=note, dtype=tf.int64),
+            tf.raw_ops.VarIsInitializedOp(resource=handle),
+            lambda: tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64),
             lambda: tf.constant(_UNSET, tf.int64),
         )

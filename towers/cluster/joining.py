@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.cluster.driving import Driver, lend_devices
+from towers.cluster.driving import Driver, serve_devices
 from towers.cluster.interfaces import with_interface
 from towers.cluster.layout import ClusterLayout, read_layout
 from towers.cluster.node_gpus import hide_other_tasks_gpus
@@ -70,7 +70,7 @@ _joined = _Membership()
 def join_cluster(*, timeout_s: float = DEFAULT_TIMEOUT_S) -> Cluster:
     """Joins the job that `TF_CONFIG` or Slurm describes. Call it before TensorFlow runs its first op.
 
-    From then on, `function`, `parallelize` and `tower_fn` share each batch with the other workers, and give the whole
+    From then on, `function`, `parallelize` and `tower_fn` share each batch with the other workers, and give the global
     batch's result. In a job with `ps` tasks only the chief goes on with the program: the others serve it, and exit
     when it does. Without a job, or with a job of one task, nothing changes and no port is opened.
 
@@ -83,7 +83,7 @@ def join_cluster(*, timeout_s: float = DEFAULT_TIMEOUT_S) -> Cluster:
 
 
 def join(layout: ClusterLayout | None, timeout: float, wants_to_stop: Callable[[], bool] = lambda: False) -> Cluster:
-    """A task that only serves passes `wants_to_stop` on to the chief."""
+    """`join_cluster` for a given layout. A task that only serves its devices tells the chief if it `wants_to_stop`."""
     if layout is None:
         return Cluster()
     if _joined.layout is None:
@@ -114,7 +114,7 @@ def _start(layout: ClusterLayout, timeout: float, wants_to_stop: Callable[[], bo
     elif layout.is_chief:
         _joined.role = Driver.start(layout, timeout, wants_to_stop)
     else:
-        lend_devices(layout, timeout, wants_to_stop)
+        serve_devices(layout, timeout, wants_to_stop)
 
 
 def _announce(layout: ClusterLayout) -> None:
@@ -149,7 +149,7 @@ def spread(devices: Sequence[str]) -> list[str]:
 
 
 def waiting() -> contextlib.AbstractContextManager[None]:
-    """Goes around a call that may need other tasks, and names the one that it failed for."""
+    """Wraps a call that may need other tasks. If it fails because one is lost, the error names that task."""
     return _joined.role.watch.waiting() if _joined.role else contextlib.nullcontext()
 
 
@@ -169,6 +169,7 @@ def has_workers() -> bool:
 
 
 def without_examples(batch: Any) -> Any:
+    """An empty batch with the same structure, dtypes and other dimensions."""
     return tf.nest.map_structure(_leaf_without_examples, batch)
 
 

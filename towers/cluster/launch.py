@@ -81,19 +81,19 @@ class Launch:
             raise TowersError(
                 f"Cannot run '{self.command[0]}': {error.strerror}. Check the command after --."
             ) from None
-        relays = [
-            threading.Thread(target=_relay, args=(pipe, f"[{task.job} {task.index}] ", target), daemon=True)
+        forwarders = [
+            threading.Thread(target=_forward_output, args=(pipe, f"[{task.job} {task.index}] ", target), daemon=True)
             for pipe, target in ((process.stdout, self.output), (process.stderr, sys.stderr))
         ]
-        for relay in relays:
-            relay.start()
+        for forwarder in forwarders:
+            forwarder.start()
         try:
             yield process
         finally:
             _send(process, signal.SIGKILL)
             process.wait()
-            for relay in relays:
-                relay.join(1)
+            for forwarder in forwarders:
+                forwarder.join(1)
 
 
 def share_gpus(gpus: Sequence[str], workers: int) -> list[str]:
@@ -167,7 +167,7 @@ def _send(process: subprocess.Popen[bytes], number: int) -> None:
         os.killpg(process.pid, number)
 
 
-def _relay(pipe: IO[bytes], prefix: str, target: TextIO) -> None:
+def _forward_output(pipe: IO[bytes], prefix: str, target: TextIO) -> None:
     with pipe:
         while line := pipe.readline(_LONGEST_LINE):
             _print(prefix + line.decode(errors="replace").removesuffix("\n") + "\n", target)

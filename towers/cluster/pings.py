@@ -1,4 +1,4 @@
-"""Whether a task's server is there. Needs no TensorFlow, whose own check holds up Python while it waits."""
+"""Whether a task's server is there. Needs no TensorFlow, whose own check blocks Python while it waits."""
 
 import concurrent.futures
 import enum

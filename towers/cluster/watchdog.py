@@ -20,10 +20,10 @@ from towers.errors import RunFailedError
 
 _TICK_S = 0.25
 _GRACE_S = 2.0
-"""A worker that has finished is gone too. This lets the others end the step that it has ended."""
+"""A worker that has finished normally also refuses connections. The others get this long to finish its last step."""
 _IDLE_LOAD = 0.1
 _PINGS_PER_SECOND = 16
-_VERDICT = re.compile(r"(Gave up waiting for )?/job:.*\(timeout_s is .*")
+_PEER_FAILURE = re.compile(r"(Gave up waiting for )?/job:.*\(timeout_s is .*")
 _NETWORK_ERRORS = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -35,10 +35,10 @@ _NETWORK_ERRORS = (
 )
 
 
-class Watch:
+class Watchdog:
     """Pings every peer from a thread, and calls `interrupt` once, with the reason, when the job cannot go on.
 
-    Time is counted in ticks, so that a job that is suspended as a whole blames no one when it wakes.
+    Time is counted in ticks, not by the clock, so that no task is blamed when a suspended job resumes.
     """
 
     def __init__(self, layout: ClusterLayout, timeout: float, interrupt: Callable[[str], None]) -> None:
@@ -51,8 +51,8 @@ class Watch:
         self._idle_for: float | None = None
         self._ended = threading.Event()
         for task in layout.peers:
-            threading.Thread(target=self._follow, args=(task,), daemon=True).start()
-        threading.Thread(target=self._judge, daemon=True).start()
+            threading.Thread(target=self._ping_until_gone, args=(task,), daemon=True).start()
+        threading.Thread(target=self._check_for_faults, daemon=True).start()
 
     def end(self) -> None:
         self._ended.set()
@@ -62,22 +62,22 @@ class Watch:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a call that needs the other tasks. If it fails for want of one, the error names that task."""
+        """Wraps a call that needs the other tasks. If it fails because one is lost, the error names that task."""
         self._idle_for = 0.0
         try:
             yield
         except _NETWORK_ERRORS as error:
             self._idle_for = None
-            time.sleep(self._pause + _GRACE_S)  # Also stays until the others have seen which task went first.
+            time.sleep(self._pause + _GRACE_S)  # Lets the others, too, see which task was lost first.
             if self.failure:
                 raise RunFailedError(self.failure) from None
-            if found := _VERDICT.search(error.message):
+            if found := _PEER_FAILURE.search(error.message):
                 raise RunFailedError(f"Another task has stopped the job: {found[0]}") from None
             raise
         finally:
             self._idle_for = None
 
-    def _follow(self, task: Task) -> None:
+    def _ping_until_gone(self, task: Task) -> None:
         while not self._ended.is_set():
             reply = ping(task, self._patience / 3)
             if reply is Reply.REFUSED:
@@ -87,7 +87,7 @@ class Watch:
             if reply is Reply.ANSWERED:
                 self._silent_for[task] = 0.0
 
-    def _judge(self) -> None:
+    def _check_for_faults(self) -> None:
         used = time.process_time()
         while not self._ended.wait(_TICK_S):
             for clock in (self._silent_for, self._gone_for):
@@ -97,10 +97,10 @@ class Watch:
             if self._idle_for is not None:  # A call that computes or compiles is not waiting, however long it takes.
                 self._idle_for = self._idle_for + _TICK_S if used - before < _IDLE_LOAD * _TICK_S else 0.0
             self.failure = self.failure or self._fault()
-            if self.failure and not self._is_too_early():
+            if self.failure and not self._is_in_grace_period():
                 return self._interrupt(self.failure)
 
-    def _is_too_early(self) -> bool:
+    def _is_in_grace_period(self) -> bool:
         return bool(self._gone_for) and max(self._gone_for.values()) < _GRACE_S
 
     def _fault(self) -> str | None:

@@ -15,7 +15,7 @@ from towers.cluster.collectives import HOST, Ring
 from towers.cluster.layout import ClusterLayout
 from towers.cluster.pings import wait_for
 from towers.cluster.ports import restricted
-from towers.cluster.watchdog import Watch
+from towers.cluster.watchdog import Watchdog
 from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow import servers
 from towers.compat.tensorflow.variables import hidden_variable
@@ -30,7 +30,7 @@ class Workers:
     """What the workers do together outside a step. All must call the same methods in the same order."""
 
     layout: ClusterLayout
-    watch: Watch
+    watch: Watchdog
     ring: Ring
     _shared: weakref.WeakValueDictionary[int, Any] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
 
@@ -40,7 +40,7 @@ class Workers:
         with restricted(own, layout.interface):
             servers.serve(layout.jobs, own.job, own.index, layout.tasks[0].device)
         wait_for(layout.peers, timeout, wants_to_stop)
-        watch = Watch(layout, timeout, servers.abort_collectives)
+        watch = Watchdog(layout, timeout, servers.abort_collectives)
         lanes = [hidden_variable(lambda: tf.constant(0.0), "lane", HOST) for _ in range(_LANES)]
         ring = Ring(count, lanes, range(count))
         with watch.waiting():
@@ -56,11 +56,11 @@ class Workers:
         return self.ring.count
 
     def barrier(self, answer: tf.Tensor) -> tf.Tensor:
-        """Every worker's activity and numbers, as the rows of a matrix."""
+        """Waits for all workers, and returns each one's `answer` (its activity and numbers) as a row of a matrix."""
         return self.ring.stack("barrier", answer)
 
     def poll(self, *numbers: int, doing: Activity = Activity.OTHER) -> np.ndarray:
-        """Every worker's numbers, as the rows of a matrix. Raises if another is doing something else."""
+        """A barrier that returns each worker's `numbers` as a row. Raises if another is `doing` something else."""
         answer = np.array([doing, *numbers, *[0] * (NUMBERS - len(numbers))], np.int32)
         with tf.init_scope(), tf.device(HOST), self.watch.waiting():
             answers = self.barrier(tf.constant(answer)).numpy()
@@ -69,7 +69,7 @@ class Workers:
         return answers[:, 1 : 1 + len(numbers)]
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's value, which JSON can hold."""
+        """An all-gather of any value that JSON can hold."""
         text = json.dumps(value).encode()
         words = int(self.poll(len(text)).max()) // 4 + 1
         with tf.init_scope(), self.watch.waiting():
@@ -90,29 +90,32 @@ class Workers:
         if not (answers := self.poll(has_one, doing=Activity.READING)[:, 0]).all():
             raise TowersError(
                 f"{self.layout.tasks[answers.argmin()]} has no batch at all, so the shapes of its inputs are unknown. "
-                "Give it one batch, which may have 0 rows."
+                "Give it one batch, which may have 0 examples."
             )
 
     def start_from_chief(self, variables: Iterable[Any]) -> None:
-        """Gives the chief's values to those of the variables that have not had them before."""
+        """Broadcasts the chief's value of each variable that has not been broadcast before."""
         if new := [item for item in map(backend_variable, variables) if id(item) not in self._shared]:
             self.copy_from_chief(new)
 
     def unlike(self, variables: Iterable[Any], doing: Activity) -> list[Any]:
-        """Those whose bits are not the same on all workers. Text variables are left out."""
+        """The variables whose bits are not the same on all workers. String variables are left out."""
         numeric = [item for item in variables if backend_variable(item).dtype != tf.string]
         checksums = [zlib.crc32(np.asarray(item.numpy()).tobytes()) for item in numeric]
         if len(set(self.poll(digest(checksums), doing=doing)[:, 0])) == 1:
             return []
-        self._require_same_outline(numeric)
+        self._require_same_shapes(numeric)
         everyones = zip(*self.gather(checksums), strict=True)
         return [item for item, found in zip(numeric, everyones, strict=True) if len(set(found)) > 1]
 
     def require_no_drift(self, variables: Iterable[Any], doing: Activity) -> bool:
-        """Kernels that add in no fixed order may differ in the last bits. Returns whether it has evened any out."""
+        """Raises if a variable differs from the chief's by more than rounding. Returns whether any differed at all.
+
+        Kernels that add in no fixed order may differ in the last bits. Such variables get the chief's value.
+        """
         unlike = self.unlike(variables, doing)
         for variable in unlike:
-            (chiefs,) = self._chiefs([own := np.asarray(variable.numpy())])
+            (chiefs,) = self._broadcast([own := np.asarray(variable.numpy())])
             gap, size = (
                 np.linalg.norm(each) for each in (own.astype(float) - chiefs.astype(float), chiefs.astype(float))
             )
@@ -124,34 +127,34 @@ class Workers:
             variable.assign(chiefs)
         return bool(unlike)
 
-    def _require_same_outline(self, variables: Iterable[Any]) -> None:
+    def _require_same_shapes(self, variables: Iterable[Any]) -> None:
         owns = enumerate(map(backend_variable, variables))
         outline = {f"variable {number}": f"{item.dtype.name} {item.shape}" for number, item in owns}
         self.require_same(outline, "Build the same model and optimizer on every worker.")
 
     def copy_from_chief(self, variables: Iterable[Any]) -> None:
-        """Text variables are left as they are."""
+        """Broadcasts the chief's values. String variables are left as they are."""
         unique = {id(variable): variable for variable in map(backend_variable, variables)}
         numeric = [variable for variable in unique.values() if variable.dtype != tf.string]
-        self._require_same_outline(numeric)
+        self._require_same_shapes(numeric)
         with tf.init_scope():
             for start in range(0, len(numeric), _VARIABLES_AT_ONCE):
                 self._copy(numeric[start : start + _VARIABLES_AT_ONCE])
         self._shared.update(unique)
 
     def _copy(self, variables: list[tf.Variable]) -> None:
-        values = self._chiefs([np.asarray(variable.numpy()) for variable in variables])
+        values = self._broadcast([np.asarray(variable.numpy()) for variable in variables])
         for variable, value in () if self.layout.is_chief else zip(variables, values, strict=True):
             variable.assign(value)
 
-    def _chiefs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """A sum of the chief's bit patterns and the others' zeros, which is exact for every dtype."""
+    def _broadcast(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """A broadcast, as an all-reduce of the chief's bit patterns and the others' zeros: exact for every dtype."""
         ends = np.cumsum([array.nbytes for array in arrays])
         words = np.zeros(ends[-1] // 8 + 1, np.int64)
-        parts = np.split(words.view(np.uint8), ends)
-        for array, part in zip(arrays, parts, strict=False) if self.layout.is_chief else ():
-            part[:] = array.reshape(-1).view(np.uint8)
+        views = np.split(words.view(np.uint8), ends)
+        for array, view in zip(arrays, views, strict=False) if self.layout.is_chief else ():
+            view[:] = array.reshape(-1).view(np.uint8)
         with tf.device(HOST), self.watch.waiting():
             for chunk in np.split(words, range(_WORDS_AT_ONCE, len(words), _WORDS_AT_ONCE)):
                 chunk[:] = self.ring.sum("weights", tf.constant(chunk))
-        return [part.view(array.dtype).reshape(array.shape) for array, part in zip(arrays, parts, strict=False)]
+        return [view.view(array.dtype).reshape(array.shape) for array, view in zip(arrays, views, strict=False)]

@@ -16,7 +16,7 @@ import tensorflow as tf
 from towers.compat.hooks import Hook, hooked
 from towers.compat.keras.variables import as_known, backend_variable, name_of, remember
 from towers.compat.tensorflow.graphs import ConcreteFunction, Function, source_files, trace_again
-from towers.compat.tensorflow.split_variables import as_one_variable, split_with_part
+from towers.compat.tensorflow.split_variables import as_one_variable, table_of_shard
 from towers.compat.tensorflow.variables import is_result_of_a_write, is_variable_handle
 from towers.compat.versions import KERAS, TENSORFLOW, TF_KERAS
 from towers.errors import TowersError
@@ -50,7 +50,7 @@ _GRAPH_LAYER = Hook(_FEATURE, TF_KERAS, "tf_keras.src.engine.base_layer_v1:Layer
 class Ledger:
     """The variables and layers that the code inside `recording` has used.
 
-    Code that is traced `for_a_step` takes a split table for one variable, which only a step's passes make true.
+    With `for_a_step`, a split table is traced as one variable, so only the step's compiler can make the graph run.
     """
 
     def __init__(self, for_a_step: bool = True) -> None:
@@ -82,7 +82,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def noting_handles(self) -> Iterator[None]:
-        """Enough to tell the variable of a handle, for code that says by itself what it trains."""
+        """Records only which variable each handle belongs to, for code that names its trained variables itself."""
         with _HANDLE.using(self._on_handle), as_one_variable() if self._for_a_step else contextlib.nullcontext():
             yield
 
@@ -98,7 +98,7 @@ class Ledger:
         """The variable of each handle that a function's graph captures, by the handle's `id`. Keras's own, if any."""
         self.note(graph.variables)  # Those of a loaded SavedModel, whose Python is gone.
         known = self._known()
-        tables = [table for table in map(split_with_part, graph.external_captures) if table is not None]
+        tables = [table for table in map(table_of_shard, graph.external_captures) if table is not None]
         if tables and self._for_a_step:
             raise TowersError(
                 f"'{name_of(as_known(tables[0]))}' is split by rows, and is used through a concrete function that was "
@@ -141,7 +141,7 @@ class Ledger:
 
     @property
     def layers(self) -> list[Any]:
-        """Those whose `trainable` flag decides more than their variables' own flags say."""
+        """The layers whose `trainable` flag matters beyond their variables' own flags."""
         return list(self._layers.values())
 
     def keras_updates(self, operations: Iterable[tf.Operation]) -> list[tf.Operation]:

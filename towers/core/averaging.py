@@ -87,7 +87,7 @@ def _scaled(value: tf.Tensor, share: Any) -> tf.Tensor:
 
 
 def _shares(weights: Any, count: int) -> list[Any]:
-    """Each tower's part of the total weight; all 0 when that is 0."""
+    """Each tower's fraction of the total weight; all 0 when that is 0."""
     if weights is None:
         return [1 / count] * count
     weights = tf.unstack(weights, weights.shape[0] or count) if tf.is_tensor(weights) else list(weights)

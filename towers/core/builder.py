@@ -113,7 +113,7 @@ def _as_tower(index: int, count: int, span: Span, batch: Span) -> Iterator[None]
         if index > 0:
             stack.enter_context(tf.variable_creator_scope(refuse_new_weights))
             stack.enter_context(tf.summary.record_if(False))
-        if tf.is_tensor(span.size) or span.size == 0:  # Batch norm's statistics of no rows are NaN.
+        if tf.is_tensor(span.size) or span.size == 0:  # Batch norm's statistics of an empty shard are NaN.
             stack.enter_context(statistics_written_only_if(numbers[1] > 0))
         yield
 

@@ -25,7 +25,7 @@ class TowerContext:
         raise _needs_tower_fn("all_sum")
 
     def all_gather(self, x: tf.Tensor) -> tf.Tensor:
-        """Every tower's `x`, joined on axis 0 in the batch's order. Differentiable."""
+        """Every tower's `x`, concatenated on axis 0 in the batch's order. Differentiable."""
         raise _needs_tower_fn("all_gather")
 
 

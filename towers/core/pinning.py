@@ -64,6 +64,7 @@ class Pin:
         return device.host
 
     def charge(self, device: DeviceName, dtype: tf.DType, shape: tf.TensorShape) -> None:
+        """Adds a new variable to its device's load, which decides where the next one goes."""
         if device in self._loads:
             elements = math.prod(size or 1 for size in shape) if shape.rank else 1
             self._loads[device] += elements * dtype.size if self._by_bytes else 1
@@ -91,7 +92,11 @@ class Pin:
         return variable
 
     def _is_too_large_for_a_gpu(self, kwargs: dict[str, Any]) -> bool:
-        """A trained table needs four times its size. Other matrices are read whole, so one is split only if it must."""
+        """Whether to shard the variable by rows.
+
+        Training an embedding table takes four times its size. Any other matrix has to be gathered for each use, so
+        it is sharded only if it does not fit by itself.
+        """
         value = kwargs["initial_value"]
         shape = tf.TensorShape(kwargs["shape"] if kwargs.get("shape") is not None else getattr(value, "shape", None))
         if len(self._loads) < 2 or shape.rank != 2 or not shape.is_fully_defined() or tf.is_symbolic_tensor(value):

@@ -10,18 +10,18 @@ import tensorflow as tf
 from towers.errors import TowersError
 
 Count: TypeAlias = int | tf.Tensor
-"""A number of rows: an int where it is known while tracing, else an int32 scalar."""
+"""A number of examples: an int where it is known while tracing, else an int32 scalar."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """The rows from `offset` to `offset + size`."""
+    """The examples from `offset` to `offset + size`."""
 
     offset: Count
     size: Count
 
     def part(self, index: Count, count: int) -> "Span":
-        """Part `index` of `count`. The first `size % count` parts get one extra row."""
+        """Shard, or micro-batch, `index` of `count`. The first `size % count` of them get one extra example."""
         base, extra = self.size // count, self.size % count
         minimum = min if isinstance(extra, int) and isinstance(index, int) else tf.minimum
         start, stop = (at * base + minimum(at, extra) for at in (index, index + 1))
@@ -31,26 +31,26 @@ class Span:
         return [self.part(index, count) for index in range(count)]
 
     def share(self, worker: int, workers: int, towers: int) -> "Span":
-        """The parts of one worker's towers together, where each worker has as many `towers`."""
+        """The shards of one worker's towers together, where each worker has as many `towers`."""
         start, stop = (self.part(each * towers, workers * towers).offset for each in (worker, worker + 1))
         return Span(start, stop - start)
 
     def or_last_row_of(self, batch: "Span") -> "Span":
-        """A part without rows borrows one, since batch norm and many reshapes cannot take none."""
+        """Pads an empty shard with the batch's last example, since batch norm and many reshapes need at least one."""
         return Span(tf.maximum(tf.minimum(self.offset, batch.size - 1), 0), tf.maximum(self.size, 1))
 
     def take(self, tensor: tf.Tensor) -> tf.Tensor:
-        """These rows of `tensor`, with a static shape where the size is static."""
+        """These examples of `tensor`, with a static shape where the size is static."""
         if isinstance(self.size, int) and self.size == length_of(tensor):
             return tensor
-        rows = tensor[self.offset : self.offset + self.size]
-        rows.set_shape([self.size if isinstance(self.size, int) else None, *tensor.shape[1:]])
-        return rows
+        shard = tensor[self.offset : self.offset + self.size]
+        shard.set_shape([self.size if isinstance(self.size, int) else None, *tensor.shape[1:]])
+        return shard
 
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """An input of a static size that this rule has split already, and whose parts are on their towers."""
+    """An input of a static size that is already split by this rule, with each shard on its tower's device."""
 
     parts: tuple[tf.Tensor, ...]
 
@@ -81,7 +81,7 @@ def as_input(value: Any) -> Any:
 
 
 def is_scipy_sparse(value: Any) -> bool:
-    """Told by a method, since towers does not depend on SciPy."""
+    """Recognized by a method, since towers does not depend on SciPy."""
     return hasattr(type(value), "tocoo")
 
 
@@ -97,7 +97,7 @@ def as_leaf(value: Any) -> Any:
 
 
 def has_rows(leaf: Any) -> bool:
-    """Whether a leaf is split. Every other leaf goes whole to each tower."""
+    """Whether a leaf has a batch dimension, and so is sharded. Every other leaf is replicated."""
     if not isinstance(leaf, tf.Tensor):
         return isinstance(leaf, Shards)
     if leaf.shape.rank is None:
@@ -123,7 +123,7 @@ def static_batch_size(tensors: Sequence[tf.Tensor]) -> int | None:
 
 
 def whole_batch(tensors: Sequence[tf.Tensor]) -> Span:
-    """All rows of the tensors to split. Lengths that are unknown now are compared when the graph runs."""
+    """The span of the global batch. Lengths that are unknown now are compared when the graph runs."""
     static = static_batch_size(tensors)
     if static is not None and all(length_of(tensor) == static for tensor in tensors):
         return Span(0, static)

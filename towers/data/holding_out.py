@@ -27,8 +27,8 @@ def hold_out(table: Table, fraction: float, seed: int, classifies: bool | None) 
     is_held = np.zeros(len(table), bool)
     is_held[order] = np.arange(len(table)) < np.repeat(starts + quotas, sizes)
     return (
-        table.part(table.origin, np.flatnonzero(~is_held)),
-        table.part(f"the held-out part of {table.origin}", np.flatnonzero(is_held)),
+        table.subset(table.origin, np.flatnonzero(~is_held)),
+        table.subset(f"the held-out part of {table.origin}", np.flatnonzero(is_held)),
     )
 
 

@@ -52,26 +52,29 @@ class Preparation:
         """A batch of the model's inputs."""
         return self.batch((stored,), keys, training)[0]
 
-    def batch(self, rows: tuple[Any, ...], keys: tf.Tensor, training: bool) -> tuple[Any, ...]:
-        """`rows` are a batch's stored inputs, its labels and any weights. A language model's labels are its texts."""
+    def batch(self, tensors: tuple[Any, ...], keys: tf.Tensor, training: bool) -> tuple[Any, ...]:
+        """`tensors` are a batch's stored inputs, labels and any weights. A language model's labels are its texts."""
         own = self.pixels.preprocessor
         if own is None or own.takes_images:
-            inputs = self._inputs(rows[0], keys, training)
-            return inputs, *(rows[1:] if own or self.fixed_labels else self._targets(rows, inputs, keys, training))
+            inputs = self._inputs(tensors[0], keys, training)
+            targets = tensors[1:] if own or self.fixed_labels else self._targets(tensors, inputs, keys, training)
+            return inputs, *targets
         if self.encoded:
             own.refuse_as_text("an image file")
-        made = own.texts(self._inputs(rows[0], keys, training))
+        made = own.texts(self._inputs(tensors[0], keys, training))
         if not own.makes_labels:
-            return made, *rows[1:]
+            return made, *tensors[1:]
         tokens, labels, weights = made
-        if len(rows) == 3:
-            if rows[2].shape.rank != 1:
-                raise TowersError(f"A causal_lm's data has weights of shape {rows[2].shape}. Give one for each text.")
-            weights *= tf.cast(rows[2], weights.dtype)[:, None]
+        if len(tensors) == 3:
+            if tensors[2].shape.rank != 1:
+                raise TowersError(
+                    f"A causal_lm's data has weights of shape {tensors[2].shape}. Give one for each text."
+                )
+            weights *= tf.cast(tensors[2], weights.dtype)[:, None]
         return tokens, labels, weights
 
     def _inputs(self, stored: Any, keys: tf.Tensor, training: bool) -> Any:
-        """Whatever can be is done to the whole batch at once."""
+        """Works on the batch at once wherever it can, and on each example otherwise."""
         augmentation = self.augmentation if training else Augmentation()
         if self.encoded or self.preprocess or augmentation.crop < 1:
             inputs = self._each(stored, keys, training)
@@ -82,20 +85,20 @@ class Preparation:
             inputs = flip_and_shift(inputs, keys, augmentation)
         return inputs
 
-    def _targets(self, rows: tuple[Any, ...], inputs: Any, keys: tf.Tensor, training: bool) -> tuple[Any, ...]:
-        """The labels and weights of `rows`, for the `inputs` that were made of its images."""
+    def _targets(self, tensors: tuple[Any, ...], inputs: Any, keys: tf.Tensor, training: bool) -> tuple[Any, ...]:
+        """The labels and weights of `tensors`, for the `inputs` that were made of its images."""
         augmentation = self.augmentation if training else Augmentation()
         if not self.size and augmentation == Augmentation():
-            return rows[1:]
+            return tensors[1:]
 
         def moved(leaf: tf.Tensor) -> tf.Tensor:
-            images = [each for each in tf.nest.flatten(rows[0]) if is_per_pixel(leaf, each)]
+            images = [each for each in tf.nest.flatten(tensors[0]) if is_per_pixel(leaf, each)]
             if not images:
                 return leaf
             message = "An image and its labels differ in size. Give both one size, or set data.fixed_labels: true"
             same = tf.debugging.assert_equal(tf.shape(leaf)[1:3], tf.shape(images[0])[1:3], message)
             # Beside weights, interpolation would mix the labels that do not count into those that do.
-            is_smooth = self.continuous_labels and leaf.dtype.is_floating and len(rows) == 2
+            is_smooth = self.continuous_labels and leaf.dtype.is_floating and len(tensors) == 2
             with tf.control_dependencies([same]):
                 leaf = self._resized_labels(leaf, keys, augmentation, is_smooth)
             if augmentation.shift and leaf.shape[1:3] != inputs.shape[1:3]:
@@ -105,7 +108,7 @@ class Preparation:
                 )
             return flip_and_shift(leaf, keys, augmentation) if augmentation.flip or augmentation.shift else leaf
 
-        return tf.nest.map_structure(moved, rows[1:])
+        return tf.nest.map_structure(moved, tensors[1:])
 
     def _resized_labels(
         self, labels: tf.Tensor, keys: tf.Tensor, augmentation: Augmentation, is_smooth: bool

@@ -1,4 +1,4 @@
-"""A factory's rows of different lengths, as dense batches: padded with zeros, and with no weight on padded labels."""
+"""A factory's examples of different lengths, as dense batches: padded with zeros, with no weight on padded labels."""
 
 from typing import Any
 
@@ -14,12 +14,12 @@ def without_ragged(dataset: tf.data.Dataset, batched: bool) -> tf.data.Dataset:
         return dataset
 
     def convert(*element: Any) -> tuple[Any, ...]:
-        rows = tf.nest.map_structure(_dense, element)
-        if not weighs or (len(rows) == 3 and (tf.nest.is_nested(rows[2]) or rows[2].shape.rank != batched)):
-            return rows
-        lengths = element[1].row_lengths() if batched else tf.shape(rows[1])[0]
+        dense = tf.nest.map_structure(_dense, element)
+        if not weighs or (len(dense) == 3 and (tf.nest.is_nested(dense[2]) or dense[2].shape.rank != batched)):
+            return dense
+        lengths = element[1].row_lengths() if batched else tf.shape(dense[1])[0]
         weights = tf.sequence_mask(lengths, dtype=tf.float32)
-        return *rows[:2], weights * tf.cast(rows[2], tf.float32)[..., None] if len(rows) == 3 else weights
+        return *dense[:2], weights * tf.cast(dense[2], tf.float32)[..., None] if len(dense) == 3 else weights
 
     return dataset.map(tf.autograph.experimental.do_not_convert(convert))
 

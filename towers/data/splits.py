@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.images import Preparation
-from towers.data.shares import WHOLE, Share
+from towers.data.shares import FULL_BATCH, Share
 from towers.data.table import Table
 from towers.errors import TowersError
 
@@ -32,33 +32,33 @@ class Position:
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """`rows` is `(inputs, labels)` or `(inputs, labels, weights)`, with `size` examples from `start` on.
+    """`tensors` is `(inputs, labels)` or `(inputs, labels, weights)`, with `size` examples from `start` on.
 
     A worker's block holds only its `share` of each batch, and `total` says how many examples all workers have.
-    `on_towers` has the whole batches again, once they have been sent to the towers' devices.
+    `on_towers` has the full batches again, once they have been sent to the towers' devices.
     """
 
     start: Position
-    rows: tuple[Any, ...]
-    share: Share = WHOLE
+    tensors: tuple[Any, ...]
+    share: Share = FULL_BATCH
     total: int | None = None
     on_towers: Any = None
 
     @functools.cached_property
     def size(self) -> int:
-        return tf.nest.flatten(self.rows)[0].shape[0] if self.total is None else self.total
+        return tf.nest.flatten(self.tensors)[0].shape[0] if self.total is None else self.total
 
     def batches(self, size: int) -> Iterator[tuple[Any, ...]]:
-        leaves = tf.nest.flatten(self.rows)
-        for row in range(0, self.size, size or 1):
-            start = self.share.before(row, size)
-            stop = start + self.share.of(min(size, self.size - row)).size
+        leaves = tf.nest.flatten(self.tensors)
+        for offset in range(0, self.size, size or 1):
+            start = self.share.before(offset, size)
+            stop = start + self.share.of(min(size, self.size - offset)).size
             with tf.device("/cpu:0"):
                 batch = [leaf[start:stop] for leaf in leaves]
-            yield tf.nest.pack_sequence_as(self.rows, batch)
+            yield tf.nest.pack_sequence_as(self.tensors, batch)
 
 
-def block_rows(spec: Any, batch_size: int) -> int:
+def block_length(spec: Any, batch_size: int) -> int:
     """How many examples go in a block, given the spec of a batch."""
     leaves = tf.nest.flatten(spec)
     if any(leaf.dtype == tf.string or not leaf.shape[1:].is_fully_defined() for leaf in leaves):
@@ -109,7 +109,7 @@ class TableSplit:
 
     @functools.cached_property
     def load(self) -> Any:
-        """`load(rows, keys)` reads and prepares any of the examples, and only those."""
+        """`load(rows, keys)` reads and prepares the examples in these rows of the table, and only those."""
         with tf.device("/cpu:0"):
             labels = tf.constant(self.table.labels)
             lengths = None if self.table.label_lengths is None else tf.constant(self.table.label_lengths)
@@ -132,7 +132,7 @@ class TableSplit:
 
     def sample(self) -> Block:
         with tf.device("/cpu:0"):
-            return Block(Position(), self._load_or_blame(*(part[: self.batch_size] for part in self.order(0))))
+            return Block(Position(), self._load_or_blame(*(each[: self.batch_size] for each in self.order(0))))
 
     def order(self, epoch: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """An epoch's rows in the order of use, and a random key for each."""
@@ -144,39 +144,39 @@ class TableSplit:
             )
             return tf.cast(tf.argsort(ranks) if self.training else tf.range(count), tf.int64), keys
 
-    def blocks(self, start: Position, share: Share = WHOLE) -> Iterator[Block]:
+    def blocks(self, start: Position, share: Share = FULL_BATCH) -> Iterator[Block]:
         """Endless for training; every example once for evaluation."""
         count = len(self.table)
         is_uneven = self.table.is_uneven
-        length = self.batch_size if self.table.encoded or is_uneven else block_rows(self.spec, self.batch_size)
-        # A batch is padded to its longest row, which may be another worker's.
-        loaded, kept = (WHOLE, share) if is_uneven else (share, WHOLE)
+        length = self.batch_size if self.table.encoded or is_uneven else block_length(self.spec, self.batch_size)
+        # A batch is padded to its longest example, which may be another worker's.
+        loaded, kept = (FULL_BATCH, share) if is_uneven else (share, FULL_BATCH)
         with tf.device("/cpu:0"):
             iterator = iter(self._dataset(start, length, loaded))
         for epoch in itertools.count(start.epoch) if self.training else [start.epoch]:
             for offset in range(start.offset if epoch == start.epoch else 0, count, length):
                 try:
-                    rows = next(iterator)
+                    tensors = next(iterator)
                 except tf.errors.OpError:
                     with tf.device("/cpu:0"):
-                        rows = self._load_or_blame(*self._chosen(self.order(epoch), offset, length, loaded))
+                        tensors = self._load_or_blame(*self._chosen(self.order(epoch), offset, length, loaded))
                 with tf.device("/cpu:0"):
-                    rows = kept.take(rows, self.batch_size)
-                yield Block(Position(epoch, offset), rows, share, min(length, count - offset))
+                    tensors = kept.take(tensors, self.batch_size)
+                yield Block(Position(epoch, offset), tensors, share, min(length, count - offset))
 
     def _chosen(self, order: tuple[tf.Tensor, ...], offset: Any, length: int, share: Share) -> tuple[tf.Tensor, ...]:
-        rows, keys = (part[offset : offset + length] for part in order)
+        rows, keys = (each[offset : offset + length] for each in order)
         return share.take((rows, keys), self.batch_size)
 
     def _dataset(self, start: Position, length: int, share: Share) -> tf.data.Dataset:
-        def cut(epoch: tf.Tensor) -> tf.data.Dataset:
+        def blocks_of(epoch: tf.Tensor) -> tf.data.Dataset:
             order = self.order(epoch)
             first = tf.where(epoch == start.epoch, tf.constant(start.offset, tf.int64), 0)
             offsets = tf.data.Dataset.range(first, len(self.table), length)
             return offsets.map(_plain(lambda offset: self._chosen(order, offset, length, share)))
 
         epochs = tf.data.Dataset.range(start.epoch, 2**62 if self.training else start.epoch + 1)
-        blocks = epochs.flat_map(_plain(cut)).map(
+        blocks = epochs.flat_map(_plain(blocks_of)).map(
             _plain(lambda *chosen: self.load(*chosen)), num_parallel_calls=_BLOCKS_AHEAD
         )
         return without_autotune(blocks.prefetch(_BLOCKS_AHEAD))

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from towers.data.images import Preparation
 from towers.data.padding import in_batches, without_ragged
-from towers.data.shares import WHOLE, Share
-from towers.data.splits import Block, Position, block_rows, epoch_seed, reason
+from towers.data.shares import FULL_BATCH, Share
+from towers.data.splits import Block, Position, block_length, epoch_seed, reason
 from towers.errors import TowersError
 
 _SURVEY_EXAMPLES, _COMPARED_EXAMPLES = 10_000, 128
@@ -58,11 +58,11 @@ class StreamSplit:
 
     @property
     def stored_spec(self) -> Any:
-        return self._rows_spec[0]
+        return self._batch_spec[0]
 
     @property
     def stored_targets_spec(self) -> Any:
-        return self._rows_spec[1:]
+        return self._batch_spec[1:]
 
     def first_stored(self) -> Any:
         """The first example's inputs, as the factory yields them."""
@@ -71,14 +71,14 @@ class StreamSplit:
         raise TowersError(f"{self.origin} has no examples.")
 
     @property
-    def _rows_spec(self) -> Any:
+    def _batch_spec(self) -> Any:
         return tf.nest.map_structure(
             lambda leaf: tf.TensorSpec([None, *leaf.shape[int(self.batched) :]], leaf.dtype), self.dataset.element_spec
         )
 
     @functools.cached_property
     def spec(self) -> Any:
-        prepared = self._prepared.get_concrete_function(self._rows_spec, tf.TensorSpec([None], tf.int64))
+        prepared = self._prepared.get_concrete_function(self._batch_spec, tf.TensorSpec([None], tf.int64))
         return tf.nest.map_structure(tf.TensorSpec.from_tensor, prepared.structured_outputs)
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class StreamSplit:
         blocks = itertools.islice(
             self._pass(Position(), self.batch_size), math.ceil(_SURVEY_EXAMPLES / self.batch_size)
         )
-        return np.concatenate([counted_labels(block.rows) for block in blocks])
+        return np.concatenate([counted_labels(block.tensors) for block in blocks])
 
     def order_checksum(self) -> int:
         """Of the first examples' labels. Floats are left out, since two hosts may round them differently."""
@@ -117,8 +117,8 @@ class StreamSplit:
     def sample(self) -> Block:
         return self._first
 
-    def blocks(self, start: Position, share: Share = WHOLE) -> Iterator[Block]:
-        length = block_rows(self.spec, self.batch_size)
+    def blocks(self, start: Position, share: Share = FULL_BATCH) -> Iterator[Block]:
+        length = block_length(self.spec, self.batch_size)
         if not self.training:
             yield from self._pass(start, length, share)
             return
@@ -138,9 +138,9 @@ class StreamSplit:
 
     @functools.cached_property
     def _prepared(self) -> Any:
-        def prepared(rows: tuple[Any, ...], keys: tf.Tensor) -> tuple[Any, ...]:
+        def prepared(tensors: tuple[Any, ...], keys: tf.Tensor) -> tuple[Any, ...]:
             with tf.device("/cpu:0"):
-                return self.prepare.batch(rows, keys, self.training)
+                return self.prepare.batch(tensors, keys, self.training)
 
         return tf.function(prepared, autograph=False)
 
@@ -149,23 +149,23 @@ class StreamSplit:
             return iter(dataset)
 
     def _dataset(self, start: Position, length: int, share: Share) -> tf.data.Dataset:
-        """Yields a block's length, and the share of its rows."""
+        """Yields a block's length, and this worker's share of its examples."""
         # Examples that differ in shape, such as images that are still to be resized, are prepared one by one.
         is_even = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(self.dataset.element_spec))
         together = length if is_even else 1
         base = tf.random.stateless_uniform([], epoch_seed(self.seed, start.epoch, 0), 0, 2**62, tf.int64)
 
-        def own(rows: Any) -> tuple[tf.Tensor, Any]:
-            total = tf.shape(tf.nest.flatten(rows)[0])[0]
-            return total, share.take(rows, total if self.batched else self.batch_size)
+        def own(tensors: Any) -> tuple[tf.Tensor, Any]:
+            total = tf.shape(tf.nest.flatten(tensors)[0])[0]
+            return total, share.take(tensors, total if self.batched else self.batch_size)
 
-        def prepare(number: tf.Tensor, rows: tuple[Any, ...]) -> tuple[Any, ...]:
-            places = tf.range(tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0])
+        def prepare(number: tf.Tensor, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+            places = tf.range(tf.shape(tf.nest.flatten(tensors)[0], tf.int64)[0])
             places += (start.offset + number) * 2**32 if self.batched else start.offset + number * together
             keys = tf.bitcast(tf.fingerprint(places[:, None] + base), tf.int64) % 2**62
             if not (self.batched or is_even):
-                return self._prepared(rows, keys)
-            total, chosen = own((rows, keys))
+                return self._prepared(tensors, keys)
+            total, chosen = own((tensors, keys))
             return total, self._prepared(*chosen)
 
         dataset = self.dataset.skip(start.offset)
@@ -173,18 +173,18 @@ class StreamSplit:
         dataset = dataset.map(tf.autograph.experimental.do_not_convert(prepare), num_parallel_calls=2)
         if not (self.batched or is_even):
             dataset = in_batches(dataset.unbatch(), length)
-            dataset = dataset.map(tf.autograph.experimental.do_not_convert(lambda *rows: own(rows)))
+            dataset = dataset.map(tf.autograph.experimental.do_not_convert(lambda *tensors: own(tensors)))
         return dataset.prefetch(2)
 
-    def _pass(self, start: Position, length: int, share: Share = WHOLE) -> Iterator[Block]:
+    def _pass(self, start: Position, length: int, share: Share = FULL_BATCH) -> Iterator[Block]:
         offset = start.offset
         try:
             with tf.device("/cpu:0"):
                 dataset = self._dataset(start, length, share)
-            for total, rows in self._iterator(dataset):
-                block = Block(Position(start.epoch, offset), rows, share, int(total))
-                if len(lengths := {leaf.shape[0] for leaf in tf.nest.flatten(rows)}) > 1:
-                    raise TowersError(f"{self.origin} has a batch whose parts differ in length: {sorted(lengths)}.")
+            for total, tensors in self._iterator(dataset):
+                block = Block(Position(start.epoch, offset), tensors, share, int(total))
+                if len(lengths := {leaf.shape[0] for leaf in tf.nest.flatten(tensors)}) > 1:
+                    raise TowersError(f"{self.origin} has a batch whose tensors differ in length: {sorted(lengths)}.")
                 offset += 1 if self.batched else block.size
                 yield block
         except tf.errors.OpError as error:
@@ -196,9 +196,9 @@ class StreamSplit:
             raise TowersError(f"{self.origin} has no examples.")
 
 
-def counted_labels(rows: tuple[Any, ...]) -> np.ndarray:
+def counted_labels(tensors: tuple[Any, ...]) -> np.ndarray:
     """A batch's labels in a flat array, less the padding: those of weight zero."""
-    labels = np.asarray(rows[1])
-    if len(rows) == 3 and np.shape(rows[2]) == labels.shape:
-        return labels[np.asarray(rows[2]) != 0]
+    labels = np.asarray(tensors[1])
+    if len(tensors) == 3 and np.shape(tensors[2]) == labels.shape:
+        return labels[np.asarray(tensors[2]) != 0]
     return labels.ravel()

@@ -25,7 +25,7 @@ class Table:
 
     `held_out` are the evaluation examples that the same file or folder holds besides.
     `columns` are a table file's inputs. Labels that are lists of different lengths are stored padded with zeros,
-    beside their `label_lengths`. Without labels, `labels` are zeros. A `part` knows its `chosen_rows` of the whole.
+    beside their `label_lengths`. Without labels, `labels` are zeros. A `subset` records its `chosen_rows`.
     """
 
     origin: str
@@ -48,7 +48,7 @@ class Table:
         """Whether rows differ in length, so that those which are read together are padded to the longest."""
         return self.label_lengths is not None or any(None in column.shape for column in self.columns)
 
-    def part(self, origin: str, rows: np.ndarray) -> "Table":
+    def subset(self, origin: str, rows: np.ndarray) -> "Table":
         """These rows alone, without a copy of their inputs."""
         with tf.device("/cpu:0"):
             places = tf.constant(rows, tf.int64)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.placed_ops import Scope, Sighting
+from towers.compat.tensorflow.placed_ops import PlacedOp, Scope
 from towers.compat.tensorflow.registry import NodeDef, find_op
 from towers.compat.tensorflow.watch import watch
 from towers.devices.kernels import has_kernel
@@ -65,10 +65,10 @@ def trace_placement(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Placem
         raise TowersError("Nothing runs while a tf.function is traced. Call trace_placement on it from outside.")
     ops: collections.Counter[TracedOp] = collections.Counter()
 
-    def record(sighting: Sighting) -> None:
-        node = sighting.node
+    def record(placed: PlacedOp) -> None:
+        node = placed.node
         if node.op != "DestroyResourceOp":  # The garbage collector's work, which can come at any time.
-            ops[TracedOp(node.name, node.op, _short(node.device), _note(sighting))] += 1
+            ops[TracedOp(node.name, node.op, _short(node.device), _note(placed))] += 1
 
     with watch(record):
         result = fn(*args, **kwargs)
@@ -86,16 +86,16 @@ def strict_device(device: Any) -> Iterator[None]:
         raise TowersError(f"strict_device needs a device such as /gpu:0 or /cpu:0, not {device!r}.")
     require_devices([wanted])
 
-    def check_ran(sighting: Sighting) -> None:
-        if sighting.node.op not in _NOT_WORK and not parse_device(sighting.node.device).matches(wanted):
-            raise _strayed(sighting, wanted, f"ran on {_short(sighting.node.device)}")
+    def check_ran(placed: PlacedOp) -> None:
+        if placed.node.op not in _NOT_WORK and not parse_device(placed.node.device).matches(wanted):
+            raise _strayed(placed, wanted, f"ran on {_short(placed.node.device)}")
 
-    def check_planned(sighting: Sighting) -> None:
-        node = sighting.node
+    def check_planned(placed: PlacedOp) -> None:
+        node = placed.node
         if node.op not in _NOT_WORK and not parse_device(node.device).matches(wanted):
-            raise _strayed(sighting, wanted, f"would run on {_short(node.device)}")
+            raise _strayed(placed, wanted, f"would run on {_short(node.device)}")
         if has_kernel(node, "CPU") and _lacks_kernel(node, wanted):
-            raise _strayed(sighting, wanted, "would run on the CPU")
+            raise _strayed(placed, wanted, "would run on the CPU")
 
     with tf.device(str(wanted)), watch(check_ran, check_planned):
         try:
@@ -109,10 +109,10 @@ def strict_device(device: Any) -> Iterator[None]:
             ) from error
 
 
-def _strayed(sighting: Sighting, wanted: DeviceName, where: str) -> TowersError:
-    node = sighting.node
+def _strayed(placed: PlacedOp, wanted: DeviceName, where: str) -> TowersError:
+    node = placed.node
     label = node.op if node.name == node.op else f"{node.op} '{node.name}'"
-    scope = _overriding(sighting.scopes, wanted)
+    scope = _overriding(placed.scopes, wanted)
     if scope is not None and not _uses_state(node):
         cause = f"{_describe(scope)} overrides it. Remove that scope, or move this work out of strict_device"
     else:
@@ -121,15 +121,15 @@ def _strayed(sighting: Sighting, wanted: DeviceName, where: str) -> TowersError:
     return TowersError(f"{label} {where}, not on {wanted}: {cause}.")
 
 
-def _note(sighting: Sighting) -> str:
-    node, actual = sighting.node, parse_device(sighting.node.device)
-    named = [scope for scope in sighting.scopes if _named(scope).kind]
+def _note(placed: PlacedOp) -> str:
+    node, actual = placed.node, parse_device(placed.node.device)
+    named = [scope for scope in placed.scopes if _named(scope).kind]
     if node.op in _NOT_WORK or not named:
         return ""
     outer = next((scope for scope in reversed(named) if not _named(scope).matches(actual)), None)
     if outer is None:
         return ""
-    inner = _overriding(sighting.scopes, _named(outer))
+    inner = _overriding(placed.scopes, _named(outer))
     if inner is None or _uses_state(node):
         return f"not on {_short(outer.device)}, because {_why_moved(node, _named(outer))}"
     return f"{_describe(inner)} overrode {_describe(outer)}"

@@ -64,16 +64,16 @@ def _measure(job: Job, seconds: float, trace: Path | None) -> Run:
     learner, sample = Learner(job, total_steps=2**31), job.data.train.sample()
     started = time.perf_counter()
     learner.prepare(None)
-    learner.step(*sample.rows).loss.numpy()
+    learner.step(*sample.tensors).loss.numpy()
     first_step_s = time.perf_counter() - started
 
     batches, train_on = _full_batches(job, sample.size), _step_for_any_batch(learner)
-    step, tensors = learner.function.step_of(*sample.rows)
+    step, tensors = learner.function.step_of(*sample.tensors)
     times = milliseconds(
         {
             "compute": dry_run(step.towers_only, tensors),
             "reduction": dry_run(step.rehearse, tensors),
-            "update": lambda: train_on(sample.rows),
+            "update": lambda: train_on(sample.tensors),
             "input": lambda: train_on(next(batches)),
         },
         seconds,

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from towers.compat.keras.variables import backend_variable
-from towers.compat.tensorflow.split_variables import parts_of
+from towers.compat.tensorflow.split_variables import shards_of
 from towers.core.splitting import Span
 from towers.devices.names import canonical, parse_device
 from towers.training.learner import Learner
@@ -33,7 +33,7 @@ def say(text: str) -> None:
 def show_layout(learner: Learner) -> None:
     job, variables = learner.job, collections.defaultdict(list)
     short = canonical if job.team.workers or job.team.driver else _local
-    for variable in (part for each in job.model.variables.values() for part in parts_of(backend_variable(each))):
+    for variable in (shard for each in job.model.variables.values() for shard in shards_of(backend_variable(each))):
         variables[short(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
     towers = [short(device) for device in job.team.all_devices(job.devices)]
     shards = Span(0, job.config.train.batch_size).parts(len(towers))

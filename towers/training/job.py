@@ -110,13 +110,13 @@ class Job:
     def check_labels(self, split: Split, block: Block) -> None:
         """A factory's labels are seen only as they come."""
         if not isinstance(split, TableSplit):
-            self._require_possible(block.rows, split.origin)
+            self._require_possible(block.tensors, split.origin)
 
-    def _require_possible(self, rows: tuple[Any, ...], origin: str) -> None:
+    def _require_possible(self, tensors: tuple[Any, ...], origin: str) -> None:
         if self.classes:
-            require_known_classes(counted_labels(rows), self.classes, origin)
+            require_known_classes(counted_labels(tensors), self.classes, origin)
         elif self.config.loss.name == "binary_cross_entropy":
-            require_yes_or_no(counted_labels(rows), origin)
+            require_yes_or_no(counted_labels(tensors), origin)
 
 
 def load_data(config: Config) -> Data:

@@ -80,16 +80,16 @@ class Learner:
             self.function.tuning = tuning
         sample = self.job.data.train.sample()
         with tf.device("/cpu:0"):
-            rows = self.job.share.take(sample.rows, sample.size)
+            tensors = self.job.share.take(sample.tensors, sample.size)
         with fresh_keras_state("float32"), _naming_the_setting():
-            self.function.prepare_share(*rows, share_of=self._fixed(sample.size))
+            self.function.prepare_share(*tensors, share_of=self._fixed(sample.size))
 
     def verify(self, batch: Block) -> Verification:
         """With the lengths open that the training loop leaves open."""
         specs = tf.nest.map_structure(
             lambda spec: tf.TensorSpec([self._fixed(batch.size), *spec.shape[1:]], spec.dtype), self.job.data.train.spec
         )
-        return self.function.verify_for(specs, *batch.rows)
+        return self.function.verify_for(specs, *batch.tensors)
 
     def updates(self) -> int:
         """The number of steps so far that were not skipped."""
@@ -102,7 +102,7 @@ class Learner:
             return float(self._rate(max(self.updates() - 1, 0)))
 
     def step(self, *batch: Any, size: int | None = None) -> Stepped:
-        """A worker gets its share of a batch of `size` rows."""
+        """A worker gets its share of a batch of `size` examples."""
         with _naming_the_setting():
             result = self.function.on_share(*batch, share_of=size)
         if self.job.averages.pairs:
@@ -111,10 +111,10 @@ class Learner:
 
     @functools.cached_property
     def prefetches(self) -> bool:
-        """Whether whole batches wait on the towers' devices, which takes static shapes and a batch to split."""
+        """Whether full batches wait on the towers' devices, which takes static shapes and a batch to split."""
         job = self.job
         is_static = all(leaf.shape[1:].is_fully_defined() for leaf in tf.nest.flatten(job.data.train.spec))
-        is_ours_to_split = job.share.is_whole and not job.data.train.batched and job.config.train.batch_size > 1
+        is_ours_to_split = job.share.is_everything and not job.data.train.batched and job.config.train.batch_size > 1
         return prefetch.is_worth_it(job.devices) and is_static and is_ours_to_split
 
     def blocks(self, start: Position) -> Iterator[Block]:
@@ -122,21 +122,21 @@ class Learner:
         blocks = job.data.train.blocks(start, job.share)
         return prefetch.one_ahead(blocks, job.config.train.batch_size, job.devices) if self.prefetches else blocks
 
-    def run(self, block: Block, row: int, size: int, count: int) -> None:
-        """Makes `count` steps on consecutive batches of `size` examples, from `row` of the block.
+    def run(self, block: Block, offset: int, size: int, count: int) -> None:
+        """Makes `count` steps on consecutive batches of `size` examples, from `offset` in the block.
 
         Every step runs the same loop body, so how the steps are grouped into calls changes no bit. On GPUs
         the steps may only be queued when this returns.
         """
         config, share = self.job.config, self.job.share
-        loop, start = self.loop(self._fixed(size)), share.before(row, config.train.batch_size)
+        loop, start = self.loop(self._fixed(size)), share.before(offset, config.train.batch_size)
         with tf.device("/cpu:0"):
             numbers = tf.constant(start), tf.constant(count)
         with (
             explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.parts),
             calling_workers(),
         ):
-            loop(block.on_towers if self._is_prefetched(size) else block.rows, *numbers)
+            loop(block.on_towers if self._is_prefetched(size) else block.tensors, *numbers)
 
     def is_warm(self, size: int) -> bool:
         return self._fixed(size) in self._loops
@@ -162,19 +162,19 @@ class Learner:
     def _fixed(self, size: int) -> int | None:
         return None if self.job.data.train.batched else size
 
-    def _steps(self, size: int | None, rows: Any, row: tf.Tensor, count: tf.Tensor) -> None:
+    def _steps(self, size: int | None, tensors: Any, offset: tf.Tensor, count: tf.Tensor) -> None:
         own = None if size is None else self.job.share.of(size).size
 
-        def cut(leaf: Any, start: tf.Tensor) -> Any:
+        def batch_at(leaf: Any, start: tf.Tensor) -> Any:
             if isinstance(leaf, list):
                 return prefetch.batch_of(leaf, start // size, self.job.devices)
             return leaf if own is None else tf.ensure_shape(leaf[start : start + own], [own, *leaf.shape[1:]])
 
         def body(done: tf.Tensor) -> list[tf.Tensor]:
-            leaves = rows if size and self._is_prefetched(size) else tf.nest.flatten(rows)
+            leaves = tensors if size and self._is_prefetched(size) else tf.nest.flatten(tensors)
             with tf.device("/cpu:0"):
-                start, following = row + done * (own or 0), done + 1
-                batch = tf.nest.pack_sequence_as(self.job.data.train.spec, [cut(leaf, start) for leaf in leaves])
+                start, following = offset + done * (own or 0), done + 1
+                batch = tf.nest.pack_sequence_as(self.job.data.train.spec, [batch_at(leaf, start) for leaf in leaves])
             self.streak.note(self.step(*batch, size=size))
             return [following]
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
-from towers.compat.tensorflow.split_variables import parts_of
+from towers.compat.tensorflow.split_variables import shards_of
 from towers.data.splits import Block, Position
 from towers.errors import RunFailedError, TowersError
 from towers.training.callbacks import Callbacks
@@ -89,7 +89,7 @@ class Loop:
                 if self.stopped_early:
                     self._save_as_it_stands()
             except (Stopped, TowersError) as error:
-                if not isinstance(error, RunFailedError):  # A signal or bad data leaves the state whole.
+                if not isinstance(error, RunFailedError):  # A signal or bad data leaves the state intact.
                     self._save_as_it_stands()
                 raise
 
@@ -122,34 +122,34 @@ class Loop:
         blocks = waited_for(self.learner.blocks(self.state.position), self._waiting)
         while self._goes_on:
             with self._pace.waiting_for_input():
-                block, row = next(blocks), 0
+                block, offset = next(blocks), 0
                 self.learner.job.check_labels(split, block)
-            while row < block.size and self._goes_on:
-                row = self._call(block, row, split.batched)
+            while offset < block.size and self._goes_on:
+                offset = self._call(block, offset, split.batched)
                 yield
 
-    def _call(self, block: Block, row: int, batched: bool) -> int:
-        """Makes as many steps as the block and the next boundary allow. Returns the first row that is left."""
+    def _call(self, block: Block, offset: int, batched: bool) -> int:
+        """Makes as many steps as the block and the next boundary allow. Returns the next offset in the block."""
         options, state = self._options, self.state
         if self.callbacks and self.callbacks.enter_epoch(state.step):
             self._heed(self.callbacks)
-        size = block.size if batched else min(options.batch_size, block.size - row)
+        size = block.size if batched else min(options.batch_size, block.size - offset)
         periods = filter(None, (options.log_every, self.eval_every, options.checkpoint_every))
         limits = [every - state.step % every for every in periods]
         if not self.learner.is_warm(size):
             self._pace.catch_up()
             self.learner.warm_up(block, size)
-        count = min(*limits, (block.size - row) // size, self.total_steps - state.step, self._pace.steps_left)
+        count = min(*limits, (block.size - offset) // size, self.total_steps - state.step, self._pace.steps_left)
         with self._pace.stepping(count, size):
-            self.learner.run(block, row, size, count)
-        row += count * size
+            self.learner.run(block, offset, size, count)
+        offset += count * size
         self.state = dataclasses.replace(
             state,
             step=state.step + count,
             examples=state.examples + count * size,
-            position=Position(block.start.epoch, block.start.offset + (1 if batched else row)),
+            position=Position(block.start.epoch, block.start.offset + (1 if batched else offset)),
         )
-        return row
+        return offset
 
     def _read(self) -> None:
         """Fetches the loss and the failures, which on a GPU means waiting for it."""
@@ -244,7 +244,7 @@ class Loop:
     def _weights_are_finite(self) -> bool:
         """Each device checks its own, and sends one answer."""
         checks = collections.defaultdict(list)
-        for variable in (part for each in self.learner.job.trainable for part in parts_of(backend_variable(each))):
+        for variable in (shard for each in self.learner.job.trainable for shard in shards_of(backend_variable(each))):
             with tf.device(variable.device):
                 checks[variable.device].append(tf.reduce_all(tf.math.is_finite(variable)))
         for device, answers in checks.items():

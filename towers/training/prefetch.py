@@ -1,4 +1,4 @@
-"""Sends each tower its rows of the next block, while it trains on this one."""
+"""Sends each tower its shards of the next block, while it trains on this one."""
 
 import concurrent.futures
 import dataclasses
@@ -22,22 +22,22 @@ def is_worth_it(devices: Sequence[str]) -> bool:
     return all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
 
 
-def on_towers(rows: Any, batch_size: int, devices: Sequence[str]) -> Any:
-    """Each leaf's whole batches, as a tensor `[batches, shard, ...]` on every tower. The rest stay as they are."""
+def on_towers(tensors: Any, batch_size: int, devices: Sequence[str]) -> Any:
+    """Each leaf's full batches, as a tensor `[batches, shard, ...]` on every tower. The rest stay as they are."""
 
     def send(leaf: tf.Tensor) -> Any:
         if leaf.dtype in _HOST_TYPES:
             return leaf
-        parts, batches = [], leaf.shape[0] // batch_size
+        sent, batches = [], leaf.shape[0] // batch_size
         with tf.device("/cpu:0"):
-            whole = tf.reshape(leaf[: batches * batch_size], [batches, batch_size, *leaf.shape[1:]])
-            shards = tf.split(whole, [span.size for span in Span(0, batch_size).parts(len(devices))], 1)
+            stacked = tf.reshape(leaf[: batches * batch_size], [batches, batch_size, *leaf.shape[1:]])
+            shards = tf.split(stacked, [span.size for span in Span(0, batch_size).parts(len(devices))], 1)
         for shard, device in zip(shards, devices, strict=True):
             with tf.device(device):
-                parts.append(tf.identity(shard))
-        return parts
+                sent.append(tf.identity(shard))
+        return sent
 
-    return [send(leaf) for leaf in tf.nest.flatten(rows)]
+    return [send(leaf) for leaf in tf.nest.flatten(tensors)]
 
 
 def spec_on_towers(spec: Any, batch_size: int, devices: Sequence[str]) -> Any:
@@ -50,14 +50,14 @@ def spec_on_towers(spec: Any, batch_size: int, devices: Sequence[str]) -> Any:
     ]
 
 
-def batch_of(parts: Sequence[tf.Tensor], number: tf.Tensor, devices: Sequence[str]) -> Shards:
+def batch_of(sent: Sequence[tf.Tensor], number: tf.Tensor, devices: Sequence[str]) -> Shards:
     """One batch of a leaf that is on the towers already. A slice, since GPUs cannot gather small integers."""
     with tf.device("/cpu:0"):
         begin, end = tf.stack([number]), tf.stack([number + 1])
     shards = []
-    for part, device in zip(parts, devices, strict=True):
+    for batches, device in zip(sent, devices, strict=True):
         with tf.device(device):
-            shards.append(tf.strided_slice(part, begin, end, [1], shrink_axis_mask=1, name="own_batch"))
+            shards.append(tf.strided_slice(batches, begin, end, [1], shrink_axis_mask=1, name="own_batch"))
     return Shards(tuple(shards))
 
 
@@ -65,7 +65,7 @@ def one_ahead(blocks: Iterator[Block], batch_size: int, devices: Sequence[str]) 
     """Only the copies are made in another thread. Reading may run the user's code, and stays in this one."""
 
     def send(block: Block) -> Block:
-        return dataclasses.replace(block, on_towers=on_towers(block.rows, batch_size, devices))
+        return dataclasses.replace(block, on_towers=on_towers(block.tensors, batch_size, devices))
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         for ready, _ in itertools.pairwise(pool.submit(send, block) for block in blocks):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from towers.errors import RESUMABLE, TowersError
 
 Waiting = Callable[[], contextlib.AbstractContextManager[None]]
-"""Marks a wait for input, in which the run's state is whole."""
+"""Marks a wait for input, in which the run's state is consistent."""
 Item = TypeVar("Item")
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

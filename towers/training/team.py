@@ -15,7 +15,7 @@ from towers.cluster.layout import read_layout
 from towers.cluster.node_gpus import hide_other_tasks_gpus
 from towers.cluster.workers import Workers
 from towers.core.options import StepOptions
-from towers.data.shares import WHOLE, Share
+from towers.data.shares import FULL_BATCH, Share
 from towers.data.sources import Data
 from towers.data.splits import TableSplit
 from towers.devices.configure import configure_devices
@@ -39,7 +39,7 @@ class Team:
         return self.workers is None or self.workers.layout.is_chief
 
     def share(self, towers: int) -> Share:
-        return Share(self.workers.index, self.workers.count, towers) if self.workers else WHOLE
+        return Share(self.workers.index, self.workers.count, towers) if self.workers else FULL_BATCH
 
     def all_devices(self, own: Sequence[str]) -> list[str]:
         """The towers of the whole run, given this process's."""

@@ -1,4 +1,4 @@
-"""An eager step's update of small variables on a CPU is mapped over one row or none. Every other is a branch."""
+"""An eager step's update of small variables on a CPU is mapped over one element or none. Every other is a branch."""
 
 import keras
 import numpy as np

@@ -9,7 +9,7 @@ import tensorflow as tf
 from towers import TowersError
 from towers.data.images import Pixels
 from towers.data.options import DataOptions
-from towers.data.shares import WHOLE, Share
+from towers.data.shares import FULL_BATCH, Share
 from towers.data.sources import open_data
 from towers.data.splits import Position
 
@@ -24,7 +24,7 @@ def opened(folder, train, held_out=None, classifies=True, **options):
     return open_data(DataOptions(**{"format": "table", "label": "y", **paths, **options}), Pixels(), 2, 0, classifies)
 
 
-def batches(split, share=WHOLE):
+def batches(split, share=FULL_BATCH):
     found = [batch for block in split.blocks(Position(), share) for batch in block.batches(2)]
     return tf.nest.map_structure(lambda leaf: leaf.numpy().tolist(), found)
 

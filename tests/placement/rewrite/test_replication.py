@@ -11,7 +11,7 @@ from tests.support.simulated_gpus import real_placer
 from towers import cli
 from towers.placement.read.model_file import read_model
 
-ROWS = tf.TensorSpec([None, 2])
+BATCH = tf.TensorSpec([None, 2])
 
 
 @pytest.fixture(scope="module", params=[save_tf1, save_tf2])
@@ -46,14 +46,14 @@ def test_requests_of_any_size_come_back_in_order_and_every_device_works(model, c
     assert interface(tmp_path / "out") == interface(model)
     assert contents(tmp_path / "out" / "variables") == contents(model / "variables")
     with serving(tmp_path / "out", cpus=4) as server:
-        for rows in (0, 1, 2, 5, *np.random.default_rng(count).integers(3, 40, 4)):
-            x = np.random.default_rng(rows).random((rows, 3), np.float32)
+        for size in (0, 1, 2, 5, *np.random.default_rng(count).integers(3, 40, 4)):
+            x = np.random.default_rng(size).random((size, 3), np.float32)
             np.testing.assert_allclose(server(x=x)["y"], expected(x), rtol=1e-6)
             assert server.devices_of("MatMul") == server.devices_of("ReadVariable") == devices
         assert list(server("lookup", words=["two", "six", "zero"])["ids"]) == [2, -1, 0]
 
 
-def test_it_also_loads_in_python(model, tmp_path):
+def test_a_replicated_model_also_loads_in_python(model, tmp_path):
     towers.replicate(model, tmp_path / "out", ["cpu:1", "cpu:2"])
     loaded, x = tf.saved_model.load(str(tmp_path / "out")), tf.ones((3, 3))
     trace = towers.trace_placement(loaded.signatures["serving_default"], x=x)
@@ -96,14 +96,14 @@ def mixed(tmp_path_factory):
     add = tf.function(lambda count: count.assign_add(1.0), autograph=False)
     return save(
         tmp_path_factory.mktemp("mixed"),
-        counts=(lambda count, x: x + add(count), ROWS),
+        counts=(lambda count, x: x + add(count), BATCH),
         fixed=(lambda _, x: x + 1, tf.TensorSpec([4, 2])),
-        total=(lambda _, x: tf.reduce_sum(x, 0), ROWS),
-        vague=(lambda _, x, y: x * y, ROWS, tf.TensorSpec(None)),
-        scaled=(lambda _, x, y, k: tf.reshape(x + y, [tf.shape(x)[0], -1]) * k, ROWS, ROWS, tf.TensorSpec([])),
-        doubled=(lambda _, x: tf.concat([x, x], 0), ROWS),
-        centred=(lambda _, x: x - tf.reduce_mean(x, 0), ROWS),
-        noisy=(lambda _, x: tf.nn.dropout(x, 0.5) + tf.random.normal([]), ROWS),
+        total=(lambda _, x: tf.reduce_sum(x, 0), BATCH),
+        vague=(lambda _, x, y: x * y, BATCH, tf.TensorSpec(None)),
+        scaled=(lambda _, x, y, k: tf.reshape(x + y, [tf.shape(x)[0], -1]) * k, BATCH, BATCH, tf.TensorSpec([])),
+        doubled=(lambda _, x: tf.concat([x, x], 0), BATCH),
+        centred=(lambda _, x: x - tf.reduce_mean(x, 0), BATCH),
+        noisy=(lambda _, x: tf.nn.dropout(x, 0.5) + tf.random.normal([]), BATCH),
         text=(lambda _, x: tf.io.decode_base64(tf.concat([x, x], 0) + "="), tf.TensorSpec([None], tf.string)),
     )
 
@@ -115,13 +115,13 @@ def test_every_refusal_comes_at_once_with_its_reason(mixed, tmp_path, capsys):
     assert "'fixed' has no batch axis: 'args_0' has shape [4, 2]" in error
     assert "'total' has no batch axis in its output 'output_0' of shape [2]" in error
     assert "'vague' has no shape for its input 'args_1'" in error
-    assert "'doubled' has no batch axis in its output 'output_0': 3 rows gave the shape (6, 2)" in error
-    assert "'centred' mixes rows" in error
+    assert "'doubled' has no batch axis in its output 'output_0': 3 examples gave the shape (6, 2)" in error
+    assert "'centred' mixes examples" in error
     assert "--signatures noisy,scaled,text," in error
     assert not list(tmp_path.iterdir())
 
 
-def test_scalars_go_whole_and_rows_are_checked_as_it_runs(mixed, tmp_path):
+def test_scalars_are_replicated_and_batch_sizes_are_checked_as_it_runs(mixed, tmp_path):
     done = towers.replicate(mixed, tmp_path / "out", ["cpu:0", "cpu:1"], signatures=["scaled", "text", "noisy"])
     assert list(done.unchecked) == ["noisy", "text"]
     with serving(tmp_path / "out", cpus=2) as server:
@@ -173,21 +173,21 @@ def padded(tmp_path_factory):
     return folder
 
 
-def test_padding_to_the_longest_row_is_refused_where_it_shows(padded, tmp_path):
+def test_padding_to_the_longest_example_is_refused_where_it_shows(padded, tmp_path):
     with pytest.raises(towers.TowersError) as raised:
         towers.replicate(padded, tmp_path / "out", ["cpu:0", "cpu:1"])
     reasons = dict(re.findall(r"^  '(\w+)' (.*)", str(raised.value), re.MULTILINE))
     for kind in ("", "_and_random", "_by_commas", "_examples", "_mask", "_rounded_up", "_trimmed"):
-        assert reasons.pop(f"wide{kind}").startswith("has an output 'y' that is as wide as the batch's longest row")
+        assert reasons.pop(f"wide{kind}").startswith("has an output 'y' that is as wide as the batch's longest example")
     for key in ("mean", "last"):
-        assert re.search("'y' .* pads to the batch's longest row, in RaggedTensorToTensor", reasons.pop(key))
+        assert re.search("'y' .* pads to the batch's longest example, in RaggedTensorToTensor", reasons.pop(key))
     assert not reasons
 
 
 def test_padding_that_does_not_show_is_accepted(padded, tmp_path):
     keys = ["fine_sum", "fine_fixed", "fine_follows", "fine_tokens", "label"]
     done = towers.replicate(padded, tmp_path / "out", ["cpu:0", "cpu:1"], signatures=keys)
-    assert list(done.unchecked) == ["label"] and "pads to the batch's longest row" in done.unchecked["label"]
+    assert list(done.unchecked) == ["label"] and "pads to the batch's longest example" in done.unchecked["label"]
     with serving(tmp_path / "out", cpus=2) as server:
         assert server("fine_sum", x=["cat", "dog dog cat", ""])["y"].tolist() == [1, 5, 0]
 
@@ -207,7 +207,7 @@ def test_text_vectorization(tmp_path):
         archive.track(network)
         archive.add_endpoint(key, network.__call__, [tf.TensorSpec([None, 1], tf.string)])
     archive.write_out(str(tmp_path / "in"))
-    with pytest.raises(towers.TowersError, match=r"(?s)'plain' mixes rows.*output_sequence_length.*fixed,masked,"):
+    with pytest.raises(towers.TowersError, match=r"(?s)'plain' mixes examples.*output_sequence_length.*fixed,masked,"):
         towers.replicate(tmp_path / "in", tmp_path / "out", ["cpu:0", "cpu:1"])
     done = towers.replicate(tmp_path / "in", tmp_path / "out", ["cpu:0", "cpu:1"], signatures=["fixed", "masked"])
     assert not done.unchecked

@@ -39,10 +39,10 @@ def test_the_loop_of_many_steps_finds_its_input_on_the_gpus(tmp_path, mode):
     with tf.Graph().as_default() as graph:
         learner = Learner(build_job(settings, ["/gpu:0", "/gpu:1"], data), total_steps=6)
         loop = learner.loop(8)
-        rows = [[placeholder(part, index) for index, part in enumerate(leaf)] for leaf in loop.input_signature[0]]
-        loop(rows, 0, 2)
+        tensors = [[placeholder(shard, index) for index, shard in enumerate(leaf)] for leaf in loop.input_signature[0]]
+        loop(tensors, 0, 2)
     result = real_placer(graph.as_graph_def(), 2)
     assert result["ok"], result["error"]
     products = {device.rpartition("/")[2] for node, device in result["placement"].items() if "MatMul" in node}
-    cuts = {device.rpartition("/")[2] for node, device in result["placement"].items() if "/own_batch" in node}
-    assert products == cuts == {"device:GPU:0", "device:GPU:1"}
+    slices = {device.rpartition("/")[2] for node, device in result["placement"].items() if "/own_batch" in node}
+    assert products == slices == {"device:GPU:0", "device:GPU:1"}

@@ -142,7 +142,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.slow] * (n > 0)) for n, c in enumerate(CASES)])
-def test_it_equals_plain_keras(tmp_path, case):
+def test_a_metric_equals_plain_keras(tmp_path, case):
     references, settings = CASES[case]
     shape = (25, *[3] * settings.get("per_token", 0), settings["outputs"])
     scoring = evaluator(tmp_path, references(tf.zeros(shape)), **settings)

@@ -94,20 +94,20 @@ def assert_as_plain(folder, plain):
     assert_close(served["outputs"], reference(X))
 
 
-def test_it_ends_as_keras_does_with_its_own_callbacks(finished, plain):
+def test_early_stopping_ends_as_keras_does_with_its_own_callbacks(finished, plain):
     assert_as_plain(finished, plain)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["central", "sharded"])
-def test_so_it_does_in_every_mode(tmp_path, plain, mode):
+def test_early_stopping_matches_keras_in_every_mode(tmp_path, plain, mode):
     towers.run(settings(tmp_path, step={"variable_mode": mode}, devices={"count": 3}))
     assert_as_plain(tmp_path, plain)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["central", "replicated", "sharded"])
-def test_so_does_a_bundled_model(tmp_path, plain, mode):
+def test_early_stopping_of_a_bundled_model_matches_keras(tmp_path, plain, mode):
     zeros = {"logits/kernel": tf.Variable(tf.zeros([8, 2])), "logits/bias": tf.Variable(tf.zeros(2))}
     init = {"checkpoint": tf.compat.v1.train.Saver(zeros).save(None, str(tmp_path / "zeros"))}
     linear = {"name": "mlp", "args": {"hidden": []}}
@@ -117,7 +117,7 @@ def test_so_does_a_bundled_model(tmp_path, plain, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ps", [0, 1])
-def test_so_do_two_workers(tmp_path, plain, ps, monkeypatch):
+def test_early_stopping_on_two_workers_matches_keras(tmp_path, plain, ps, monkeypatch):
     """The last batch of the evaluation has one example, so a worker gets none."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT))  # They take their factories from this file.
     with Tasks(training(settings(tmp_path / "run"), tmp_path), tmp_path, workers=2, ps=ps) as tasks:
@@ -127,7 +127,7 @@ def test_so_do_two_workers(tmp_path, plain, ps, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["replicated", "sharded"])
-def test_so_do_three_gpus_which_also_predict_and_count_the_classes(tmp_path, plain, mode):
+def test_early_stopping_predictions_and_class_counts_on_three_gpus_match_keras(tmp_path, plain, mode):
     job = settings(tmp_path / "run", step={"variable_mode": mode}, devices={"count": 3}, loss={"class_weights": [1, 1]})
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     np.save(tmp_path / "x.npy", X)
@@ -184,8 +184,8 @@ def test_a_lost_best_is_found_missing_before_the_training(run):
 @pytest.mark.parametrize("which", ["best", "last"])
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up_for(finished, tmp_path, monkeypatch, which):
     """Its checkpoint is then saved twice, and a kill falls between the moves of the two files."""
-    job, whole = settings(tmp_path / "run", step={"variable_mode": "replicated"}), summary_of(finished)
-    step = whole["best"]["step"] if which == "best" else whole["step"]
+    job, uninterrupted = settings(tmp_path / "run", step={"variable_mode": "replicated"}), summary_of(finished)
+    step = uninterrupted["best"]["step"] if which == "best" else uninterrupted["step"]
     evaluate, calls, folder = Evaluator.__call__, [], tmp_path / "run/checkpoints"
 
     def signalled(*arguments):
@@ -201,6 +201,6 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up_for(finished, tmp_pat
     (folder / f"ckpt-{step}.index").replace(folder / f".partial/ckpt-{step}.index")
     shutil.copy(finished / f"checkpoints/ckpt-{step}.index", folder)
 
-    assert towers.run(job) == whole
+    assert towers.run(job) == uninterrupted
     assert [entry["eval"] for entry in logged(tmp_path / "run")] == [entry["eval"] for entry in logged(finished)]
     np.testing.assert_equal(tensors(tmp_path / "run"), tensors(finished))

@@ -18,7 +18,7 @@ def monitor(can_evaluate=True, schedule=None, **train):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_it_stops_and_cuts_the_rate_as_keras_does(seed):
+def test_the_monitor_stops_and_cuts_the_rate_as_keras_does(seed):
     """Few distinct values, so that there are ties."""
     random = np.random.default_rng(seed)
     (patience, wait), (score, mode) = (

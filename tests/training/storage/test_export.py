@@ -40,7 +40,7 @@ def test_a_new_export_keeps_the_users_files(exported, tmp_path):
     assert_is_served(job, tmp_path / "export")
 
 
-def test_so_does_one_that_fails_half_way_and_it_serves_no_mixture(exported, tmp_path, monkeypatch):
+def test_an_export_that_fails_half_way_keeps_the_users_files_and_serves_no_mixture(exported, tmp_path, monkeypatch):
     job, own = exported
 
     def move(source, target, move=shutil.move):

@@ -41,7 +41,7 @@ def _add_required_tokens(tokenizer: Any) -> None:
 
 
 def _forgotten_arguments(layer: Any) -> dict[str, Any]:
-    """Those that the layer keeps under their own names, and that are not the default."""
+    """The arguments that the layer keeps as attributes of the same name, and that are not the default."""
     config = layer.get_config()
     if type(layer).__name__ == _LLAMA_TOKENIZER and "eos_token" not in config:
         return {"bos_token": layer.start_token, "eos_token": layer.end_token}

@@ -19,7 +19,7 @@ from towers.compat.versions import KERAS
 
 
 def short_layer_norm() -> contextlib.AbstractContextManager[None]:
-    """Holds for the current graph alone. A function that is traced inside it may outlive it, and be saved."""
+    """Applies to the current graph only, since a function that is traced inside it may outlive it, and be saved."""
     graph = tf.compat.v1.get_default_graph()
 
     def call(spelled_out: Any, layer: Any, inputs: Any) -> Any:
@@ -49,7 +49,7 @@ def _is_usual(layer: Any, x: Any) -> bool:
 
 
 def _equals_keras() -> bool:
-    """In the value, the gradients, and a gradient's own."""
+    """Compares the value, the gradients and a second derivative with those of Keras's own layer."""
 
     def derivatives(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
         first = tf.gradients(tf.sin(y), [x, layer.gamma.value, layer.beta.value])
@@ -82,11 +82,11 @@ def _layer_norm(epsilon: float) -> Any:
         normal = centered * inverse
 
         def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            upstream, rows = tf.convert_to_tensor(upstream), list(range(x.shape.rank - 1))
+            upstream, leading_axes = tf.convert_to_tensor(upstream), list(range(x.shape.rank - 1))
             scaled = upstream * gamma
             spread = (x - tf.stop_gradient(center)) * inverse if variance_holds_the_mean() else normal
             of_x = (scaled - mean(scaled) - spread * mean(scaled * normal)) * inverse
-            return of_x, tf.reduce_sum(upstream * normal, rows), tf.reduce_sum(upstream, rows)
+            return of_x, tf.reduce_sum(upstream * normal, leading_axes), tf.reduce_sum(upstream, leading_axes)
 
         return normal * gamma + beta, gradients
 

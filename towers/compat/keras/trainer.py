@@ -18,8 +18,8 @@ def _has_its_private_parts() -> bool:
     with tf.Graph().as_default():
         model = keras.Sequential([keras.layers.Identity()])
         model.compile("sgd", "mse", jit_compile=False)
-        is_joined = joined(tf.zeros([1]), tf.zeros([2])).shape == [3]
-        return is_joined and not has_strategy(model) and callable(iterator_function(model, model.test_step))
+        concatenates = joined(tf.zeros([1]), tf.zeros([2])).shape == [3]
+        return concatenates and not has_strategy(model) and callable(iterator_function(model, model.test_step))
 
 
 PROBE = Probe("parallelize", KERAS, _has_its_private_parts)
@@ -63,7 +63,7 @@ def counting_batches(count: Callable[[int | None], int | None]) -> contextlib.Ab
 
 
 def resumed_epoch(model: Any) -> int | None:
-    """That which `BackupAndRestore` has found."""
+    """The epoch from which `BackupAndRestore` resumes."""
     return model._initial_epoch
 
 

@@ -22,7 +22,7 @@ def backend_variable(variable: Any) -> tf.Variable:
 
 
 def is_split(variable: Any) -> bool:
-    """Whether this is a table whose rows lie on several GPUs."""
+    """Whether this is a table that is sharded by rows over several GPUs."""
     return isinstance(backend_variable(variable), SplitVariable)
 
 
@@ -32,7 +32,7 @@ def remember(variable: Any) -> None:
 
 
 def as_known(variable: tf.Variable) -> Any:
-    """The Keras variable around this one if towers has ever met it, or else the variable itself."""
+    """The Keras variable around this one if towers has ever seen it, or else the variable itself."""
     return _wrappers.get(id(variable), variable)
 
 
@@ -61,5 +61,5 @@ def is_overwritten(variable: Any) -> bool:
 
 
 def is_float8_range(variable: Any) -> bool:
-    """Whether this is a float8 layer's scale or history of largest magnitudes. The batch's is the shards' maximum."""
+    """Whether this is a float8 layer's scale or history of largest magnitudes. Shards combine by their maximum."""
     return is_overwritten(variable) and name_of(variable).endswith(("_scale", "_amax_history"))

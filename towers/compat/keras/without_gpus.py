@@ -64,7 +64,7 @@ def _only_cpus(list_devices: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
 
 
 def _traced_anew(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A `tf.function` inside the model would bring the ops of an earlier trace. Those for XLA suit every device."""
+    """A `tf.function` inside the model would bring the ops of an earlier trace. Traces for XLA suit every device."""
     if function.experimental_get_tracing_count() and not function._jit_compile and not tf.executing_eagerly():
         with contextlib.suppress(Exception):  # What worked when it was traced need not work now.
             return trace_again(function, args, kwargs)(*args, **kwargs)

@@ -1,7 +1,8 @@
-"""Keeps each example's pieces together in a dilated convolution.
+"""Lets a dilated convolution be sharded along the batch dimension.
 
-TensorFlow moves the dilation into the batch, piece by piece, which spreads every example over all of it. The
-convolution between the two moves does not care for the order, so here it is example by example.
+TensorFlow computes it as space-to-batch, a plain convolution, and batch-to-space. Its space-to-batch puts the block
+index before the example's, which spreads every example over the entire batch dimension. The convolution does not
+depend on that order, so these versions keep each example's blocks together.
 """
 
 import contextlib
@@ -51,29 +52,29 @@ def _to_batch(_: Any, input: tf.Tensor, block_shape: Any, paddings: Any) -> tf.T
     blocks = [int(block) for block in tf.get_static_value(tf.convert_to_tensor(block_shape))]
     count, none = len(blocks), tf.zeros([1, 2], tf.int32)
     padded = tf.pad(input, tf.concat([none, paddings, *[none] * (input.shape.rank - 1 - count)], 0))
-    rows, *lengths = _lengths(padded)
+    batch_size, *lengths = _lengths(padded)
     spatial, rest = [length // block for length, block in zip(lengths, blocks, strict=False)], lengths[count:]
-    apart = tf.reshape(padded, [rows, *(n for pair in zip(spatial, blocks, strict=True) for n in pair), *rest])
+    apart = tf.reshape(padded, [batch_size, *(n for pair in zip(spatial, blocks, strict=True) for n in pair), *rest])
     order = [0, *range(2, 2 * count + 1, 2), *range(1, 2 * count, 2), *range(2 * count + 1, apart.shape.rank)]
-    return tf.reshape(tf.transpose(apart, order), [rows * math.prod(blocks), *spatial, *rest])
+    return tf.reshape(tf.transpose(apart, order), [batch_size * math.prod(blocks), *spatial, *rest])
 
 
 def _to_space(_: Any, input: tf.Tensor, block_shape: Any, crops: Any) -> tf.Tensor:
     blocks = [int(block) for block in tf.get_static_value(tf.convert_to_tensor(block_shape))]
     count, (pieces, *lengths) = len(blocks), _lengths(input)
-    rows, rest = pieces // math.prod(blocks), lengths[count:]
-    apart = tf.reshape(input, [rows, *blocks, *lengths])
+    batch_size, rest = pieces // math.prod(blocks), lengths[count:]
+    apart = tf.reshape(input, [batch_size, *blocks, *lengths])
     order = [
         0,
         *(at + step for at in range(1, count + 1) for step in (count, 0)),
         *range(2 * count + 1, apart.shape.rank),
     ]
     spatial = [length * block for length, block in zip(lengths, blocks, strict=False)]
-    joined = tf.reshape(tf.transpose(apart, order), [rows, *spatial, *rest])
+    restored = tf.reshape(tf.transpose(apart, order), [batch_size, *spatial, *rest])
     fixed = tf.get_static_value(crops := tf.convert_to_tensor(crops))
     margins = [tf.unstack(pair, 2) for pair in tf.unstack(crops, count)] if fixed is None else fixed.tolist()
     kept = (slice(start, length - end) for length, (start, end) in zip(spatial, margins, strict=True))
-    return joined[(slice(None), *kept)]
+    return restored[(slice(None), *kept)]
 
 
 def _lengths(tensor: tf.Tensor) -> list[Any]:

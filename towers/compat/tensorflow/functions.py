@@ -36,7 +36,7 @@ def trace_type_of(value: Any) -> Hashable:
 
 
 def identity_trace_type(value: Any) -> Hashable:
-    """That of an argument which is told from others by identity."""
+    """The trace type of an argument that is compared by identity."""
     return trace_type.Weakref(weakref.ref(value))
 
 

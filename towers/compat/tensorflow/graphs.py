@@ -76,7 +76,7 @@ def is_being_compiled() -> bool:
 
 
 def op_types(graph: tf.Graph) -> set[str]:
-    """Those of a graph's ops, at any depth."""
+    """The types of a graph's ops, at any depth."""
     return {kind for op in graph.get_operations() for kind in (op.type, *OpRecord.of(op).inner_types())}
 
 
@@ -210,7 +210,7 @@ class OpRecord:
         return frozenset().union(*map(self._types_in, _function_names(self.attrs)))
 
     def _types_in(self, name: str) -> frozenset[str]:
-        """Kept in the outermost function's graph, since every loop or branch around this function asks again."""
+        """Cached in the outermost function's graph, since every loop or branch around this function asks again."""
         graph = self.source.graph
         while graph.building_function and graph.outer_graph.building_function:
             graph = graph.outer_graph

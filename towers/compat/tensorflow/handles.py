@@ -70,7 +70,7 @@ def eager_function(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> 
 
 
 def _by_name(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor | None:
-    """Nothing for a table or an iterator, or for what lives in another process."""
+    """Finds nothing for a lookup table, an iterator, or a variable in another process."""
     is_local = handle.device.startswith(f"{context.context().host_address_space()}/")
     match = is_local and _VARIABLE.search(repr(handle))
     held: Sequence[Any] = getattr(handle._handle_data, "shape_and_type", ())

@@ -30,7 +30,7 @@ def _widened(op: OpRecord, *inputs: tf.Tensor) -> list[tf.Tensor] | None:
 
 
 def _is_on_the_gpu(tensor: tf.Tensor) -> bool:
-    """A few numbers may be a shape, which the host needs."""
+    """Whether a GPU has computed this tensor. A short one does not count: it may be a shape, which the host needs."""
     if not tf.is_symbolic_tensor(tensor):
         return False
     if tensor.op.type not in _MAKERS:

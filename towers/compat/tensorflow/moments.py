@@ -8,9 +8,10 @@ from tensorflow.python.framework.smart_cond import smart_constant_value
 
 @functools.cache
 def variance_holds_the_mean() -> bool:
-    """An older `tf.nn.moments` takes the mean for a constant. That changes no gradient, but does change its own.
+    """Whether `tf.nn.moments` stops the gradient through the mean, as older versions do.
 
-    What stands in for it must do the same, or a gradient penalty would differ from one device's.
+    That changes only second derivatives. Our replacement must do the same, or a gradient penalty would differ from
+    one device's.
     """
     with tf.Graph().as_default():
         x = tf.constant([1.0, 2.0])

@@ -30,7 +30,7 @@ class Scope:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sighting:
+class PlacedOp:
     """An op, with its device in `node.device`, and the scopes around it from the outermost in."""
 
     node: NodeDef
@@ -38,7 +38,7 @@ class Sighting:
 
 
 # TensorFlow hands over a function's placed graphs only on the call that places them.
-_placed: weakref.WeakKeyDictionary[tf.Graph, dict[tuple[str, ...], list[Sighting]]] = weakref.WeakKeyDictionary()
+_placed: weakref.WeakKeyDictionary[tf.Graph, dict[tuple[str, ...], list[PlacedOp]]] = weakref.WeakKeyDictionary()
 
 
 def calling_line() -> str:
@@ -47,7 +47,7 @@ def calling_line() -> str:
     return _users_line("at", frames)
 
 
-def eager_op(op: str, inputs: Any, attrs: Any, outputs: Any, scopes: tuple[Scope, ...]) -> Sighting | None:
+def eager_op(op: str, inputs: Any, attrs: Any, outputs: Any, scopes: tuple[Scope, ...]) -> PlacedOp | None:
     """An op that has just run. None for a function, which has no single device."""
     definition = find_op(op)
     if definition is None:
@@ -58,12 +58,12 @@ def eager_op(op: str, inputs: Any, attrs: Any, outputs: Any, scopes: tuple[Scope
     for attr in definition.attr:
         if attr.type == "type" and values.get(attr.name):
             node.attr[attr.name].type = tf.as_dtype(values[attr.name]).as_datatype_enum
-    return Sighting(node, scopes)
+    return PlacedOp(node, scopes)
 
 
-def graph_op(op: tf.Operation, outer: tuple[Scope, ...]) -> Sighting:
+def graph_op(op: tf.Operation, outer: tuple[Scope, ...]) -> PlacedOp:
     """An op in a graph, on the device that it asks for."""
-    return Sighting(op.node_def, outer + _graph_scopes(op))
+    return PlacedOp(op.node_def, outer + _graph_scopes(op))
 
 
 def pinned_ops(function: AtomicFunction) -> Iterator[tf.Operation]:
@@ -74,7 +74,7 @@ def pinned_ops(function: AtomicFunction) -> Iterator[tf.Operation]:
 
 def function_call(
     function: AtomicFunction, inputs: Sequence[Any], call: Callable[[], Any], scopes: tuple[Scope, ...]
-) -> tuple[Any, list[Sighting]]:
+) -> tuple[Any, list[PlacedOp]]:
     """Makes the call, and returns its outputs and the ops that the runtime's optimizer left to run."""
     with _collecting_graphs() as collected:
         outputs = call()
@@ -84,25 +84,25 @@ def function_call(
         known[key] = partitions(collected, function.graph)
     if key not in known:
         node = NodeDef(name=function.graph.name, op="XlaLaunch", device=_device_of(outputs or ()))
-        return outputs, [Sighting(node, scopes)]
-    return outputs, [Sighting(found.node, scopes + found.scopes) for found in known[key]]
+        return outputs, [PlacedOp(node, scopes)]
+    return outputs, [PlacedOp(found.node, scopes + found.scopes) for found in known[key]]
 
 
-def partitions(placed: Iterable[GraphDef], source: tf.Graph) -> list[Sighting]:
+def partitions(placed: Iterable[GraphDef], source: tf.Graph) -> list[PlacedOp]:
     """The nodes of placed graphs, each with the scopes of the op in `source` that it came from."""
     scopes = {op.name: _graph_scopes(op) for op in _pinned(source)}
     own = {op.name for op in source.get_operations()}
     found = []
     for node in (node for graph in placed for node in graph.node if node.op not in _PLUMBING):
         # An inlined op is named after the call in `source`, then any further calls, then itself.
-        parts = node.name.split("/")
-        cuts = range(len(parts), 0, -1)
-        call = next((name for cut in cuts if (name := "/".join(parts[:cut])) in own), "")
-        tails = () if call == node.name else ("/".join(parts[cut:]) for cut in reversed(cuts))
+        path = node.name.split("/")
+        depths = range(len(path), 0, -1)
+        call = next((name for depth in depths if (name := "/".join(path[:depth])) in own), "")
+        tails = () if call == node.name else ("/".join(path[depth:]) for depth in reversed(depths))
         inner = next((scopes[name] for name in tails if name in scopes), ())
         types = {name: value for name, value in node.attr.items() if value.HasField("type")}
         small = NodeDef(name=node.name, op=node.op, device=node.device, attr=types)
-        found.append(Sighting(small, scopes.get(call, ()) + inner))
+        found.append(PlacedOp(small, scopes.get(call, ()) + inner))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Makes this process's eager runtime a task of a cluster. The public ways there, strategies, bring much else."""
+"""Makes this process's eager runtime a task of a cluster. The public API, a strategy, does much else besides."""
 
 import os
 from collections.abc import Callable, Mapping

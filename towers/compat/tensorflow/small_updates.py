@@ -23,9 +23,10 @@ def are_small(variables: Iterable[Any]) -> bool:
 
 
 def call_unless(condition: tf.Tensor, function: Any, arguments: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Maps a concrete function over one row of its first argument, or over none. It must return that argument.
+    """Calls a concrete function, which must return its first argument, unless `condition` holds.
 
-    Returns `condition`, worked out from the rows that came back, so that it cannot be had without the call.
+    It maps the function over a batch of one element, or of none. It returns `condition`, computed from the mapped
+    result, so that whatever reads it depends on the call.
     The function's variables must be on the current device, which must be a CPU. XLA cannot compile the call.
     """
     first, *others = arguments
@@ -38,16 +39,16 @@ def call_once(function: Any) -> list[tf.Tensor]:
     return [tf.squeeze(result, 0) for result in _mapped(function, tf.zeros([1]), [])[1:]]
 
 
-def _mapped(function: Any, rows: tf.Tensor, others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def _mapped(function: Any, elements: tf.Tensor, others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     results = tf.raw_ops.MapDefun(
-        arguments=[rows],
+        arguments=[elements],
         captured_inputs=[*others, *function.captured_inputs],
         output_types=[output.dtype for output in function.outputs],
         output_shapes=[output.shape for output in function.outputs],
         f=function,
         max_intra_op_parallelism=1,
     )
-    temporary_variable(results[0])  # MapDefun passes for pure. This keeps it where nothing reads the result.
+    temporary_variable(results[0])  # TensorFlow takes MapDefun for pure, and would prune it if nothing read it.
     return results
 
 

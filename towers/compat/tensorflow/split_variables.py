@@ -1,8 +1,8 @@
-"""A variable whose rows lie on several GPUs, and which Keras, optimizers and checkpoints take for an ordinary one.
+"""A variable that is sharded by rows over GPUs, and which Keras, optimizers and checkpoints take for an ordinary one.
 
-Its own handle is on the host, and holds nothing. A step's trace uses that handle as if it did, and the step's passes
-then turn those ops into ops on the parts. All other code reads and writes the parts by way of the host, and has the
-handle only as the target of gradients. An op that does run on it fails.
+Its own handle is a placeholder on the host, and holds no value. A step is traced with that handle, and the compiler
+rewrites the ops on it into ops on the shards. All other code reads and writes the shards through the host, and uses the
+handle only as the target of gradients. An op that does run on the handle fails.
 """
 
 import contextlib
@@ -34,62 +34,62 @@ _NOT_A_VARIABLE = "of a table that is split by rows: do this within towers.funct
 
 @dataclasses.dataclass(frozen=True)
 class RowSplit:
-    """`rows` rows, in equal runs over the `gpus`. The last run may be shorter."""
+    """How a table of `rows` rows is sharded: one equal block for each of the `gpus`. The last may be shorter."""
 
     rows: int
     gpus: tuple[str, ...]
 
     @property
     def sizes(self) -> list[int]:
-        return [min(self._run, self.rows - start) for start in range(0, self.rows, self._run)]
+        return [min(self._block_size, self.rows - start) for start in range(0, self.rows, self._block_size)]
 
     @property
     def devices(self) -> tuple[str, ...]:
         return self.gpus[: len(self.sizes)]
 
     @property
-    def _run(self) -> int:
+    def _block_size(self) -> int:
         return -(-self.rows // len(self.gpus))
 
-    def cut(self, whole: tf.Tensor) -> list[tf.Tensor]:
+    def cut(self, full_value: tf.Tensor) -> list[tf.Tensor]:
         with tf.device(HOST):
-            return tf.split(whole, self.sizes)
+            return tf.split(full_value, self.sizes)
 
     def cut_or_repeat(self, value: tf.Tensor) -> list[tf.Tensor]:
-        """For an operand that has all the rows, or one that is stretched over them."""
+        """Shards an operand that has all the rows, or repeats one that has a single row and is broadcast."""
         with tf.device(HOST):
             is_one = tf.equal(tf.shape(value)[0], 1)
             repeated = tf.tile(value, [tf.where(is_one, len(self.sizes), 1), 1])
             return tf.split(repeated, tf.where(is_one, 1, self.sizes), num=len(self.sizes))
 
     def route(self, indices: tf.Tensor, items: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        """For each part, the indices that fall in it, counted from its start, and their items.
+        """For each shard, the indices that fall in it, counted from its start, and their items.
 
-        An index that is out of range stays so, in the first part or the last.
+        An index that is out of range stays so, in the first shard or the last.
         """
         with tf.device(HOST):
             count, indices = len(self.sizes), tf.cast(indices, tf.int64)
-            owners = tf.clip_by_value(indices // self._run, 0, count - 1)
-            own, owners = indices - owners * self._run, tf.cast(owners, tf.int32)
+            owners = tf.clip_by_value(indices // self._block_size, 0, count - 1)
+            own, owners = indices - owners * self._block_size, tf.cast(owners, tf.int32)
             return list(zip(*(tf.dynamic_partition(each, owners, count) for each in (own, items)), strict=True))
 
-    def gather(self, parts: Sequence[tf.Tensor], indices: tf.Tensor, take: Callable[..., tf.Tensor]) -> tf.Tensor:
-        """Calls `take(part, indices)` on each GPU. The rows meet on the current device."""
-        width = parts[0].shape[1]
+    def gather(self, shards: Sequence[tf.Tensor], indices: tf.Tensor, take: Callable[..., tf.Tensor]) -> tf.Tensor:
+        """Calls `take(shard, indices)` on each GPU. The rows are gathered on the current device."""
+        width = shards[0].shape[1]
         with tf.device(HOST):
             shape = tf.concat([tf.shape(indices), [width]], 0)
             routed = self.route(tf.reshape(indices, [-1]), tf.range(tf.size(indices)))
         found = []
-        for part, device, (own, _) in zip(parts, self.devices, routed, strict=True):
+        for shard, device, (own, _) in zip(shards, self.devices, routed, strict=True):
             with tf.device(device):
-                found.append(take(part, own))
+                found.append(take(shard, own))
         rows = tf.dynamic_stitch([positions for _, positions in routed], found)
         rows.set_shape([indices.shape.num_elements(), width])
         return tf.ensure_shape(tf.reshape(rows, shape), indices.shape.concatenate([width]))
 
 
 class SplitVariable(resource_variable_ops.UninitializedVariable):
-    """`parts` are ordinary variables, one on each device of the `split`."""
+    """`parts` are its shards: ordinary variables, one on each device of the `split`."""
 
     def __init__(self, value: tf.Tensor, split: RowSplit, kwargs: dict[str, Any]) -> None:
         """`kwargs` are a variable creator's."""
@@ -113,24 +113,24 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
 
     def look_up(self, indices: tf.Tensor) -> tf.Tensor:
         """Only these rows leave their GPUs. No tape records it."""
-        return self.split.gather(self.parts, indices, lambda part, own: part.sparse_read(own))
+        return self.split.gather(self.parts, indices, lambda shard, own: shard.sparse_read(own))
 
     def joined(self) -> tf.Tensor:
-        """The whole value, on the host."""
+        """The shards' values, concatenated on the host."""
         self._require_no_xla()
         values = []
-        for part in self.parts:
-            with tf.device(part.device):
-                values.append(part.value())
+        for shard in self.parts:
+            with tf.device(shard.device):
+                values.append(shard.value())
         with tf.device(HOST):
             return tf.concat(values, 0)
 
-    def store(self, whole: tf.Tensor) -> Any:
+    def store(self, full_value: tf.Tensor) -> Any:
         self._require_no_xla()
         writes = []
-        for part, rows in zip(self.parts, self.split.cut(whole), strict=True):
-            with tf.device(part.device):
-                writes.append(part.assign(rows, read_value=False))
+        for shard, rows in zip(self.parts, self.split.cut(full_value), strict=True):
+            with tf.device(shard.device):
+                writes.append(shard.assign(rows, read_value=False))
         return None if tf.executing_eagerly() else tf.group(writes)
 
     def assign(self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True) -> Any:
@@ -166,11 +166,11 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
             return super()._read_variable_op(no_copy)
         resource_variable_ops.variable_accessed(self)
         with record.stop_recording():
-            whole = self.joined()
+            full_value = self.joined()
             if not tf.executing_eagerly():
-                whole = _as_read_from(whole, tf.convert_to_tensor(self.handle))
-        record.record_operation("ReadVariableOp", [whole], [self.handle], lambda x: [x], lambda x: [x])
-        return whole
+                full_value = _as_read_from(full_value, tf.convert_to_tensor(self.handle))
+        record.record_operation("ReadVariableOp", [full_value], [self.handle], lambda x: [x], lambda x: [x])
+        return full_value
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
         [value] = restored_tensors.values()
@@ -186,7 +186,7 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ThisTable(tf.types.experimental.TraceType):
-    """The type of an argument of a `tf.function`. A trace that has captured one table's parts serves no other."""
+    """The type of an argument of a `tf.function`. A trace that has captured one table's shards serves no other."""
 
     table: weakref.ref[SplitVariable]
 
@@ -214,9 +214,10 @@ class _ThisTable(tf.types.experimental.TraceType):
 
 
 def _unusable(handle: tf.Tensor) -> tf.Tensor:
-    """One that passes for `handle` in a trace, but is no variable's. An empty variable would be read and written.
+    """A resource that passes for `handle` in a trace, but on which every variable op fails.
 
-    TensorFlow's errors quote its name.
+    An empty variable would be read and written without an error. This resource's name is advice, which TensorFlow's
+    error quotes.
     """
     if not tf.executing_eagerly():
         return handle
@@ -226,15 +227,15 @@ def _unusable(handle: tf.Tensor) -> tf.Tensor:
     return other
 
 
-def _as_read_from(whole: tf.Tensor, handle: tf.Tensor) -> tf.Tensor:
-    """`whole`, whose gradient goes to `handle`. What a tape has recorded does not reach beyond its own graph.
+def _as_read_from(full_value: tf.Tensor, handle: tf.Tensor) -> tf.Tensor:
+    """`full_value`, whose gradient goes to `handle`. What a tape has recorded does not reach beyond its own graph.
 
     `tf.custom_gradient` would hand the handle on, and its gradient would then ask it for its shape.
     """
-    first = tf.function(lambda whole, _: whole, autograph=False).get_concrete_function(whole, handle)
+    first = tf.function(lambda full_value, _: full_value, autograph=False).get_concrete_function(full_value, handle)
     with tf.device(HOST), tf.compat.v1.get_default_graph().gradient_override_map({"PartitionedCall": _GRADIENT}):
-        [result] = tf.raw_ops.PartitionedCall(args=[whole, handle], Tout=[whole.dtype], f=first)
-    result.set_shape(whole.shape)
+        [result] = tf.raw_ops.PartitionedCall(args=[full_value, handle], Tout=[full_value.dtype], f=first)
+    result.set_shape(full_value.shape)
     return result
 
 
@@ -251,16 +252,16 @@ def _to_the_handle(op: tf.Operation, gradient: Any) -> tuple[None, Any]:
     return None, gradient
 
 
-def _by_way_of_the_host(write: Callable[..., Any]) -> Callable[..., Any]:
+def _through_the_host(write: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(write)
     def method(table: SplitVariable, /, *args: Any, **kwargs: Any) -> Any:
         if _uses_its_own_handle():
             return write(table, *args, **kwargs)
         with tf.device(HOST):
             handle = temporary_variable(table.joined())
-            whole = resource_variable_ops.BaseResourceVariable(shape=table.shape, dtype=table.dtype, handle=handle)
-            write(whole, *args, **kwargs)
-            table.store(whole.value())
+            full_value = resource_variable_ops.BaseResourceVariable(shape=table.shape, dtype=table.dtype, handle=handle)
+            write(full_value, *args, **kwargs)
+            table.store(full_value.value())
         return table
 
     return method
@@ -268,7 +269,7 @@ def _by_way_of_the_host(write: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name, _write in vars(resource_variable_ops.BaseResourceVariable).items():
     if _name.startswith(_WRITES):
-        setattr(SplitVariable, _name, _by_way_of_the_host(_write))
+        setattr(SplitVariable, _name, _through_the_host(_write))
 
 
 def split_like(variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
@@ -284,7 +285,7 @@ def split_like(variable: tf.Variable) -> contextlib.AbstractContextManager[None]
 
 
 def first_value(kwargs: dict[str, Any]) -> tf.Tensor:
-    """That of the variable which a creator's arguments describe, made on the host."""
+    """The initial value of the variable that a creator's arguments describe, made on the host."""
     with tf.init_scope(), tf.device(None), tf.device(HOST):
         value = kwargs["initial_value"]
         value = value() if callable(value) else value
@@ -342,11 +343,12 @@ def _uses_its_own_handle() -> bool:
     return tf.inside_function() and (_is_one_variable.get() or is_being_saved())
 
 
-def split_with_part(handle: Any) -> SplitVariable | None:
+def table_of_shard(handle: Any) -> SplitVariable | None:
+    """The split variable that has a shard with this handle, if any."""
     table = _by_handle.get(id(handle))
     return None if table is None or table._handle is handle else table
 
 
-def parts_of(variable: tf.Variable) -> list[tf.Variable]:
+def shards_of(variable: tf.Variable) -> list[tf.Variable]:
     """The variables that hold this one's values."""
     return list(variable.parts) if isinstance(variable, SplitVariable) else [variable]

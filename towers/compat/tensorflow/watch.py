@@ -15,10 +15,10 @@ from tensorflow.python.framework import op_callbacks
 
 from towers.compat.hooks import Hook, hooked
 from towers.compat.tensorflow import placed_ops
-from towers.compat.tensorflow.placed_ops import Scope, Sighting
+from towers.compat.tensorflow.placed_ops import PlacedOp, Scope
 from towers.compat.versions import TENSORFLOW
 
-Listener = Callable[[Sighting], None]
+Listener = Callable[[PlacedOp], None]
 
 
 def _open_a_device_scope() -> None:
@@ -81,10 +81,10 @@ class _Watch:
         self._report(placed_ops.partitions(metadata.partition_graphs, session.graph))
         return result
 
-    def _report(self, found: list[Sighting]) -> None:
+    def _report(self, found: list[PlacedOp]) -> None:
         for watcher in self.watchers:
-            for sighting in found:
-                watcher.ran(sighting)
+            for placed in found:
+                watcher.ran(placed)
 
 
 _current: contextvars.ContextVar[_Watch | None] = contextvars.ContextVar("watch", default=None)
@@ -97,8 +97,8 @@ def watch(ran: Listener, planned: Listener | None = None) -> Iterator[None]:
 
     def on_op(op: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
         if eager and graph is None:
-            if sighting := placed_ops.eager_op(op, inputs, attrs, outputs, tuple(shared.scopes)):
-                ran(sighting)
+            if placed := placed_ops.eager_op(op, inputs, attrs, outputs, tuple(shared.scopes)):
+                ran(placed)
         elif not eager and graph is not None and planned:
             planned(placed_ops.graph_op(outputs[0].op if outputs else graph.get_operation_by_name(op_name), ()))
 

@@ -22,7 +22,7 @@ from towers.compat.tensorflow.variables import hidden_variable
 from towers.compat.versions import TENSORFLOW
 
 Argument: TypeAlias = tf.TensorSpec | np.ndarray | tf.Tensor
-"""One whose value changes from call to call, a constant, or a variable's handle."""
+"""The spec of a tensor whose value changes from call to call, a constant, or a variable's handle."""
 NO_KERNEL = "XLA has no kernel for it"
 NEEDS_A_CONSTANT = "XLA needs an argument as a constant that is known only at run time"
 LENGTH_FROM_DATA = "a length depends on the data"
@@ -41,7 +41,7 @@ def kernels(device_type: str) -> dict[str, list[registry.KernelDef]]:
 
 @functools.cache
 def works_on(device_type: str | None) -> bool:
-    """On a "GPU", whether it is NVIDIA's, and CUDA's compiler is there."""
+    """Whether XLA can compile for this type of device. A "GPU" must be NVIDIA's, and have CUDA's compiler."""
     if device_type != "GPU":
         return device_type == "CPU"
     gpus = tf.config.get_visible_devices("GPU")

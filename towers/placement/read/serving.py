@@ -41,6 +41,6 @@ def needed(nodes: Mapping[str, NodeDef], wanted: Iterable[str], fed: Collection[
 
 
 def is_batched(info: Any) -> bool:
-    """Whether a signature's tensor may have any number of rows."""
+    """Whether a signature's tensor may have any number of examples."""
     shape = info.tensor_shape
     return shape.unknown_rank or (len(shape.dim) > 0 and shape.dim[0].size < 0)

@@ -1,4 +1,4 @@
-"""The graph around a model's replicas, which splits a request by rows and joins the answers."""
+"""The graph around a model's replicas, which shards a request's examples and concatenates the answers."""
 
 import dataclasses
 import re
@@ -21,31 +21,31 @@ class Ports:
     answers: dict[str, str]
 
 
-def build_front(signature: Any, part: str, count: int) -> list[Ports]:
-    """Adds a signature's split and join to the default graph, and points `signature` at their ends."""
-    with tf.name_scope(part):
+def build_front(signature: Any, scope: str, count: int) -> list[Ports]:
+    """Adds a signature's split and concat to the default graph, and points `signature` at their ends."""
+    with tf.name_scope(scope):
         inputs = {name: _placeholder(info, key) for name, (key, info) in _by_tensor(signature.inputs).items()}
         batched = {tensor_name(info.name) for info in signature.inputs.values() if is_batched(info)}
         batch = whole_batch([inputs[name] for name in sorted(batched)])
         ports, answers = [], []
         for span in batch.parts(count):
-            start = span.or_last_row_of(batch).offset  # The join drops a row that was borrowed.
+            start = span.or_last_row_of(batch).offset  # The example that pads an empty shard is dropped below.
             stop = span.offset + span.size
             shards = {name: (x[start:stop] if name in batched else x).name for name, x in inputs.items()}
             ends = {name: _stand_in(info) for name, (_, info) in _by_tensor(signature.outputs).items()}
             ports.append(Ports(shards, {name: end.op.name for name, end in ends.items()}))
             answers.append((ends, stop - start))
         for key, info in sorted(signature.outputs.items()):
-            pieces = [_checked(ends[tensor_name(info.name)], rows, key) for ends, rows in answers]
-            joined = tf.concat(pieces, 0)[: batch.size]
-            info.name = tf.ensure_shape(joined, tf.TensorShape(info.tensor_shape), name=_op_name(key)).name
+            pieces = [_checked(ends[tensor_name(info.name)], size, key) for ends, size in answers]
+            gathered = tf.concat(pieces, 0)[: batch.size]
+            info.name = tf.ensure_shape(gathered, tf.TensorShape(info.tensor_shape), name=_op_name(key)).name
     for info in signature.inputs.values():
         info.name = inputs[tensor_name(info.name)].name
     return ports
 
 
-def _checked(answer: tf.Tensor, rows: tf.Tensor, key: str) -> tf.Tensor:
-    matches = tf.equal(tf.concat([tf.shape(answer), [-1]], 0)[0], rows)
+def _checked(answer: tf.Tensor, size: tf.Tensor, key: str) -> tf.Tensor:
+    matches = tf.equal(tf.concat([tf.shape(answer), [-1]], 0)[0], size)
     message = f"The output '{key}' does not have one row per example, so this model cannot be replicated."
     with tf.control_dependencies([tf.raw_ops.Assert(condition=matches, data=[message])]):
         return tf.identity(answer)

@@ -1,4 +1,4 @@
-"""Made-up requests for a signature: random rows, and rows of a chosen length."""
+"""Made-up requests for a signature: random examples, and examples of a chosen length."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ import tensorflow as tf
 from towers.compat.tensorflow.registry import NodeDef
 from towers.placement.read.serving import is_batched, node_name
 
-ROWS = 3
+BATCH_SIZE = 3
 _OPEN_AXIS = 32
 _MAX_VALUES = 100_000_000
 _MAX_SEPARATORS = 6
@@ -75,7 +75,7 @@ def styles_for(signature: Any, scopes: Sequence[Scope], vocabulary: Sequence[byt
     return styles
 
 
-def random_rows(info: Any, rng: np.random.Generator) -> np.ndarray:
+def random_examples(info: Any, rng: np.random.Generator) -> np.ndarray:
     dtype, shape = _spec(info)
     if not is_batched(info):  # Most often a keep probability or a training flag.
         return np.full(shape, b"" if dtype == tf.string else dtype.is_floating, dtype.as_numpy_dtype)
@@ -84,20 +84,20 @@ def random_rows(info: Any, rng: np.random.Generator) -> np.ndarray:
     return (rng.random(shape) if dtype.is_floating else rng.integers(0, 2, shape)).astype(dtype.as_numpy_dtype)
 
 
-def rows_of_lengths(info: Any, lengths: Sequence[int], style: Style) -> np.ndarray:
-    """A row is a text of so many words, or the length itself, or so many entries followed by padding."""
-    rows = random_rows(info, np.random.default_rng(0))
+def examples_of_lengths(info: Any, lengths: Sequence[int], style: Style) -> np.ndarray:
+    """An example is a text of so many words, or the length itself, or so many entries followed by padding."""
+    examples = random_examples(info, np.random.default_rng(0))
     if not is_batched(info):
-        return rows
+        return examples
     for number, length in enumerate(lengths):
-        is_text, is_single = rows.dtype == object, rows[0:1].size == 1
+        is_text, is_single = examples.dtype == object, examples[0:1].size == 1
         if is_text:
-            rows[number] = style.text(length)
-        elif is_single or rows.dtype.kind != "f":
-            rows[number] = length if is_single else 1
+            examples[number] = style.text(length)
+        elif is_single or examples.dtype.kind != "f":
+            examples[number] = length if is_single else 1
         if not is_single:
-            rows[number, length:] = b"" if is_text else style.padding if rows.dtype.kind == "i" else 0
-    return rows
+            examples[number, length:] = b"" if is_text else style.padding if examples.dtype.kind == "i" else 0
+    return examples
 
 
 def _spec(info: Any) -> tuple[tf.DType, list[int]]:
@@ -105,8 +105,10 @@ def _spec(info: Any) -> tuple[tf.DType, list[int]]:
     if known.rank is None and dtype == tf.string:  # As TensorFlow 1 models take their examples.
         known = tf.TensorShape([None])
     if known.rank is None or not (dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.string)):
-        raise NoVerdictError(f"rows cannot be made up for a {dtype.name} input of shape {known}")
-    shape = [size if size is not None else _OPEN_AXIS if axis else ROWS for axis, size in enumerate(known.as_list())]
+        raise NoVerdictError(f"examples cannot be made up for a {dtype.name} input of shape {known}")
+    shape = [
+        size if size is not None else _OPEN_AXIS if axis else BATCH_SIZE for axis, size in enumerate(known.as_list())
+    ]
     if math.prod(shape) > _MAX_VALUES:
         raise NoVerdictError("its input is too large")
     return dtype, shape

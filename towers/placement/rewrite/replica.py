@@ -1,4 +1,4 @@
-"""The part of a served graph that each device gets a copy of."""
+"""The nodes of a served graph that each device gets a copy of."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -14,9 +14,9 @@ _INLETS = "inlets/"
 
 
 class Template:
-    """Holds one part per signature, since two signatures may feed the same nodes at different points.
+    """Holds one subgraph per signature, since two signatures may feed the same nodes at different points.
 
-    Nodes without inputs, such as variables, tables and constants, are there once and serve every part.
+    Nodes without inputs, such as variables, tables and constants, are there once and serve every subgraph.
     """
 
     def __init__(self, source: GraphDef) -> None:
@@ -24,22 +24,22 @@ class Template:
         self._library = library_of(source)
         self._nodes: dict[str, NodeDef] = {}
 
-    def add_part(self, part: str, wanted: Iterable[str], fed: Mapping[str, int]) -> Callable[[str], str]:
+    def add_subgraph(self, prefix: str, wanted: Iterable[str], fed: Mapping[str, int]) -> Callable[[str], str]:
         """Adds what makes `wanted` from the `fed` tensors, given with their dtypes. Returns old names to new."""
-        inlets = {tensor_name(tensor): f"{_INLETS}{part}/{index}" for index, tensor in enumerate(fed)}
+        inlets = {tensor_name(tensor): f"{_INLETS}{prefix}/{index}" for index, tensor in enumerate(fed)}
         for inlet, dtype in zip(inlets.values(), fed.values(), strict=True):
             self._nodes[inlet] = NodeDef(name=inlet, op="Placeholder", attr={"dtype": AttrValue(type=dtype)})
 
         def rename(tensor: str) -> str:
             if tensor.startswith("^"):
                 return f"^{rename(tensor[1:])}"
-            scope = part if self._source[node_name(tensor)].input else "shared"
+            scope = prefix if self._source[node_name(tensor)].input else "shared"
             return inlets.get(tensor_name(tensor), f"{scope}/{tensor}")
 
         for node in needed(self._source, wanted, inlets):
-            copy = _renamed(node, f"{part if node.input else 'shared'}/{node.name}", map(rename, node.input))
+            copy = _renamed(node, f"{prefix if node.input else 'shared'}/{node.name}", map(rename, node.input))
             copy.attr.pop("_class", None)
-            _suffix(copy.attr, "frame_name", part)
+            _suffix(copy.attr, "frame_name", prefix)
             self._nodes[copy.name] = copy
         return rename
 

@@ -28,7 +28,7 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer
 
 @dataclasses.dataclass(frozen=True)
 class Replication:
-    """The new model's devices and signatures. `unchecked` says why any were not tried for rows that mix."""
+    """The new model's devices and signatures. `unchecked` says why any were not tested for mixing examples."""
 
     devices: list[str]
     signatures: list[str]
@@ -43,9 +43,9 @@ def replicate(
     signatures: Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Replication:
-    """Writes a SavedModel with the same signatures, which splits each request by rows over `devices`.
+    """Writes a SavedModel with the same signatures, which shards each request's examples over `devices`.
 
-    It first runs each signature on the CPU, on made-up rows, and refuses one whose rows affect each other.
+    It first runs each signature on the CPU, on made-up examples, and refuses one whose examples affect each other.
 
     Args:
         model: A TensorFlow 1 or 2 SavedModel, or a Serving folder of versions.
@@ -81,11 +81,11 @@ def _replicated(old: MetaGraphDef, keys: list[str], devices: list[DeviceName]) -
     answers: dict[str, str] = {}
     with tf.Graph().as_default() as front, tf.device(str(devices[0].host)):
         for index, key in enumerate(keys):
-            part, signature = f"signature_{index}", old.signature_def[key]
+            prefix, signature = f"signature_{index}", old.signature_def[key]
             fed = {tensor_name(info.name): info.dtype for info in signature.inputs.values()}
-            rename = template.add_part(part, [info.name for info in signature.outputs.values()], fed)
+            rename = template.add_subgraph(prefix, [info.name for info in signature.outputs.values()], fed)
             new.signature_def[key].CopyFrom(signature)
-            for replica, ports in zip(wirings, build_front(new.signature_def[key], part, len(devices)), strict=True):
+            for replica, ports in zip(wirings, build_front(new.signature_def[key], prefix, len(devices)), strict=True):
                 wirings[replica] |= {rename(name): shard for name, shard in ports.shards.items()}
                 answers |= {
                     end: in_replica(replica, rename(name), wirings[replica]) for name, end in ports.answers.items()
@@ -114,7 +114,7 @@ def _add_loading(
     if old.saver_def.restore_op_name:
         saver, string = old.saver_def, tf.string.as_datatype_enum
         wanted = [saver.restore_op_name, saver.save_tensor_name]
-        rename = template.add_part("saver", wanted, {saver.filename_tensor_name: string})
+        rename = template.add_subgraph("saver", wanted, {saver.filename_tensor_name: string})
         new.graph_def.node.add(name="saver_filename", op="Placeholder", device=host).attr["dtype"].type = string
         for wiring in wirings.values():
             wiring[rename(saver.filename_tensor_name)] = "saver_filename"
@@ -124,10 +124,10 @@ def _add_loading(
         new.saver_def.restore_op_name = for_all("restore_all", saver.restore_op_name, rename)
     for key, ops in sorted(_initializers(old).items()):
         for index, op in enumerate(ops):
-            name = for_all(f"{key}_{index}", op, template.add_part("init", [op], {}))
+            name = for_all(f"{key}_{index}", op, template.add_subgraph("init", [op], {}))
             new.collection_def[key].node_list.value.append(name)
     for asset in _assets(old):
-        name = template.add_part("init", [asset.tensor_info.name], {})(asset.tensor_info.name)
+        name = template.add_subgraph("init", [asset.tensor_info.name], {})(asset.tensor_info.name)
         for replica in wirings:
             new.asset_file_def.append(asset)
             new.asset_file_def[-1].tensor_info.name = in_replica(replica, name, {})

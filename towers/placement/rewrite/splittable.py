@@ -13,7 +13,7 @@ from towers.placement.read.serving import is_batched, needed, tensor_name
 from towers.placement.read.stored import REF, Library, argument_types
 from towers.placement.rewrite.made_up import Scope
 from towers.placement.rewrite.ties import functions_reached, is_call, library_of
-from towers.placement.rewrite.trying import Findings, try_rows
+from towers.placement.rewrite.trying import Findings, try_signatures
 
 # Any other op that takes a variable, a table or a queue is taken to change it.
 _READERS = (
@@ -42,7 +42,7 @@ def check_signatures(folder: Path, meta: MetaGraphDef, keys: list[str]) -> dict[
     nodes, library = {node.name: node for node in meta.graph_def.node}, library_of(meta.graph_def)
     reasons = {key: _why_unsplittable(meta.signature_def[key], nodes, library) for key in keys}
     candidates = {key: _scopes(meta.signature_def[key], nodes, library) for key in keys if not reasons[key]}
-    findings = try_rows(folder, meta, candidates) if candidates else Findings({}, {})
+    findings = try_signatures(folder, meta, candidates) if candidates else Findings({}, {})
     reasons |= findings.mixing
     if any(reasons.values()):
         lines = [f"  '{key}' {reason}." for key, reason in reasons.items() if reason]
@@ -55,7 +55,7 @@ def check_signatures(folder: Path, meta: MetaGraphDef, keys: list[str]) -> dict[
 def _why_unsplittable(signature: Any, nodes: Mapping[str, NodeDef], library: Library) -> str | None:
     for key, info in (*signature.inputs.items(), *signature.outputs.items()):
         if not info.name:
-            return f"has the sparse or ragged tensor '{key}', which cannot be split by rows"
+            return f"has the sparse or ragged tensor '{key}', which cannot be split into shards"
     fed = {tensor_name(info.name) for info in signature.inputs.values()}
     run = (node for scope in _scopes(signature, nodes, library) for node in scope.values())
     if writer := next((node for node in run if _writes(node, library)), None):
@@ -68,7 +68,9 @@ def _why_unsplittable(signature: Any, nodes: Mapping[str, NodeDef], library: Lib
             return f"has no shape for its input '{key}', which could be a batch to split or a value to share"
     for key, info in sorted(signature.outputs.items()):
         if not is_batched(info):
-            return f"has no batch axis in its output '{key}' of shape {_shape(info)}, so the parts cannot be joined"
+            return (
+                f"has no batch axis in its output '{key}' of shape {_shape(info)}, so the shards cannot be concatenated"
+            )
     return None
 
 

@@ -1,4 +1,4 @@
-"""Tries a model's signatures on made-up rows, to catch one whose answer for a row depends on the other rows."""
+"""Tries a model's signatures on made-up examples, to catch one whose answer for an example depends on the others."""
 
 import contextlib
 import dataclasses
@@ -13,12 +13,19 @@ import tensorflow as tf
 from towers.compat.tensorflow.registry import MetaGraphDef, NodeDef
 from towers.compat.tensorflow.saved_model_files import SavedModelLoader
 from towers.placement.read.serving import is_batched
-from towers.placement.rewrite.made_up import ROWS, NoVerdictError, Scope, random_rows, rows_of_lengths, styles_for
+from towers.placement.rewrite.made_up import (
+    BATCH_SIZE,
+    NoVerdictError,
+    Scope,
+    examples_of_lengths,
+    random_examples,
+    styles_for,
+)
 
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
 _HALVES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 _LENGTHS = ((1, 4), (8, 24), (24, 120))
-"""Of a short row and a long one. A model may need a least length, have a greatest, or round its padding up."""
+"""Of a short example and a long one. A model may need a least length, have a greatest, or round its padding up."""
 _REPEATS = 5
 _WORDS_PER_TABLE = 8
 _TABLES = ("HashTableV2", "MutableHashTableV2")
@@ -36,7 +43,7 @@ class Findings:
     untried: dict[str, str]
 
 
-def try_rows(folder: Path, meta: MetaGraphDef, scopes: Mapping[str, Sequence[Scope]]) -> Findings:
+def try_signatures(folder: Path, meta: MetaGraphDef, scopes: Mapping[str, Sequence[Scope]]) -> Findings:
     """Loads the model on the CPU. `scopes` has the signatures to try, each with the nodes that it runs."""
     findings = Findings({}, {})
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
@@ -57,7 +64,7 @@ def try_rows(folder: Path, meta: MetaGraphDef, scopes: Mapping[str, Sequence[Sco
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    """One signature's. `random` collects the outputs that turn out to differ between runs of one request."""
+    """The trial of one signature. `random` collects the outputs that turn out to differ between runs of one request."""
 
     session: tf.compat.v1.Session
     signature: Any
@@ -86,16 +93,16 @@ class _Trial:
         return None
 
     def _requests(self) -> Iterator[tuple[_Values, _Values]]:
-        """Pairs that differ only in the middle row's neighbours: first in their values, and then in their lengths."""
+        """Pairs that differ only in the middle example's neighbours: first in values, and then in lengths."""
         infos, rng = [info for _, info in sorted(self.signature.inputs.items())], np.random.default_rng(0)
-        first, second = ({info.name: random_rows(info, rng) for info in infos} for _ in range(2))
+        first, second = ({info.name: random_examples(info, rng) for info in infos} for _ in range(2))
         for info in filter(is_batched, infos):
             second[info.name][1] = first[info.name][1]
         yield first, second
         for style in styles_for(self.signature, self.scopes, self.vocabulary):
             for short, long in _LENGTHS:
                 first, second = (
-                    {info.name: rows_of_lengths(info, [other, short, other], style) for info in infos}
+                    {info.name: examples_of_lengths(info, [other, short, other], style) for info in infos}
                     for other in (short, long)
                 )
                 yield first, second
@@ -103,8 +110,8 @@ class _Trial:
     def _compared(self, requests: Sequence[_Values], answers: Sequence[_Values]) -> str | None:
         for key in sorted(self.signature.outputs):
             one, other = (answer[key] for answer in answers)
-            if odd := [shape for shape in (one.shape, other.shape) if shape[:1] != (ROWS,)]:
-                return f"has no batch axis in its output '{key}': {ROWS} rows gave the shape {odd[0]}"
+            if odd := [shape for shape in (one.shape, other.shape) if shape[:1] != (BATCH_SIZE,)]:
+                return f"has no batch axis in its output '{key}': {BATCH_SIZE} examples gave the shape {odd[0]}"
             if one.shape == other.shape and (key in self.random or not _differ(one[1:2], other[1:2], self._tolerance)):
                 continue
             is_padded = self._padder and one.shape != other.shape  # That shows even where the values are random.
@@ -114,17 +121,18 @@ class _Trial:
                 continue
             if one.shape != other.shape:
                 return (
-                    f"has an output '{key}' that is as wide as the batch's longest row, so the parts cannot be joined: "
-                    f"one row had the shape {one.shape[1:]}, and {other.shape[1:]} beside others. {_FIXED_LENGTH}"
+                    f"has an output '{key}' that is as wide as the batch's longest example, so the shards cannot be "
+                    f"concatenated: one example had the shape {one.shape[1:]}, and {other.shape[1:]} beside others. "
+                    f"{_FIXED_LENGTH}"
                 )
             if self._padder:
                 return (
-                    f"mixes rows: its output '{key}' for one row changes with the others, and {self._padding}. "
+                    f"mixes examples: its output '{key}' for one example changes with the others, and {self._padding}. "
                     f"{_FIXED_LENGTH}, or mask the padding"
                 )
             return (
-                f"mixes rows: its output '{key}' for one row changes with the others, as in training-mode batch norm "
-                "or with padding to the batch's longest row"
+                f"mixes examples: its output '{key}' for one example changes with the others, as in training-mode "
+                "batch norm or with padding to the batch's longest example"
             )
         return None
 
@@ -137,7 +145,7 @@ class _Trial:
 
     @functools.cached_property
     def _padder(self) -> NodeDef | None:
-        """A node that pads rows to a length that the graph leaves open. That is harmless if the padding is masked."""
+        """A node that pads examples to a length that the graph leaves open, which is harmless only with a mask."""
         return next((node for scope in self.scopes for node in scope.values() if _pads_to_open_length(node)), None)
 
     @functools.cached_property
@@ -149,7 +157,7 @@ class _Trial:
     @property
     def _padding(self) -> str:
         assert self._padder is not None
-        return f"it pads to the batch's longest row, in {self._padder.op} '{self._padder.name}'"
+        return f"it pads to the batch's longest example, in {self._padder.op} '{self._padder.name}'"
 
 
 def _pads_to_open_length(node: NodeDef) -> bool:

@@ -34,5 +34,5 @@ def step_graph(config: Config, devices: Sequence[str], data: Data, memory: int |
     return graph.as_graph_def(add_shapes=True), learner
 
 
-def batch_specs(data: Data, rows: int) -> Any:
-    return tf.nest.map_structure(lambda leaf: tf.TensorSpec([rows, *leaf.shape[1:]], leaf.dtype), data.train.spec)
+def batch_specs(data: Data, batch_size: int) -> Any:
+    return tf.nest.map_structure(lambda leaf: tf.TensorSpec([batch_size, *leaf.shape[1:]], leaf.dtype), data.train.spec)

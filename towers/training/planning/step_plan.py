@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from towers.compat.tensorflow.split_variables import parts_of
+from towers.compat.tensorflow.split_variables import shards_of
 from towers.devices.sizes import bytes_in
 from towers.errors import TowersError
 from towers.placement.predict.placer import check_gpus
@@ -90,8 +90,8 @@ def _memory(found: Plan, learner: Any, peak: "Peak") -> Memory:
     from towers.compat.keras.variables import backend_variable
 
     def at_home(variables: Iterable[Any]) -> list[Any]:
-        parts = (part for variable in variables for part in parts_of(backend_variable(variable)))
-        return [part for part in parts if found.placement.get(part.handle.op.name) == peak.device]
+        shards = (shard for variable in variables for shard in shards_of(backend_variable(variable)))
+        return [shard for shard in shards if found.placement.get(shard.handle.op.name) == peak.device]
 
     mode, slots, trained = learner.job.mode, learner.optimizer.variables, learner.job.trainable
     held = found.variable_bytes.get(peak.device, 0)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
-from towers.compat.tensorflow.split_variables import parts_of, split_like
+from towers.compat.tensorflow.split_variables import shards_of, split_like
 from towers.core.pinning import pin_variables
 
 
@@ -34,7 +34,7 @@ class Averages:
         return {name: average for name, (_, average) in self.pairs.items()}
 
     def start(self) -> None:
-        for variable, average in self._parts:
+        for variable, average in self._shard_pairs:
             with tf.device(average.device):
                 average.assign(variable)
 
@@ -43,7 +43,7 @@ class Averages:
         with tf.device(backend_variable(updates).device):
             count = tf.cast(updates, tf.float32)
             rate = tf.where(skipped, 0.0, 1 - tf.minimum(self.decay, (1 + count) / (10 + count)))
-        for variable, average in self._parts:
+        for variable, average in self._shard_pairs:
             with tf.device(average.device):
                 average.assign_sub((average - variable) * tf.cast(rate, average.dtype))
 
@@ -57,11 +57,11 @@ class Averages:
             self._swap()
 
     @property
-    def _parts(self) -> list[tuple[tf.Variable, tf.Variable]]:
-        return [each for pair in self.pairs.values() for each in zip(*map(parts_of, pair), strict=True)]
+    def _shard_pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
+        return [each for pair in self.pairs.values() for each in zip(*map(shards_of, pair), strict=True)]
 
     def _swap(self) -> None:
-        for variable, average in self._parts:
+        for variable, average in self._shard_pairs:
             with tf.device(average.device):
                 held = variable.read_value()
                 variable.assign(average)

@@ -67,7 +67,7 @@ def _for_logits(metric: Any) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class KerasMetric:
-    """It lives on the host, and gets each batch's joined outputs."""
+    """It lives on the host, and gets each batch's gathered outputs."""
 
     metric: Any
     reading: Reading | None

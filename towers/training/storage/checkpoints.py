@@ -1,4 +1,4 @@
-"""Name-based TensorFlow checkpoints that appear whole or not at all, and are checked when they are read."""
+"""Name-based TensorFlow checkpoints that are written atomically, and are checked when they are read."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from towers.training.storage.files import FORMAT, flush, require_format, write_t
 from towers.training.storage.migration import migrated_state, todays_defaults
 
 _STATE_KEY = "towers/state"
-_PARTS = (".data-00000-of-00001", ".index")
+_SUFFIXES = (".data-00000-of-00001", ".index")
 _STAGING = ".partial"
 _FILE = re.compile(r"ckpt-(\d+)\.(?:index|data-00000-of-00001)")
 _log = logging.getLogger("towers")
@@ -83,7 +83,7 @@ class Checkpoint:
     def restore(self, variables: dict[str, Any]) -> None:
         try:
             self._restore(variables)
-        except tf.errors.DataLossError as error:  # It was whole a moment ago.
+        except tf.errors.DataLossError as error:  # It was intact a moment ago.
             raise _unreadable(self.path, reason(error)) from None
 
     def _restore(self, variables: dict[str, Any]) -> None:
@@ -118,15 +118,15 @@ def save(folder: Path, variables: dict[str, Any], state: State, keep: int) -> No
                 shape_and_slices=[""] * len(values),
                 tensors=values,
             )
-        for part in _PARTS:
-            flush(staging / f"{name}{part}")
-        for part in _PARTS:
-            (staging / f"{name}{part}").replace(folder / f"{name}{part}")
+        for suffix in _SUFFIXES:
+            flush(staging / f"{name}{suffix}")
+        for suffix in _SUFFIXES:
+            (staging / f"{name}{suffix}").replace(folder / f"{name}{suffix}")
         flush(folder)
     except (OSError, tf.errors.OpError) as error:
         cause = error.strerror if isinstance(error, OSError) else reason(error)
         raise RunFailedError(
-            f"Cannot write {folder / name}: {cause}. Earlier checkpoints are whole: make room, and run again."
+            f"Cannot write {folder / name}: {cause}. Earlier checkpoints are intact: make room, and run again."
         ) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -137,14 +137,14 @@ def save(folder: Path, variables: dict[str, Any], state: State, keep: int) -> No
     kept = {*steps[-keep:], *bests}
     write_pointer(folder, [step for step in steps if step in kept])
     for step in (step for step in steps if step not in kept):
-        for part in reversed(_PARTS):
-            (folder / f"ckpt-{step}{part}").unlink(missing_ok=True)
+        for suffix in reversed(_SUFFIXES):
+            (folder / f"ckpt-{step}{suffix}").unlink(missing_ok=True)
 
 
 def finish_saving(folder: Path) -> None:
     """A kill between the moves of a checkpoint's two files would damage one that is being saved a second time."""
     for index in (folder / _STAGING).glob("ckpt-*.index"):
-        if not index.with_suffix(_PARTS[0]).exists():
+        if not index.with_suffix(_SUFFIXES[0]).exists():
             with writing(folder / index.name):
                 index.replace(folder / index.name)
 
@@ -163,10 +163,10 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def newest(folder: Path, had_one: bool) -> Checkpoint | None:
-    """The newest checkpoint that is whole. None only for a run that has never finished writing one."""
+    """The newest checkpoint that is intact. None only for a run that has never finished writing one."""
     damaged: list[str] = []
     for path in (folder / f"ckpt-{step}" for step in reversed(saved_steps(folder))):
-        if state := _read_whole(path):
+        if state := _read_if_intact(path):
             if damaged:
                 _log.warning("%s is damaged or unfinished; using %s.", listed(damaged), path)
             return Checkpoint(path, state)
@@ -193,7 +193,7 @@ def best_of(checkpoint: Checkpoint) -> Checkpoint:
     if not (best := checkpoint.state.best) or best["step"] == checkpoint.state.step:
         return checkpoint
     path = checkpoint.path.with_name(f"ckpt-{best['step']}")
-    if (state := _read_whole(path)) is None:
+    if (state := _read_if_intact(path)) is None:
         raise TowersError(
             f"{path} holds this run's best weights, but is damaged or gone. Put a copy back, or remove train.monitor "
             "and train.patience to use the newest."
@@ -206,7 +206,7 @@ def require_no_best(checkpoint: Checkpoint) -> None:
     best, standing = checkpoint.state.best, checkpoint.state.standing
     if not (best and standing) or best["step"] == checkpoint.state.step:
         return
-    if _read_whole(path := checkpoint.path.with_name(f"ckpt-{best['step']}")):
+    if _read_if_intact(path := checkpoint.path.with_name(f"ckpt-{best['step']}")):
         raise TowersError(
             f"This run keeps the weights with the best {standing.score}, but train.monitor is no longer set. "
             f"Set it again or, to give those weights up, delete {path}.*"
@@ -222,13 +222,13 @@ def set_aside_after(folder: Path, step: int) -> None:
         write_pointer(folder, steps)
 
 
-def _read_whole(path: Path) -> State | None:
+def _read_if_intact(path: Path) -> State | None:
     """`None` for a damaged one. TensorFlow reports a failed read as it does damage, so that is ruled out first."""
     if state := _read_state(path, checks_all=True):
         return state
     try:
-        for part in _PARTS:
-            with contextlib.suppress(FileNotFoundError), Path(f"{path}{part}").open("rb") as file:
+        for suffix in _SUFFIXES:
+            with contextlib.suppress(FileNotFoundError), Path(f"{path}{suffix}").open("rb") as file:
                 while file.read(1 << 24):
                     pass
     except OSError as error:

@@ -21,7 +21,7 @@ from towers.training.storage.files import writing
 from towers.training.storage.portability import make_portable
 
 # What an export consists of. A model is served once its graph is there, so that comes last.
-_PARTS = (
+_ENTRIES = (
     "labels.txt",
     "columns.json",
     "model.keras",
@@ -49,22 +49,22 @@ def export(job: Job, folder: Path) -> None:
         if columns := job.data.columns:
             (staging / "columns.json").write_text(json.dumps(columns, ensure_ascii=False), encoding="utf-8")
         if folder.exists():
-            _replace_parts(staging, folder, Path(temporary))
+            _replace_entries(staging, folder, Path(temporary))
         else:
             staging.replace(folder)
     for leftover in folder.parent.glob(".export-*"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _replace_parts(new: Path, folder: Path, trash: Path) -> None:
-    """The user's files are never moved, so a kill cannot lose them. Old and new parts are never there together."""
-    for number, part in enumerate(reversed(_PARTS)):
-        if (folder / part).exists():
-            shutil.move(folder / part, trash / str(number))
+def _replace_entries(new: Path, folder: Path, trash: Path) -> None:
+    """The user's files are never moved, so a kill cannot lose them. Old and new entries are never mixed."""
+    for number, entry in enumerate(reversed(_ENTRIES)):
+        if (folder / entry).exists():
+            shutil.move(folder / entry, trash / str(number))
     (folder / "saved_model").mkdir(exist_ok=True)
-    for part in _PARTS:
-        if (new / part).exists():
-            shutil.move(new / part, folder / part)
+    for entry in _ENTRIES:
+        if (new / entry).exists():
+            shutil.move(new / entry, folder / entry)
 
 
 def _signature(job: Job) -> tuple[Any, Preparation | None]:
