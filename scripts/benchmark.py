@@ -1,6 +1,7 @@
 """Times a training step of towers beside its peers, on this machine's GPUs or else on logical CPUs.
 
     python scripts/benchmark.py [MODEL:TOWERS ...] [--contenders A,B] [--loop] [--jax_python PYTHON] [--json FILE]
+    python scripts/benchmark.py [MODEL:TOWERS ...] --against CHECKOUT --rounds 21
 
 Every contender has a process of its own, with the same batch, optimizer and oneDNN setting. They start one after
 another, and then take turns for some rounds. The figure is the median of the rounds, with their range. The
@@ -8,9 +9,10 @@ ratio to the first contender is the median of the rounds' own ratios, which the 
 
 A process holds about a gigabyte, so at most five are alive at once. More contenders run in groups, each with the first.
 
-With --loop, the contenders that are loops also take turns at making ten steps in each call of a `tf.function`.
+With --loop, the contenders that do not use `fit` are also timed making ten steps in each call of a `tf.function`.
 
-A contender written NAME@FOLDER imports towers from that checkout, to compare two commits.
+With --against, each of towers' contenders takes turns with itself in a checkout of another commit, one pair at a time.
+A ratio above 1 means that this checkout is slower. To put that commit in any other line-up, write NAME@CHECKOUT.
 """
 
 import argparse
@@ -26,10 +28,11 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import checkouts, report
 
 WORK = ["mlp:2", "deep:2", "deep:8", "cnn:2", "resnet:2", "embedding:2"]
-# In this order, each of ours is in one group with its rivals.
+OURS = ["towers", "function", "parallelize"]
+# In this order, each of ours is in one group with the peers that the summary compares it with.
 DEFAULT = ["towers", "function", *report.LOOPS, "parallelize", "keras_fit", "keras_jax", "one_device"]
 DEFAULT += ["torch"] * bool(importlib.util.find_spec("torch"))
 MODULES = {"torch": "benchmarks.pytorch", "keras_jax": "benchmarks.keras_jax"}
@@ -38,25 +41,26 @@ EXTRA += [f"without_{name}" for name in ("fused_updates", "handles", "layer_norm
 
 
 def serve(contender, model, towers, batch_size):
-    """A contender's process: reports its first step, then makes as many steps as each line of its input asks."""
+    """A contender's process. It reports its first step, then answers each input line, `eager N` or `loop N`."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # What the libraries print must not mix with the answers.
+    name, _, checkout = contender.partition("@")
+    checkouts.import_towers_from(checkout or checkouts.THIS)
     try:
-        module = importlib.import_module(MODULES.get(contender, "benchmarks.contenders"))
+        module = importlib.import_module(MODULES.get(name, "benchmarks.contenders"))
         print("{}", file=answers)
-        sys.stdin.readline()  # Its turn to start.
-        run = module.make(contender, model, int(towers), int(batch_size))
+        sys.stdin.readline()  # Waits for its turn, so that no other process disturbs the first step.
+        timers = module.make(name, model, int(towers), int(batch_size))
         started = time.perf_counter()
-        run(1)
+        timers.eager(1)
     except Exception as error:
         print(failure(error), file=answers)
         return
-    first = {"first_step_s": time.perf_counter() - started, "tuning": getattr(run, "note", dict)()}
-    print(json.dumps(first | {"has_loop": hasattr(run, "loop")}), file=answers)
-    for mode, count in map(str.split, sys.stdin):
+    first = {"first_step_s": time.perf_counter() - started, "tuning": timers.tuning()}
+    print(json.dumps(first | {"has_loop": bool(timers.loop)}), file=answers)
+    for mode, steps in map(str.split, sys.stdin):
         try:
-            step_ms = 1000 * (run.loop if mode == "loop" else run)(int(count)) / int(count)
-            print(json.dumps({"step_ms": step_ms, **memory()}), file=answers)
+            print(json.dumps({"step_ms": 1000 * getattr(timers, mode)(int(steps)), **memory()}), file=answers)
         except Exception as error:
             print(failure(error), file=answers)
 
@@ -81,16 +85,15 @@ def ask(process, request=None):
 
 
 def start(contender, work, options):
-    name, _, checkout = contender.partition("@")
     environ = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3", **os.environ}
-    python = options.jax_python if name == "keras_jax" else sys.executable
-    command = [python, __file__, "--serve", name, *work.split(":"), str(options.batch_size)]
+    python = options.jax_python if contender.partition("@")[0] == "keras_jax" else sys.executable
+    command = [python, __file__, "--serve", contender, *work.split(":"), str(options.batch_size)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, env=environ | ({"PYTHONPATH": checkout} if checkout else {}), text=True, **pipes)
+    return subprocess.Popen(command, env=environ, text=True, **pipes)
 
 
 def warm_up(process, mode, seconds):
-    """The request that fills a turn, and the process's memory after one; or else the error."""
+    """Returns a request whose steps take about `seconds`, and its first answer; or None and the error."""
     ask(process, f"{mode} 3")
     if "error" in (answer := ask(process, f"{mode} 3")):
         return None, answer
@@ -130,9 +133,9 @@ def take_turns(work, contenders, options):
     return results
 
 
-def measure(work, options):
+def measure(work, contenders, options):
     """Each contender's result for one MODEL:TOWERS. The first one's is from the first group."""
-    first, *others = contenders = list(dict.fromkeys(options.contenders.split(",")))
+    first, *others = contenders
     processes = {name: int(work.split(":")[1]) if name == "torch" else 1 for name in contenders}
     groups, results = [[first]], {}
     for name in others:
@@ -149,17 +152,20 @@ def measure(work, options):
             for result in timed.values():
                 result |= {"group": number, "step_ms": statistics.median(result["rounds_ms"])}
             for result in timed.values() if first in timed else ():
-                result["over_first"] = report.slowness(result, timed[first])
+                result["over_first"] = report.time_ratio(result, timed[first])
         results = found | results
     return {name: results[name] for name in contenders}
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "work", nargs="*", default=WORK, help=f"default: {' '.join(WORK)}; also normalized, embedding_100k"
     )
     parser.add_argument("--contenders", help=f"default: {','.join(DEFAULT)}; also {','.join(EXTRA)}")
+    parser.add_argument(
+        "--against", type=checkouts.checkout, metavar="CHECKOUT", help=f"compare {','.join(OURS)} with another commit"
+    )
     parser.add_argument("--loop", action="store_true", help="also time the steps inside a tf.function loop")
     parser.add_argument("--jax_python", help="the Python that has Keras and JAX; without it, keras_jax is left out")
     parser.add_argument("--alive", type=int, default=5, help="the most processes at once")
@@ -168,17 +174,43 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.5, help="of each contender in each round")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
-    options, everything = parser.parse_args(), {}
-    options.contenders = options.contenders or ",".join(n for n in DEFAULT if n != "keras_jax" or options.jax_python)
-    if "keras_jax" in options.contenders.split(",") and not shutil.which(options.jax_python or ""):
+    options = parser.parse_args()
+    default = OURS if options.against else [name for name in DEFAULT if name != "keras_jax" or options.jax_python]
+    options.contenders = list(dict.fromkeys(options.contenders.split(","))) if options.contenders else default
+    if "keras_jax" in options.contenders and not shutil.which(options.jax_python or ""):
         parser.error("keras_jax needs --jax_python, the path of a Python: see scripts/benchmarks/keras_jax.py")
+    if options.against and (peers := set(options.contenders) - {*OURS, *EXTRA}):
+        parser.error(f"--against compares only towers' own contenders, and {min(peers)} is not one of them")
+    try:
+        for name in options.contenders:
+            if "@" in name:
+                checkouts.checkout(name.partition("@")[2])
+    except argparse.ArgumentTypeError as error:
+        parser.error(str(error))
+    return options
+
+
+def main():
+    options, everything = parse_arguments(), {}
+    # Only pairs are alive together under --against, with the other commit first, so that the ratio is to it.
+    line_ups = (
+        [[f"{name}@{options.against}", name] for name in options.contenders]
+        if options.against
+        else [options.contenders]
+    )
     for work in options.work:
-        everything[work] = measure(work, options)
-        report.report(work, everything[work])
-        sys.stdout.flush()
-        if options.json:
-            options.json.write_text(json.dumps(everything, indent=2))
-    report.summarize(everything)
+        everything[work] = {}
+        for contenders in line_ups:
+            results = measure(work, contenders, options)
+            report.print_results(work, results)
+            sys.stdout.flush()
+            everything[work] |= results
+            if options.json:
+                options.json.write_text(json.dumps(everything, indent=2))
+    if options.against:
+        report.print_comparison(everything, options.against)
+    else:
+        report.print_summary(everything)
     if options.chart:
         report.draw(everything, options.chart)
 

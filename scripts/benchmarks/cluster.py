@@ -2,13 +2,14 @@
 
     python scripts/benchmarks/cluster.py [--workers 2] [--steps 300] [--rounds 5]
 
-The strategy makes one replica on each worker without GPUs, so the like case is one tower on each. Every contender
-is a job of its own, with the same batch and Adam, and each bare step ends with reading its loss. The jobs start one
-after another, and then take turns. The figure is the median of the rounds, with their range.
+The strategy makes one replica on each worker without GPUs, so one tower on each is the fair comparison. Every
+contender is a job of its own, with the same batch and Adam, and outside `fit` each step ends with reading its loss. The
+jobs start one after another, and then take turns. The figure is the median of the rounds, with their range.
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import statistics
@@ -17,6 +18,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import towers
+from towers.check.models import deep, random_batch
+from towers.check.steps import losses, training_step
 
 BATCH = 128
 BASELINES = {"strategy": "MultiWorkerMirroredStrategy", "strategy_xla": "the same, with XLA for the gradients"}
@@ -29,21 +38,16 @@ OURS = {
 
 
 def strategy_step(workers, xla):
-    import keras
-    import models
-    import tensorflow as tf
-
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     with strategy.scope():
-        model, optimizer = models.deep(), keras.optimizers.Adam()
+        model, optimizer = deep(), keras.optimizers.Adam()
         optimizer.build(model.trainable_variables)
     index = strategy.cluster_resolver.task_id
-    x, y = (tf.constant(part[index::workers]) for part in models.batch(model, BATCH))
+    x, y = (tf.constant(array[index::workers]) for array in random_batch(model, BATCH))
 
     def gradients(x, y):
         with tf.GradientTape() as tape:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
-            loss = tf.reduce_sum(losses) / BATCH
+            loss = tf.reduce_sum(losses(model, x, y)) / BATCH
         return loss, tape.gradient(loss, [variable.value for variable in model.trainable_variables])
 
     compute = tf.function(gradients, jit_compile=True) if xla else gradients
@@ -57,74 +61,45 @@ def strategy_step(workers, xla):
     return repeated(lambda: float(step(x, y)))
 
 
-def shard_step(workers, count):
-    import keras
-    import models
-    import tensorflow as tf
-
-    import towers
-
+def tower_fn_step(workers, count):
     devices, cluster = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model, optimizer = models.deep(), keras.optimizers.Adam()
-    x, y = (tf.constant(part[cluster.index :: workers]) for part in models.batch(model, BATCH))
-
-    @towers.tower_fn(devices=devices)
-    def loss(x, y):
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
-
+    model, optimizer = deep(), keras.optimizers.Adam()
+    x, y = (tf.constant(array[cluster.index :: workers]) for array in random_batch(model, BATCH))
+    loss = towers.tower_fn(functools.partial(losses, model), devices=devices)
     return repeated(lambda: float(loss.step(optimizer, x, y).loss))
 
 
-def whole_step(workers, count):
-    import keras
-    import models
-    import tensorflow as tf
-
-    import towers
-
+def function_step(workers, count):
     devices, _ = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model, optimizer = models.deep(), keras.optimizers.Adam()
-    x, y = map(tf.constant, models.batch(model, BATCH))
-
-    @towers.function(devices=devices)
-    def step(x, y):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True)))
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-        return loss
-
+    model, optimizer = deep(), keras.optimizers.Adam()
+    x, y = map(tf.constant, random_batch(model, BATCH))
+    step = towers.function(training_step(model, optimizer), devices=devices)
     return repeated(lambda: float(step(x, y)))
 
 
 def fit_step(workers, count):
-    """A whole call of `fit` for one epoch, with its start and its comparisons of the weights."""
-    import keras
-    import models
-    import numpy as np
-
-    import towers
-
+    """Times all of a one-epoch `fit`, including its start-up and its comparisons of the workers' weights."""
     devices, _ = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model = towers.parallelize(models.deep(), devices)
+    model = towers.parallelize(deep(), devices)
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    batch = models.batch(model, BATCH)
-    return lambda steps: model.fit(*(np.concatenate([part] * steps) for part in batch), BATCH, verbose=0)
+    batch = random_batch(model, BATCH)
+    return lambda steps: model.fit(*(np.concatenate([array] * steps) for array in batch), BATCH, verbose=0)
 
 
 def repeated(step):
     return lambda steps: [step() for _ in range(steps)]
 
 
-def work(options):
+def run_worker(options):
     kind, _, variant = options.contender.partition("_")
-    makers = {"strategy": strategy_step, "shard": shard_step, "whole": whole_step, "fit": fit_step}
+    makers = {"strategy": strategy_step, "shard": tower_fn_step, "whole": function_step, "fit": fit_step}
     run = makers[kind](options.workers, variant)
     for turn in itertools.count():
         while not (options.turns / f"{options.contender}_{turn}").exists():
             if (options.turns / "end").exists():  # All jobs end together, so that none disturbs another's turn.
                 return
             time.sleep(0.1)
-        run(1)  # The workers see their turn at different times, and meet here.
+        run(1)  # The workers notice their turn at different times, so this step serves as a barrier.
         started = time.perf_counter()
         run(options.steps)
         print("ms", 1000 * (time.perf_counter() - started) / options.steps, flush=True)
@@ -141,12 +116,12 @@ def job(contender, turns, options):
 
     def take(turn):
         Path(turns, f"{contender}_{turn}").touch()
-        said = []
+        output = []
         for line in process.stdout:
             if line.startswith("[worker 0] ms "):
                 return float(line.split()[-1])
-            said.append(line)
-        sys.exit("".join(said))
+            output.append(line)
+        sys.exit("".join(output))
 
     with subprocess.Popen(command, env=environ, text=True, **pipes) as process:
         try:
@@ -177,7 +152,7 @@ def main():
     parser.add_argument("--turns", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contender:
-        return work(options)
+        return run_worker(options)
     times, labels = measure(options), BASELINES | OURS
     first = statistics.median(times[options.only[0]])
     print(f"| | ms a step | times as fast as {labels[options.only[0]]} |\n|---|---|---|")

@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 
-def fitting(
+def fit_timer(
     model: keras.Model, optimizer: Any, data: Callable[[], Any], wait: Callable[[], Any] = lambda: None
 ) -> Callable[[int], float]:
-    """Times from the first batch's start to the epoch's end, which leaves out what `fit` does once.
+    """A function that fits for a number of steps, and returns the seconds per step.
 
+    It times from the first batch's start to the epoch's end, which leaves out what `fit` does once.
     `data()` gives endless batches, and `wait()` returns once the devices have finished.
     """
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -24,10 +25,10 @@ def fitting(
         wait()
         mark()
 
-    def run(count: int) -> float:
+    def run(steps: int) -> float:
         marks.clear()
         clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_epoch_end=finish)
-        model.fit(data(), steps_per_epoch=count, verbose=0, shuffle=False, callbacks=[clock])
-        return marks[-1] - marks[0]
+        model.fit(data(), steps_per_epoch=steps, verbose=0, shuffle=False, callbacks=[clock])
+        return (marks[-1] - marks[0]) / steps
 
     return run

@@ -5,6 +5,7 @@ import tempfile
 import time
 
 import torch
+from benchmarks.timers import Timers
 from torch import distributed, nn
 
 
@@ -24,7 +25,7 @@ def _head(width):
     return nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, 10)
 
 
-# The layers of models.py, with the shape of an example.
+# The layers of towers/check/models.py, with the shape of an example.
 MODELS = {
     "mlp": (lambda: [nn.Linear(784, 256), nn.ReLU(), *_head(256)], (784,)),
     "deep": (lambda: [nn.Linear(64, 64), *(Block() for _ in range(24)), nn.Linear(64, 10)], (64,)),
@@ -33,7 +34,7 @@ MODELS = {
 
 
 def _rank(rank, name, count, batch_size, store):
-    """Rank 0 tells the others how many steps to make."""
+    """Rank 0 returns its timer. The other ranks never return: they make as many steps as rank 0 broadcasts."""
     on_gpus = torch.cuda.device_count() >= count
     device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
     torch.set_num_threads(max(1, os.cpu_count() // count))
@@ -53,7 +54,7 @@ def _rank(rank, name, count, batch_size, store):
             loss.backward()
             optimizer.step()
         loss.item()
-        return time.perf_counter() - started
+        return (time.perf_counter() - started) / int(steps)
 
     while rank:
         run(0)
@@ -62,9 +63,9 @@ def _rank(rank, name, count, batch_size, store):
 
 def make(contender, name, count, batch_size):
     if name not in MODELS:
-        raise NotImplementedError(f"there is no PyTorch twin of {name}")
+        raise NotImplementedError(f"there is no PyTorch version of {name}")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     arguments = name, count, batch_size, f"{tempfile.mkdtemp()}/store"
     for rank in range(1, count):
         torch.multiprocessing.get_context("spawn").Process(target=_rank, args=(rank, *arguments), daemon=True).start()
-    return _rank(0, *arguments)
+    return Timers(_rank(0, *arguments))

@@ -9,17 +9,17 @@ Results = dict[str, dict[str, Any]]
 """Each contender's figures. Those of its steps inside a `tf.function` loop are under `loop`."""
 
 LOOPS = ["central", "mirrored", "by_hand"]
-RIVALS = {"towers": [LOOPS], "function": [LOOPS], "parallelize": [["keras_fit"], ["keras_jax"]]}
+PEERS = {"towers": [LOOPS], "function": [LOOPS], "parallelize": [["keras_fit"], ["keras_jax"]]}
 
 
-def slowness(one: dict[str, Any], other: dict[str, Any]) -> float:
-    """One's time over the other's. Those of two groups never took turns, and are compared through the first."""
+def time_ratio(one: dict[str, Any], other: dict[str, Any]) -> float:
+    """One's time over the other's. Contenders of two groups never took turns, so each is compared with the first."""
     if one["group"] == other["group"]:
         return statistics.median(map(operator.truediv, one["rounds_ms"], other["rounds_ms"]))
     return one.get("over_first", float("nan")) / other.get("over_first", float("nan"))
 
 
-def report(work: str, results: Results) -> None:
+def print_results(work: str, results: Results) -> None:
     print(f"\n{work:<32} step ms (range)         / first   first step s   peak MB   less code")
     for name, result in results.items():
         if "error" in result:
@@ -32,17 +32,31 @@ def report(work: str, results: Results) -> None:
         print("\n".join(_row(name, result) for name, result in looped.items()))
 
 
-def summarize(everything: dict[str, Results]) -> None:
-    """How many times as fast as its fastest rival each of ours is, and its peak memory over the leanest rival's."""
+def print_summary(everything: dict[str, Results]) -> None:
+    """How many times as fast as its fastest peer each of ours is, and its peak memory over the leanest peer's."""
     lines = []
     for work, results in everything.items():
         for name in results:
-            for rivals in RIVALS.get(name.partition("@")[0], []):
-                speeds = [_lead(each, name, rivals) for each in (results, _looped(results))]
+            for peers in PEERS.get(name.partition("@")[0], []):
+                speeds = [_speed_up(each, name, peers) for each in (results, _looped(results))]
                 if any(speeds):
-                    lines.append(f"{work:<14}{name:<14}{speeds[0]:<20}{speeds[1]:<20}{_memory(results, name, rivals)}")
+                    lines.append(f"{work:<14}{name:<14}{speeds[0]:<20}{speeds[1]:<20}{_memory(results, name, peers)}")
     if lines:
         print(f"\n{'Times as fast':<28}{'eager':<20}{'in a loop':<20}peak memory (less code)", *lines, sep="\n")
+
+
+def print_comparison(everything: dict[str, Results], other: Path) -> None:
+    """This checkout's figures over those of the other. The first step and the memory are measured only once."""
+    print(f"\nThis checkout over {other}\n{'':<38}{'eager':>8}{'in a loop':>12}{'first step':>12}{'peak MB':>10}")
+    for work, results in everything.items():
+        for name in (name for name in results if "@" not in name):
+            ours, theirs = results[name], results[f"{name}@{other}"]
+            if "over_first" not in ours:
+                print(f"{work:<14}{name:<24}does not run in both")
+                continue
+            loop = f"{ours['loop']['over_first']:.2f}x" if "over_first" in ours.get("loop", {}) else "-"
+            first, memory = (ours[key] / theirs[key] for key in ("first_step_s", "peak_mb"))
+            print(f"{work:<14}{name:<24}{ours['over_first']:>7.2f}x{loop:>12}{first:>11.2f}x{memory:>9.2f}x")
 
 
 def _row(name: str, result: dict[str, Any]) -> str:
@@ -61,17 +75,17 @@ def _timed(results: Results, names: list[str]) -> list[str]:
     return [name for name in names if "rounds_ms" in results.get(name, {})]
 
 
-def _lead(results: Results, name: str, rivals: list[str]) -> str:
-    if not (_timed(results, [name]) and _timed(results, rivals)):
+def _speed_up(results: Results, name: str, peers: list[str]) -> str:
+    if not (_timed(results, [name]) and _timed(results, peers)):
         return ""
-    lead, rival = min((slowness(results[rival], results[name]), rival) for rival in _timed(results, rivals))
-    return f"{lead:.2f}x {rival}"
+    speed_up, peer = min((time_ratio(results[peer], results[name]), peer) for peer in _timed(results, peers))
+    return f"{speed_up:.2f}x {peer}"
 
 
-def _memory(results: Results, name: str, rivals: list[str]) -> str:
-    rival = min(_timed(results, rivals), key=lambda rival: results[rival]["peak_mb"])
-    whole, data = (results[name][key] / results[rival][key] - 1 for key in ("peak_mb", "peak_data_mb"))
-    return f"{whole:+.0%} ({data:+.0%}) {rival}"
+def _memory(results: Results, name: str, peers: list[str]) -> str:
+    peer = min(_timed(results, peers), key=lambda peer: results[peer]["peak_mb"])
+    total, data = (results[name][key] / results[peer][key] - 1 for key in ("peak_mb", "peak_data_mb"))
+    return f"{total:+.0%} ({data:+.0%}) {peer}"
 
 
 def draw(everything: dict[str, Results], path: Path) -> None:

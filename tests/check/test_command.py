@@ -17,7 +17,7 @@ from towers import cli
 from towers.check.catalog import AXES
 from towers.check.child import Child, ChildError
 from towers.check.exactness import MODELS
-from towers.check.speed import SHAPES
+from towers.check.models import CHECK_MODELS
 
 
 def passing_on_gpus(*flags):
@@ -161,4 +161,4 @@ def test_a_bad_flag_is_refused(flag, message, capsys):
 
 
 def test_every_model_is_in_the_catalog():
-    assert (tuple(MODELS), tuple(SHAPES)) == (AXES["exactness"]["model"], AXES["speed"]["model"])
+    assert (tuple(MODELS), tuple(CHECK_MODELS)) == (AXES["exactness"]["model"], AXES["speed"]["model"])

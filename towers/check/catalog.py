@@ -7,13 +7,13 @@ from typing import Any
 
 from towers.errors import TowersError, did_you_mean
 
-CONTENDERS: dict[str, dict[str, Any]] = {
+FUNCTION_OPTIONS: dict[str, dict[str, Any]] = {
     "towers": {},
     "towers_local_norm": {"batch_norm": "local"},
     "towers_nccl": {"all_reduce": "nccl"},
     "towers_central": {"variable_mode": "central"},
 }
-"""Each is timed as `towers.function` with these options."""
+"""The contenders that are `towers.function`, each with its options."""
 PEERS = ("one_device", "mirrored")
 
 AXES: dict[str, dict[str, Sequence[str]]] = {
@@ -24,7 +24,7 @@ AXES: dict[str, dict[str, Sequence[str]]] = {
         "variable_mode": ("central", "replicated"),
         "xla": ("no_xla", "xla"),
     },
-    "speed": {"model": ("mlp", "resnet"), "contender": (*PEERS, *CONTENDERS)},
+    "speed": {"model": ("mlp", "resnet"), "contender": (*PEERS, *FUNCTION_OPTIONS)},
 }
 """Each part has a check for every combination of these words."""
 
@@ -49,7 +49,7 @@ class Check:
 
     def suits(self, cards: int) -> bool:
         """NCCL needs several towers, each with a card."""
-        uses_nccl = CONTENDERS.get(self.case.get("contender", ""), {}).get("all_reduce") == "nccl"
+        uses_nccl = FUNCTION_OPTIONS.get(self.case.get("contender", ""), {}).get("all_reduce") == "nccl"
         return not uses_nccl or 1 < self.case["towers"] <= cards
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,7 +13,10 @@ from towers.api.function import function
 from towers.api.reference import Named, Plain
 from towers.api.tower_fn import tower_fn
 from towers.api.verify import compare
-from towers.check.steps import CLASSES, losses, training_step, variables_for
+from towers.check.models import CLASSES
+from towers.check.steps import Step, losses, on_device, training_step
+from towers.check.variables import variable_device
+from towers.core.pinning import pin_variables
 from towers.devices.configure import configure_devices
 
 _BATCHES, _TOKENS = 3, 50
@@ -83,20 +85,16 @@ def check_exactness(count: int, model: str, api: str, variable_mode: str, xla: s
     options: dict[str, Any] = {"variable_mode": variable_mode, "xla": xla == "xla", "batch_norm": "sync"}
     is_half = model == "mixed_precision"
     keras.utils.set_random_seed(0)
-    with variables_for(devices, options):
+    with pin_variables(variable_device(devices, options)):
         network = keras.Sequential([*MODELS[model](), layers.Dense(CLASSES)])
         optimizer = keras.optimizers.Adam(0.01, epsilon=1e-3)  # A smaller one makes whole steps of mere rounding.
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if is_half else optimizer
         optimizer.build(network.trainable_weights)
-    step = training_step(network, optimizer, is_dense=api == "tower_fn")
+    step = training_step(network, optimizer, densify=api == "tower_fn")
     batches = _batches(network, size=4 * count + 1)  # Uneven shards.
+    on_one_device = on_device(step, devices[0])
 
-    @tf.function
-    def on_one_device(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        with tf.device(devices[0]):
-            return step(x, y)
-
-    def train(step: Callable[..., tf.Tensor]) -> Named:
+    def train(step: Step) -> Named:
         return {f"the loss of batch {number}": step(*batch) for number, batch in enumerate(batches, 1)}
 
     if api == "function":
