@@ -1,4 +1,4 @@
-"""Exactness and scaling on real GPUs: `pytest -m gpu`. `towers check` has processes of its own, which see the cards."""
+"""Exactness and scaling on real GPUs: `pytest -m gpu`. `towers check` has processes of its own, which see the GPUs."""
 
 import json
 import subprocess
@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tests.support.docs import ROOT
 
-CARDS = len(tf.config.list_physical_devices("GPU"))
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARDS < 2, reason="needs two GPUs")]
+GPU_COUNT = len(tf.config.list_physical_devices("GPU"))
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU_COUNT < 2, reason="needs two GPUs")]
 
 
 def check(*flags):
@@ -18,11 +18,11 @@ def check(*flags):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
-    assert len(report["cards"]) == CARDS
+    assert len(report["cards"]) == GPU_COUNT
     return report["checks"]
 
 
-def test_the_gpus_make_one_devices_updates():
+def test_training_on_the_gpus_matches_one_device():
     check("--only=copies,exactness")
 
 

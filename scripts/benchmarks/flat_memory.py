@@ -60,7 +60,7 @@ def main() -> int:
         root = Path(name)
         samples = resident_mb(root / "long", {"name": "digits", "args": {"shift": 1}}, steps=options.steps)
         early, late = (
-            statistics.median(part) for part in (samples[: len(samples) // 4], samples[-len(samples) // 4 :])
+            statistics.median(quarter) for quarter in (samples[: len(samples) // 4], samples[-len(samples) // 4 :])
         )
         data = {"format": "image_folder", "eval": image_folder(root / "eval", 64), "image_size": 64}
         small, large = (

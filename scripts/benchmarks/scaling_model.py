@@ -13,13 +13,13 @@ import subprocess
 import sys
 import time
 
-HOSTS, CARDS = (2, 4, 8, 16, 32, 64), 8
+HOSTS, GPUS_PER_HOST = (2, 4, 8, 16, 32, 64), 8
 BUCKETS, BACKWARD_SHARE, HOST_BYTES_PER_SECOND = 8, 2 / 3, 20e9
 CHECKED_WORKERS, CHECKED_BYTES = (2, 3, 4), (4 << 10, 1 << 20, 16 << 20)
 
 
 def network_seconds(hosts, size, bytes_per_second, latency):
-    """The roll call, once round the ring, and then the sums, side by side and twice round it."""
+    """A barrier, which passes round the ring once, and then concurrent all-reduces, which pass round it twice."""
     return 3 * (hosts - 1) * latency + 2 * (hosts - 1) / hosts * size / bytes_per_second
 
 
@@ -35,7 +35,7 @@ def estimate(options):
     return [f"{options.compute_ms / 1000 / step_seconds(hosts, options):.0%}" for hosts in HOSTS]
 
 
-def work():
+def run_worker():
     """What a step costs beyond the same step without the other workers, for each size of gradient."""
     import tensorflow as tf
 
@@ -90,14 +90,14 @@ def main(argv=None):
     parser.add_argument("--compute-ms", type=float, default=200, help="a step on one host")
     parser.add_argument("--gbit", type=float, default=10, help="what gRPC reaches between two hosts")
     parser.add_argument("--latency-ms", type=float, default=0.5, help="one hop of a collective")
-    parser.add_argument("--compress", action="store_true", help="gradients cross as float16")
+    parser.add_argument("--compress", action="store_true", help="gradients are sent as float16")
     parser.add_argument("--micro-batches", action="store_true", help="nothing is sent before the last one ends")
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     if options.work or options.check:
-        return work() if options.work else check()
-    for row in (["GPUs", *(str(hosts * CARDS) for hosts in HOSTS)], ["efficiency", *estimate(options)]):
+        return run_worker() if options.work else check()
+    for row in (["GPUs", *(str(hosts * GPUS_PER_HOST) for hosts in HOSTS)], ["efficiency", *estimate(options)]):
         print("| " + " | ".join(row) + " |")
 
 

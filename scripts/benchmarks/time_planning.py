@@ -3,7 +3,7 @@
 python scripts/benchmarks/time_planning.py MODEL
 """
 
-import sys
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -14,17 +14,17 @@ from towers.placement.read.model_file import read_model
 
 
 def copies(graph: GraphDef, count: int) -> GraphDef:
-    joined = GraphDef(library=graph.library, versions=graph.versions)
+    combined = GraphDef(library=graph.library, versions=graph.versions)
     for prefix in (f"copy{index}/" for index in range(count)):
         for original in graph.node:
-            node = joined.node.add()
+            node = combined.node.add()
             node.CopyFrom(original)
             node.name = prefix + node.name
             node.input[:] = [f"^{prefix}{name[1:]}" if name[0] == "^" else prefix + name for name in node.input]
             if "_class" in node.attr:
                 groups = node.attr["_class"].list.s
                 groups[:] = [group.replace(b"loc:@", f"loc:@{prefix}".encode()) for group in groups]
-    return joined
+    return combined
 
 
 def main(model: str) -> None:
@@ -42,4 +42,6 @@ def main(model: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="any model that `towers inspect` reads")
+    main(parser.parse_args().model)

@@ -29,7 +29,7 @@ def three_workers(folder):
     with Tasks([*PROGRAM, "kill"], folder, workers=3) as tasks:
         assert tasks.statuses() == [1, 1, -signal.SIGKILL], tasks.logs
     require_checks(tasks.logs)
-    return lost(tasks.logs[:2], f"/job:worker/task:2 at {tasks.addresses[2]} has ended")
+    return require_lost_task_named(tasks.logs[:2], f"/job:worker/task:2 at {tasks.addresses[2]} has ended")
 
 
 def parameter_servers(folder):
@@ -42,23 +42,23 @@ def parameter_servers(folder):
 def frozen_worker(folder):
     with Tasks([*PROGRAM, "freeze", "--only-fail"], folder, workers=3) as tasks:
         assert tasks.statuses(slice(2)) == [1, 1], tasks.logs
-    return lost(tasks.logs[:2], f"/job:worker/task:2 at {tasks.addresses[2]} has stopped answering")
+    return require_lost_task_named(tasks.logs[:2], f"/job:worker/task:2 at {tasks.addresses[2]} has stopped answering")
 
 
 def stuck_worker(folder):
     with Tasks([*PROGRAM, "stall", "--only-fail"], folder, workers=2) as tasks:
         assert tasks.statuses(slice(1)) == [1], tasks.logs
-    return lost(tasks.logs[:1], f"Gave up waiting for /job:worker/task:1 at {tasks.addresses[1]}")
+    return require_lost_task_named(tasks.logs[:1], f"Gave up waiting for /job:worker/task:1 at {tasks.addresses[1]}")
 
 
-def lost(logs, message):
+def require_lost_task_named(logs, message):
     reports = [checks(log)["lost"] for log in logs]
     assert all(report["error"].startswith(message) and report["seconds"] < TIMEOUT_S for report in reports), reports
     return f"named after {max(report['seconds'] for report in reports):.1f} s"
 
 
-def run(folder, name, towers):
-    """A command that trains a model with dropout and batch norm, and a test of whether it has reached a step."""
+def training_job(folder, name, towers):
+    """A command that trains a model with dropout and batch norm, and `reached(step)`, a condition to wait for."""
     (folder / "model.py").write_text(
         "import keras\nfrom keras import layers as k\n\ndef build():\n"
         "    hidden = [k.Dense(8, use_bias=False), k.BatchNormalization(), k.Dropout(0.2)]\n"
@@ -78,24 +78,24 @@ def finish(command, folder, **layout):
 
 def restarts(folder):
     """Six towers in all, so that dropout and local batch norm see the same shards under each layout."""
-    finish(run(folder, "whole", 3)[0], folder, workers=2)
-    command, reached = run(folder, "broken", 3)
+    finish(training_job(folder, "uninterrupted", 3)[0], folder, workers=2)
+    command, reached = training_job(folder, "killed", 3)
     with Tasks(command, folder, workers=2) as tasks:
         tasks.wait_until(reached(25))
         tasks.processes[0].kill()
         assert tasks.statuses() == [-signal.SIGKILL, 1], tasks.logs
-    shutil.copytree(folder / "broken", folder / "copy")
+    shutil.copytree(folder / "killed", folder / "copy")
     finish(command, folder, workers=2)
-    finish(run(folder, "copy", 2)[0], folder, workers=3)
-    whole, same, other = (tensors(folder / name) for name in ("whole", "broken", "copy"))
-    for name in whole:
-        np.testing.assert_array_equal(same[name], whole[name], err_msg=name)
-        np.testing.assert_allclose(other[name], whole[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    finish(training_job(folder, "copy", 2)[0], folder, workers=3)
+    expected, same, other = (tensors(folder / name) for name in ("uninterrupted", "killed", "copy"))
+    for name in expected:
+        np.testing.assert_array_equal(same[name], expected[name], err_msg=name)
+        np.testing.assert_allclose(other[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
     return "bit for bit on 2 workers again, and to rounding on 3"
 
 
 def stopped_and_frozen_server(folder):
-    command, reached = run(folder, "run", 1)
+    command, reached = training_job(folder, "run", 1)
     with Tasks(command, folder, workers=1, ps=1) as tasks:
         tasks.wait_until(reached(5))
         tasks.processes[1].terminate()
@@ -110,9 +110,9 @@ def stopped_and_frozen_server(folder):
     return f"named after {seconds:.1f} s"
 
 
-def unlike_configs(folder):
+def mismatched_configs(folder):
     differ = """case $TF_CONFIG in *'"index": 1'*) exec "$@" --set train.seed=5;; *) exec "$@";; esac"""
-    with Tasks(["sh", "-c", differ, "sh", *run(folder, "run", 1)[0]], folder, workers=2) as tasks:
+    with Tasks(["sh", "-c", differ, "sh", *training_job(folder, "run", 1)[0]], folder, workers=2) as tasks:
         assert tasks.statuses() == [2, 2], tasks.logs
     assert all("do not agree on train.seed: the chief has 0" in log for log in tasks.logs), tasks.logs
     assert not (folder / "run").exists()
@@ -126,7 +126,7 @@ DRILLS = [
     stuck_worker,
     restarts,
     stopped_and_frozen_server,
-    unlike_configs,
+    mismatched_configs,
 ]
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs `fit` on separate hosts, counts the bytes on their links, and cuts one. Needs root and iproute2.
+"""Runs `fit` on separate hosts, counts the bytes on their links, and disconnects one. Needs root and iproute2.
 
     python scripts/drills/hosts.py [--hosts 3]
 
@@ -17,16 +17,16 @@ import time
 from pathlib import Path
 
 BATCH, STEPS, EPOCHS, TIMEOUT_S, DEADLINE_S = 24, 5, 4, 30, 900
-CUT_AT = 2 * STEPS + 2
+DISCONNECT_AT = 2 * STEPS + 2
 
 
 def sent_bytes(process="self"):
-    """By the host on which this process runs."""
+    """The bytes sent so far by the host on which this process runs."""
     line = next(line for line in Path(f"/proc/{process}/net/dev").read_text().splitlines() if "eth0:" in line)
     return int(line.partition(":")[2].split()[8])
 
 
-def work(compress):
+def run_worker(compress):
     import keras
     import numpy as np
 
@@ -38,10 +38,13 @@ def work(compress):
     towers.parallelize(model, devices, compress=compress).compile(keras.optimizers.Adam(1e-4), "mse")
     x = np.random.default_rng(0).normal(size=(BATCH * STEPS, 64)).astype(np.float32)
 
-    def note(batch, logs):
+    def log_step(batch, logs):
         print(json.dumps({"step": int(model.optimizer.iterations), "sent": sent_bytes()}), flush=True)
 
-    callbacks = [keras.callbacks.BackupAndRestore("backup"), keras.callbacks.LambdaCallback(on_train_batch_begin=note)]
+    callbacks = [
+        keras.callbacks.BackupAndRestore("backup"),
+        keras.callbacks.LambdaCallback(on_train_batch_begin=log_step),
+    ]
     try:
         model.fit(x, x[:, :1], BATCH, EPOCHS, 0, callbacks, shuffle=False)
     except towers.TowersError as error:
@@ -65,21 +68,8 @@ def network(count):
             ip("-n", name, "link", "set", "lo", "up")
         ip("-n", switch, "link", "add", "name", "br0", "up", "type", "bridge")
         for number, host in enumerate(hosts):
-            ip(
-                "-n",
-                switch,
-                "link",
-                "add",
-                "name",
-                f"port{number}",
-                "type",
-                "veth",
-                "peer",
-                "name",
-                "eth0",
-                "netns",
-                host,
-            )
+            veth = "type", "veth", "peer", "name", "eth0", "netns", host
+            ip("-n", switch, "link", "add", "name", f"port{number}", *veth)
             ip("-n", switch, "link", "set", "dev", f"port{number}", "master", "br0", "up")
             ip("-n", host, "address", "add", f"{address(number)}/24", "dev", "eth0")
             ip("-n", host, "link", "set", "dev", "eth0", "gso_max_segs", "1", "up")
@@ -109,7 +99,7 @@ def job(hosts, folder, compress):
         yield processes
 
 
-def said(folder, index):
+def logged(folder, index):
     lines = (folder / str(index) / "log").read_text().splitlines()
     return [json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")]
 
@@ -126,36 +116,44 @@ def finished(hosts, folder, compress):
 
 
 def count_bytes(hosts, folder, compress):
-    """From the second epoch's first step to the last one's, with all that is sent between the epochs."""
+    """Counts from the second epoch's first step to the last epoch's, including what is sent between epochs."""
     weights = finished(hosts, folder, compress)
-    least = 2 * (len(hosts) - 1) / len(hosts) * weights.nbytes
-    counts = [[entry["sent"] for entry in said(folder, index)] for index in range(len(hosts))]
-    ratios = [(own[-STEPS] - own[STEPS]) / (STEPS * (EPOCHS - 2)) / least for own in counts]
-    print(f"compress {compress}: the hosts send {', '.join(f'{r:.3f}' for r in ratios)} times the ring's least.")
+    ring_bytes = 2 * (len(hosts) - 1) / len(hosts) * weights.nbytes
+    counts = [[entry["sent"] for entry in logged(folder, index)] for index in range(len(hosts))]
+    ratios = [(own[-STEPS] - own[STEPS]) / (STEPS * (EPOCHS - 2)) / ring_bytes for own in counts]
+    print(
+        f"compress {compress}: the hosts send {', '.join(f'{r:.3f}' for r in ratios)} times a ring all-reduce's bytes."
+    )
     assert max(ratios) <= (1.1 if compress == "none" else 0.55)
     return weights
 
 
-def cut_a_link(switch, hosts, folder, expected):
+def disconnect_a_host(switch, hosts, folder, expected):
     last, deadline = len(hosts) - 1, time.monotonic() + DEADLINE_S
     with job(hosts, folder, "none") as processes:
         began = None
         while began is None or sent_bytes(processes[last].pid) < began + expected.nbytes // 10:
             assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
-            began = began or next((entry["sent"] for entry in said(folder, last) if entry["step"] == CUT_AT), None)
+            began = began or next(
+                (entry["sent"] for entry in logged(folder, last) if entry["step"] == DISCONNECT_AT), None
+            )
             time.sleep(0.002)
         ip("-n", switch, "link", "set", "dev", f"port{last}", "down")
-        cut, passed = time.time(), (sent_bytes(processes[last].pid) - began) / expected.nbytes
+        disconnected, passed = time.time(), (sent_bytes(processes[last].pid) - began) / expected.nbytes
         assert [process.wait(2 * TIMEOUT_S) for process in processes] == [1] * len(hosts)
-    print(f"Host {last} was cut off in step {CUT_AT + 1}, once it had sent {passed:.2f} times the gradients.")
+    print(
+        f"Host {last} was disconnected in step {DISCONNECT_AT + 1}, once it had sent {passed:.2f} times the gradients."
+    )
     for index in range(len(hosts)):
-        report = said(folder, index)[-1]
-        print(f"Worker {index}, after {report['time'] - cut:.1f} s: {report['error']}")
-        beyond = [last] if index < last else range(last)  # The host that is cut off names the first that it misses.
-        assert report["time"] - cut < TIMEOUT_S and any(address(other) in report["error"] for other in beyond)
+        report = logged(folder, index)[-1]
+        print(f"Worker {index}, after {report['time'] - disconnected:.1f} s: {report['error']}")
+        unreachable = [last] if index < last else range(last)  # The disconnected host may name any of the others.
+        assert report["time"] - disconnected < TIMEOUT_S and any(
+            address(other) in report["error"] for other in unreachable
+        )
     ip("-n", switch, "link", "set", "dev", f"port{last}", "up")
     assert finished(hosts, folder, "none").tobytes() == expected.tobytes()
-    print(f"Started again at step {said(folder, last)[0]['step'] + 1}, it ends with the bits of a job left alone.")
+    print(f"Started again at step {logged(folder, last)[0]['step'] + 1}, it ends bit for bit as an uninterrupted job.")
 
 
 def main():
@@ -164,10 +162,10 @@ def main():
     parser.add_argument("--work", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
-        return work(options.work)
+        return run_worker(options.work)
     with tempfile.TemporaryDirectory() as folder, network(options.hosts) as (switch, hosts):
         weights = {kind: count_bytes(hosts, Path(folder, kind), kind) for kind in ("none", "float16", "bfloat16")}
-        cut_a_link(switch, hosts, Path(folder, "cut"), weights["none"])
+        disconnect_a_host(switch, hosts, Path(folder, "disconnected"), weights["none"])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@
 Shuffling, augmentation, dropout, batch norm and weight averaging are on. After SIGKILL, every tensor of the last
 checkpoint must be equal bit for bit, and every step logged once with the same loss. Exits with status 1 otherwise.
 
-With --monitor the rate falls on plateaus, the run stops early, and half of the kills are SIGTERM. The step at which
-it stops, its best and the exported weights must be equal too.
+With --monitor the learning rate falls on plateaus, the run stops early, and half of the kills are SIGTERM. The step at
+which it stops, its best step and the exported weights must be equal too.
 """
 
 import argparse
@@ -26,7 +26,7 @@ CONFIG = {
     "model": {"name": "convnet", "args": {"filters": [8], "hidden": [32], "batch_norm": True, "dropout": 0.3}},
     "data": {"name": "digits", "args": {"flip": True, "shift": 1}},
     "devices": {"count": 2, "virtual": True},
-    "step": {"xla": False},  # Separate runs could each measure another choice.
+    "step": {"xla": False},  # Left to choose, separate runs could choose differently, and round differently.
     "optimizer": {"schedule": {"name": "cosine", "warmup_steps": 10}},
     "train": {"batch_size": 64, "steps": STEPS, "ema": 0.9, "log_every": 2, "checkpoint_every": 7},
 }
@@ -96,18 +96,18 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--monitor", action="store_true", help="with a monitor, patience and the plateau schedule")
     options = parser.parse_args(argv)
     config, chance, equal = MONITORED if options.monitor else CONFIG, random.Random(options.seed), 0
-    ways = itertools.cycle([signal.SIGKILL, signal.SIGTERM] if options.monitor else [signal.SIGKILL])
+    signals = itertools.cycle([signal.SIGKILL, signal.SIGTERM] if options.monitor else [signal.SIGKILL])
     with tempfile.TemporaryDirectory() as root:
-        reference = finish(config, Path(root, "whole"))
+        reference = finish(config, Path(root, "uninterrupted"))
         end, best = reference["summary"]["step"], reference["summary"]["best"]
         if options.monitor:
             rates = len({entry["learning_rate"] for entry in reference["log"]})
-            print(f"Left alone, it has {rates} rates and stops at step {end}. Its best is step {best['step']}.")
+            print(f"Uninterrupted: {rates} learning rates, last step {end}, best step {best['step']}.")
         for run in range(1, options.runs + 1):
             folder, killed = Path(root, str(run)), []
             for step in sorted(chance.sample(range(1, end), options.kills)):
                 if last_step(folder) < end:
-                    how = next(ways)
+                    how = next(signals)
                     kill_after(config, folder, max(step, last_step(folder) + 1), chance.uniform(0, 0.03), how)
                     killed.append(f"{how.name} after step {last_step(folder)}")
             is_equal = finish(config, folder) == reference

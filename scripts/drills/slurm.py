@@ -64,9 +64,9 @@ def data(split):
     """Slow while the file `slow` is there, so that the drill can catch the run in its middle."""
 
     def examples():
-        for row in np.random.default_rng(0).normal(size=(80, 4)).astype("float32"):
+        for example in np.random.default_rng(0).normal(size=(80, 4)).astype("float32"):
             time.sleep(0.04 * os.path.exists("slow"))
-            yield row, row[:3].argmax()
+            yield example, example[:3].argmax()
 
     specs = tf.TensorSpec([4]), tf.TensorSpec([], tf.int64)
     return tf.data.Dataset.from_generator(examples, output_signature=specs)
@@ -86,10 +86,10 @@ def wait_until(condition, what):
 
 @contextlib.contextmanager
 def slurm(folder):
-    """The site kills a step whose task fails, as some do. Its GPUs are terminals, since any device file will do."""
+    """Like some sites, it kills a job step if one task fails. Its GPUs are terminals: any device file will do."""
     folder.chmod(0o755)
-    for card in range(8):
-        (folder / f"gpu{card}").symlink_to(os.ttyname(os.openpty()[1]))
+    for index in range(8):
+        (folder / f"gpu{index}").symlink_to(os.ttyname(os.openpty()[1]))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
     (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
     os.environ |= {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -137,7 +137,7 @@ class Submitted:
         self.wait_until(lambda: log.exists() and log.read_text().count("\n") >= step, f"step {step}")
 
     def step_of_restart(self, number):
-        """That of the checkpoint, which only a signal can have caused."""
+        """The step of the checkpoint that this restart resumes from. Only a signal can have caused that checkpoint."""
         self.wait_until(lambda: (self["Restarts"], self["JobState"]) == (str(number), "PENDING"), "the requeue")
         return int(tensors(self.folder / "run")["global_step"])
 
@@ -146,8 +146,8 @@ class Submitted:
         return tensors(self.folder / "run")
 
 
-def cards(folder):
-    """Each row of the manual's table, in the environment that Slurm gives the tasks."""
+def gpu_assignment(folder):
+    """For each row of the manual's table, checks which GPUs each task takes in the environment that Slurm gives it."""
     rows = re.findall(r"^\| `(--ntasks.*)` \| (\d+) \|$", PAGE, re.MULTILINE)
     assert rows
     dump = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
@@ -162,7 +162,7 @@ def cards(folder):
 
 
 def requeues(folder):
-    wanted = Submitted(folder / "alone", is_slow=False).weights()
+    wanted = Submitted(folder / "uninterrupted", is_slow=False).weights()
     job = Submitted(folder / "requeued", is_slow=True)
     job.wait_for_step(10)
     run("scontrol", "requeue", job.id)
@@ -176,7 +176,7 @@ def requeues(folder):
     assert 0 < first < second < STEPS == found["global_step"] and found.keys() == wanted.keys()
     for name in wanted:
         np.testing.assert_array_equal(found[name], wanted[name], err_msg=name)
-    print(f"Requeued at steps {first} and {second} of {STEPS}, and equal to a run left alone, bit for bit.")
+    print(f"Requeued at steps {first} and {second} of {STEPS}, and equal to an uninterrupted run, bit for bit.")
 
 
 if __name__ == "__main__":
@@ -187,5 +187,5 @@ if __name__ == "__main__":
         os.execvp(apart[0], [*apart, "sh", "-c", IN_NAMESPACES, "sh", sys.executable, __file__, "--inside"])
     with tempfile.TemporaryDirectory() as temporary, slurm(Path(temporary)):
         print(run("sinfo", "--version"), flush=True)
-        cards(Path(temporary))
+        gpu_assignment(Path(temporary))
         requeues(Path(temporary))

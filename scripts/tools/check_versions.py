@@ -109,7 +109,7 @@ def run_pair(names, tests, turn):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(VERSIONS), help=f"default: {' '.join(VERSIONS)}")
-    parser.add_argument("--short", action="store_true", help="leave out the large tables")
+    parser.add_argument("--short", action="store_true", help="leave out the tests with many cases")
     parser.add_argument("--turn", default="0/1", help="as pytest's, for the tests of the hub extra")
     options = parser.parse_args()
     if unknown := set(options.names) - set(VERSIONS):

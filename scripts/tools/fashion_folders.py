@@ -1,4 +1,4 @@
-"""Writes a small training set from Fashion-MNIST, and its whole test set, as folders of images.
+"""Writes a small training set from Fashion-MNIST, and its full test set, as folders of images.
 
 python scripts/tools/fashion_folders.py fashion
 """
@@ -19,8 +19,8 @@ def write(source: Path, prefix: str, folder: Path, per_class: int | None) -> Non
     images = images.reshape(-1, 28, 28, 1)
     for label, name in enumerate(CLASSES):
         (folder / name).mkdir(parents=True)
-        for row in np.flatnonzero(labels == label)[:per_class]:
-            (folder / name / f"{row}.png").write_bytes(tf.io.encode_png(images[row]).numpy())
+        for index in np.flatnonzero(labels == label)[:per_class]:
+            (folder / name / f"{index}.png").write_bytes(tf.io.encode_png(images[index]).numpy())
 
 
 def main() -> None:

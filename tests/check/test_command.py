@@ -32,7 +32,7 @@ def passing_on_gpus(*flags):
 
 @pytest.mark.slow
 @on_gpus
-def test_each_part_runs_on_simulated_gpus():
+def test_copies_exactness_and_speed_run_on_simulated_gpus():
     checks = passing_on_gpus("--towers=2", "--only=copies,dense,function,replicated,no_xla,mlp,mirrored,towers")
     assert [check["part"] for check in checks] == ["copies", "exactness", "speed", "speed"]
     assert checks[-1]["figures"]["examples_per_second"] == pytest.approx(4000 / checks[-1]["figures"]["step_ms"])
@@ -58,11 +58,11 @@ def test_every_model_is_exact_with_xla_on_logical_cpus(capsys, as_gpu):
     assert "28 of 28 checks are ok" in capsys.readouterr().out
 
 
-def test_a_step_that_loses_a_row_is_reported_as_wrong(monkeypatch, capsys):
-    def losing_a_row(step, **options):
+def test_a_step_that_drops_an_example_is_reported_as_wrong(monkeypatch, capsys):
+    def dropping_an_example(step, **options):
         return towers.function(lambda x, y: step(x[:-1], y[:-1]), **options)
 
-    monkeypatch.setattr("towers.check.exactness.function", losing_a_row)
+    monkeypatch.setattr("towers.check.exactness.function", dropping_an_example)
     with in_this_process():
         assert cli.main(["check", "--only=dense,central,no_xla"]) == 1
 
@@ -73,7 +73,7 @@ def test_a_step_that_loses_a_row_is_reported_as_wrong(monkeypatch, capsys):
     assert progress.startswith("No GPU, so the checks run on logical CPUs.")
 
 
-def test_an_error_a_crash_and_a_hang_each_cost_one_row_and_name_nobody(monkeypatch, capfd):
+def test_an_error_a_crash_and_a_hang_each_fail_one_check_and_are_anonymized(monkeypatch, capfd):
     def with_mishaps(child, target, real=Child.call, **arguments):
         will_hang = (arguments.get("api"), arguments.get("variable_mode")) == ("tower_fn", "central")
         child._timeout_s = 0.3 if will_hang else 60
@@ -91,13 +91,13 @@ def test_an_error_a_crash_and_a_hang_each_cost_one_row_and_name_nobody(monkeypat
     assert not multiprocessing.active_children()
 
 
-def answering(monkeypatch, answer):
-    """Six cards, on which `answer(**case)` gives a timing's milliseconds."""
+def fake_timings(monkeypatch, answer):
+    """Fakes a machine with six GPUs, on which `answer(**case)` gives a step's milliseconds."""
 
     def call(_, target, **case):
         if not case:
-            cards = [{"device": f"GPU:{index}", "name": "A", "memory_mb": 8, "free_mb": None} for index in range(6)]
-            return {"versions": {"cudnn": "9"}, "cards": cards}
+            gpus = [{"device": f"GPU:{index}", "name": "A", "memory_mb": 8, "free_mb": None} for index in range(6)]
+            return {"versions": {"cudnn": "9"}, "cards": gpus}
         step_ms = answer(**case)
         rate = 1000 * case["batch_size"] * case["towers"] / step_ms
         return {"status": "ok", "figures": {"step_ms": step_ms, "examples_per_second": rate, "first_step_s": 1}}
@@ -105,13 +105,13 @@ def answering(monkeypatch, answer):
     monkeypatch.setattr(Child, "call", call)
 
 
-def test_timings_are_set_beside_the_peers_and_a_peer_may_fail(monkeypatch, capsys):
+def test_timings_are_compared_with_the_peers_and_a_peer_may_fail(monkeypatch, capsys):
     def answer(contender, towers, **_):
         if (contender, towers) == ("mirrored", 4):
             raise ChildError("hung", "NCCL waits.")
         return {"one_device": 10, "mirrored": 40, "towers": 16}[contender]
 
-    answering(monkeypatch, answer)
+    fake_timings(monkeypatch, answer)
     assert cli.main(["check", "--only=mlp,one_device,mirrored,towers"]) == 0
 
     report = capsys.readouterr().out
@@ -130,7 +130,7 @@ def test_ctrl_c_keeps_what_is_done(monkeypatch, capsys):
             raise KeyboardInterrupt
         return 10
 
-    answering(monkeypatch, answer)
+    fake_timings(monkeypatch, answer)
     assert cli.main(["check", "--only=mlp,towers", "--towers=8,1", "--json"]) == 75
     report = json.loads(capsys.readouterr().out)
     assert not report["ok"] and [check["status"] for check in report["checks"]] == ["ok", "not run"]

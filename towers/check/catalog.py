@@ -26,7 +26,7 @@ AXES: dict[str, dict[str, Sequence[str]]] = {
     },
     "speed": {"model": ("mlp", "resnet"), "contender": (*PEERS, *FUNCTION_OPTIONS)},
 }
-"""Each part has a check for every combination of these words."""
+"""For each part of the report, its axes and their values. There is a check for every combination of the values."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +44,18 @@ class Check:
         return ", ".join(map(str, [self.part, *self.case.values()]))
 
     @property
-    def is_a_peers(self) -> bool:
+    def times_a_peer(self) -> bool:
+        """Whether it times plain TensorFlow rather than towers."""
         return self.case.get("contender") in PEERS
 
-    def suits(self, cards: int) -> bool:
-        """NCCL needs several towers, each with a card."""
+    def can_run_on(self, gpu_count: int) -> bool:
+        """NCCL needs several towers, each with a physical GPU of its own."""
         uses_nccl = FUNCTION_OPTIONS.get(self.case.get("contender", ""), {}).get("all_reduce") == "nccl"
-        return not uses_nccl or 1 < self.case["towers"] <= cards
+        return not uses_nccl or 1 < self.case["towers"] <= gpu_count
 
 
 def words_of(part: str) -> list[str]:
+    """The words of `--only` that select checks of this part."""
     return [part, *itertools.chain(*AXES[part].values())]
 
 
@@ -64,8 +66,8 @@ def require_known(only: Sequence[str]) -> None:
             raise TowersError(f"--only has '{word}'.{did_you_mean(word, known)} It takes {', '.join(known)}.")
 
 
-def chosen(only: Sequence[str], counts: Sequence[int]) -> Iterator[Check]:
-    """A part runs if it or one of its words is named. An axis of which no word is named runs whole."""
+def select_checks(only: Sequence[str], counts: Sequence[int]) -> Iterator[Check]:
+    """A part runs if it or one of its words is named. An axis with no value named runs all its values."""
     for part, axes in AXES.items():
         if only and not set(only) & set(words_of(part)):
             continue

@@ -41,7 +41,7 @@ class Child:
             status, answer = self._pipe.recv() if self._pipe.poll(self._timeout_s) else ("hung", None)
         except (EOFError, OSError):
             self._process.join(_GRACE_S)
-            status, answer = "crashed", f"{_ending(self._process.exitcode)}\n{self._last_words()}"
+            status, answer = "crashed", f"{_describe_exit(self._process.exitcode)}\n{self._log_excerpt()}"
         if status == "ok":
             return answer
         self.close()
@@ -57,23 +57,23 @@ class Child:
         with contextlib.ExitStack() as stack:
             self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
             self._log.touch()
-            self._pipe, far_end = context.Pipe()
+            self._pipe, child_end = context.Pipe()
             stack.enter_context(self._pipe)
-            arguments = far_end, self._log, self._verbose, self._timeout_s
+            arguments = child_end, self._log, self._verbose, self._timeout_s
             self._process = context.Process(target=_serve, args=arguments, daemon=True)
-            with far_end:
+            with child_end:
                 self._process.start()
             stack.callback(self._process.join, _GRACE_S)  # One that is stuck in the driver may never end.
             stack.callback(self._process.kill)
             self._running = stack.pop_all()
 
-    def _last_words(self) -> str:
+    def _log_excerpt(self) -> str:
         """The end of the log, or the lines around the start of Python's own report of the crash."""
         before, mark, stack = self._log.read_text(errors="replace").partition("Fatal Python error")
         return "\n".join(before.splitlines()[-_LOG_LINES // 3 :] + (mark + stack).splitlines()[:_LOG_LINES])
 
 
-def _ending(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is not None and code < 0:
         return f"The process was ended by signal {-code} ({signal.strsignal(-code)})."
     return f"The process ended with status {code}."
@@ -89,7 +89,7 @@ def _serve(pipe: Connection, log: Path, verbose: bool, timeout_s: float) -> None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             target, arguments = pipe.recv()
-            signal.alarm(math.ceil(timeout_s) + _GRACE_S)  # Frees the cards, should the parent have been killed.
+            signal.alarm(math.ceil(timeout_s) + _GRACE_S)  # Frees the GPUs, should the parent have been killed.
             try:
                 answer = "ok", pkgutil.resolve_name(target)(**arguments)
             except Exception as error:

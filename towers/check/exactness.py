@@ -54,7 +54,7 @@ def _mixed_precision() -> list[Any]:
 
 
 class _OnChosenTokens(keras.Layer):
-    """Like a masked language model's head, it sees another number of tokens in each batch."""
+    """Like a masked language model's head, it runs on a different number of tokens in each batch."""
 
     def build(self, shape: tuple[int, ...]) -> None:
         self.body, self.head = layers.Dense(16, "tanh"), layers.Dense(16, "tanh")
@@ -67,7 +67,7 @@ class _OnChosenTokens(keras.Layer):
         return tf.math.unsorted_segment_sum(outputs, tf.where(is_chosen)[:, 0], tf.shape(x)[0])
 
 
-# They are smooth: at a ReLU's kink, rounding alone can switch a unit off.
+# They all use tanh: at a ReLU's kink, rounding alone can switch a unit off.
 MODELS = {
     "dense": _dense,
     "convolutional": _convolutional,
@@ -83,12 +83,12 @@ def check_exactness(count: int, model: str, api: str, variable_mode: str, xla: s
     """Compares each step's loss, and then the weights, the moving statistics and the optimizer's state."""
     devices = configure_devices(count, virtual=True)
     options: dict[str, Any] = {"variable_mode": variable_mode, "xla": xla == "xla", "batch_norm": "sync"}
-    is_half = model == "mixed_precision"
+    uses_float16 = model == "mixed_precision"
     keras.utils.set_random_seed(0)
     with pin_variables(variable_device(devices, options)):
         network = keras.Sequential([*MODELS[model](), layers.Dense(CLASSES)])
-        optimizer = keras.optimizers.Adam(0.01, epsilon=1e-3)  # A smaller one makes whole steps of mere rounding.
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if is_half else optimizer
+        optimizer = keras.optimizers.Adam(0.01, epsilon=1e-3)  # With less, Adam turns rounding into full steps.
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if uses_float16 else optimizer
         optimizer.build(network.trainable_weights)
     step = training_step(network, optimizer, densify=api == "tower_fn")
     batches = _batches(network, size=4 * count + 1)  # Uneven shards.
@@ -100,9 +100,9 @@ def check_exactness(count: int, model: str, api: str, variable_mode: str, xla: s
     if api == "function":
         on_towers = function(step, devices=devices, **options)
     else:
-        of_shard = tower_fn(functools.partial(losses, network), devices=devices, **options)
-        on_towers = lambda x, y: of_shard.step(optimizer, x, y).loss  # noqa: E731
-    plain = Plain(lambda *_: train(on_one_device), [*network.variables, *optimizer.variables], is_half)
+        per_shard = tower_fn(functools.partial(losses, network), devices=devices, **options)
+        on_towers = lambda x, y: per_shard.step(optimizer, x, y).loss  # noqa: E731
+    plain = Plain(lambda *_: train(on_one_device), [*network.variables, *optimizer.variables], uses_float16)
     found = compare(plain, lambda: train(on_towers), [], "/cpu:0")
     return {
         "status": "ok" if found.ok else "wrong",

@@ -1,4 +1,4 @@
-"""The versions and the cards that a report names, and the test of copies between the cards."""
+"""The versions and the GPUs that a report names, and the check of copies between devices."""
 
 import importlib.metadata
 import os
@@ -14,16 +14,16 @@ from towers.devices.listing import list_devices
 
 
 def describe() -> dict[str, Any]:
-    """Starts no device, so that the same process can still split a card."""
+    """Does not initialize the devices, so that the same process can still split a GPU into logical ones."""
     machine, build = list_devices(), tf.sysconfig.get_build_info()
     memory: dict[int | None, tuple[int | None, int | None]] = {
-        card.smi: (card.memory_mb, card.free_mb) for card in machine.cards
+        gpu.smi: (gpu.memory_mb, gpu.free_mb) for gpu in machine.cards
     }
-    cards = []
+    gpus = []
     for device in machine.devices:
         if device.cuda is not None:
             total, free = memory.get(device.smi, (None, None))
-            cards.append({"device": device.name, "name": device.hardware, "memory_mb": total, "free_mb": free})
+            gpus.append({"device": device.name, "name": device.hardware, "memory_mb": total, "free_mb": free})
     versions = {
         "towers": _installed("tf-towers"),
         "tensorflow": TENSORFLOW.installed,
@@ -35,11 +35,11 @@ def describe() -> dict[str, Any]:
         "driver": machine.driver,
         "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
     }
-    return {"versions": versions, "cards": cards, "why_no_gpu": machine.why_no_gpu}
+    return {"versions": versions, "cards": gpus, "why_no_gpu": machine.why_no_gpu}
 
 
 def _installed(name: str) -> str | None:
-    """The versions of this package. NVIDIA's may have an ending such as -cu12."""
+    """The versions of this package. NVIDIA's may have a suffix such as -cu12."""
     pattern = re.compile(rf"{name}(-cu\d+)?")
     packages = importlib.metadata.distributions()
     versions = {each.version for each in packages if pattern.fullmatch(str(each.name).replace("_", "-"))}

@@ -7,15 +7,15 @@ import re
 import socket
 
 _FOLDERS = re.compile(r"(?<![\w.])~?/(?:[\w.@+~-]+/)+")  # A device's name has colons, and so is kept.
-_CARD_ID = re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*")
+_GPU_UUID = re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*")
 _ADDRESS = re.compile(r"\b\d{1,3}(?:\.\d{1,3}){3}\b")
 
 
 def anonymous(text: str) -> str:
-    """Without folders, the user's name, the host's name, IPv4 addresses or cards' UUIDs."""
+    """Without folders, the user's name, the host's name, IPv4 addresses or GPUs' UUIDs."""
     if home := os.path.expanduser("~").rstrip("/"):  # noqa: PTH111  # Path.home raises where there is none.
         text = re.sub(rf"{re.escape(home)}(?![\w-])", "~", text)
-    text = _ADDRESS.sub("<address>", _CARD_ID.sub(r"\1-<uuid>", _FOLDERS.sub(".../", text)))
+    text = _ADDRESS.sub("<address>", _GPU_UUID.sub(r"\1-<uuid>", _FOLDERS.sub(".../", text)))
     host = socket.gethostname()
     names = {host: "<host>", host.partition(".")[0]: "<host>"}
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.

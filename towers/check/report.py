@@ -1,10 +1,10 @@
-"""Writes a checkup as Markdown."""
+"""Writes the results of the checks as Markdown."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from towers.check.catalog import Check
-from towers.check.running import Checkup
+from towers.check.running import CheckResults
 
 _TITLES = {
     name.lower(): name for name in ("TensorFlow", "Keras", "Python", "CUDA", "cuDNN", "NCCL", "Driver", "System")
@@ -12,40 +12,40 @@ _TITLES = {
 _DETAIL_CHARACTERS = 3000
 
 
-def markdown(checkup: Checkup) -> str:
+def markdown(results: CheckResults) -> str:
     sections = (_verdict, _machine, _copies, _exactness, _speed, _details)
-    return "\n\n".join(paragraph for section in sections for paragraph in section(checkup))
+    return "\n\n".join(paragraph for section in sections for paragraph in section(results))
 
 
-def _verdict(checkup: Checkup) -> Iterator[str]:
-    yield "# towers check" + (": on logical CPUs, NOT on GPUs" if checkup.why_no_gpu else "")
-    passed = sum(check.status == "ok" for check in checkup.checks)
-    verdict = "FAILED" if checkup.problems else "Interrupted" if checkup.interrupted else "Passed"
-    yield f"**{verdict}.** {passed} of {len(checkup.checks)} checks are ok."
-    if checkup.why_no_gpu:
-        yield f"**No GPU was used, so this report says nothing about GPUs.** {checkup.why_no_gpu}"
-    elif len(checkup.cards) < (checkup.towers or 0):
+def _verdict(results: CheckResults) -> Iterator[str]:
+    yield "# towers check" + (": on logical CPUs, NOT on GPUs" if results.why_no_gpu else "")
+    passed = sum(check.status == "ok" for check in results.checks)
+    verdict = "FAILED" if results.problems else "Interrupted" if results.interrupted else "Passed"
+    yield f"**{verdict}.** {passed} of {len(results.checks)} checks are ok."
+    if results.why_no_gpu:
+        yield f"**No GPU was used, so this report says nothing about GPUs.** {results.why_no_gpu}"
+    elif len(results.cards) < (results.towers or 0):
         yield "**There are more towers than cards, so cards were split, and the timings do not show scaling.**"
 
 
-def _machine(checkup: Checkup) -> Iterator[str]:
-    if checkup.versions:
-        yield _table([_TITLES.get(name, name) for name in checkup.versions], [checkup.versions.values()])
-    if checkup.cards:
+def _machine(results: CheckResults) -> Iterator[str]:
+    if results.versions:
+        yield _table([_TITLES.get(name, name) for name in results.versions], [results.versions.values()])
+    if results.cards:
         keys = ("device", "name", "memory_mb", "free_mb")
-        yield _table(["Device", "Card", "MB", "MB free"], ([card[key] for key in keys] for card in checkup.cards))
+        yield _table(["Device", "Card", "MB", "MB free"], ([gpu[key] for key in keys] for gpu in results.cards))
 
 
-def _copies(checkup: Checkup) -> Iterator[str]:
-    for check in _of(checkup, "copies"):
+def _copies(results: CheckResults) -> Iterator[str]:
+    for check in _checks_of(results, "copies"):
         yield "## Copies between devices"
         yield f"All {check.figures['copies']} arrived intact." if check.status == "ok" else _status(check)
 
 
-def _exactness(checkup: Checkup) -> Iterator[str]:
-    if checks := _of(checkup, "exactness"):
+def _exactness(results: CheckResults) -> Iterator[str]:
+    if checks := _checks_of(results, "exactness"):
         yield "## Exactness"
-        yield f"{checkup.towers} towers beside plain TensorFlow on one device, with Adam and without TensorFloat-32."
+        yield f"{results.towers} towers beside plain TensorFlow on one device, with Adam and without TensorFloat-32."
         rows = ([*check.case.values(), _status(check), _error(check)] for check in checks)
         yield _table(["Model", "Through", "Variables", "XLA", "Result", "Error beyond rounding"], rows)
 
@@ -56,8 +56,8 @@ def _error(check: Check) -> str | None:
     return "not finite" if check.figures["max_error"] is None else f"{check.figures['max_error']:.2g}"
 
 
-def _speed(checkup: Checkup) -> Iterator[str]:
-    if not (checks := _of(checkup, "speed")):
+def _speed(results: CheckResults) -> Iterator[str]:
+    if not (checks := _checks_of(results, "speed")):
         return
     rates = {tuple(check.case.values()): check.figures["examples_per_second"] for check in checks if check.figures}
 
@@ -71,7 +71,7 @@ def _speed(checkup: Checkup) -> Iterator[str]:
         return [*case, f"{rates[case]:,.0f}", *ratios, *times]
 
     yield "## Speed"
-    yield f"Each tower has {checkup.batch_size} examples a step. `mirrored` is a loop on `MirroredStrategy`."
+    yield f"Each tower has {results.batch_size} examples a step. `mirrored` is a loop on `MirroredStrategy`."
     columns = [
         "Model",
         "Contender",
@@ -85,10 +85,10 @@ def _speed(checkup: Checkup) -> Iterator[str]:
     yield _table(columns, map(row, checks))
 
 
-def _details(checkup: Checkup) -> Iterator[str]:
+def _details(results: CheckResults) -> Iterator[str]:
     """One cause often fails many checks, so each text is given once."""
     names: dict[str, list[str]] = {}
-    for check in checkup.checks:
+    for check in results.checks:
         if check.detail:
             names.setdefault(check.detail, []).append(f"- {check.name}: {check.status}")
     if names:
@@ -100,8 +100,8 @@ def _details(checkup: Checkup) -> Iterator[str]:
         yield f"````text\n{text}\n````"
 
 
-def _of(checkup: Checkup, part: str) -> list[Check]:
-    return [check for check in checkup.checks if check.part == part]
+def _checks_of(results: CheckResults, part: str) -> list[Check]:
+    return [check for check in results.checks if check.part == part]
 
 
 def _status(check: Check) -> str:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towers.check.catalog import Check, chosen
+from towers.check.catalog import Check, select_checks
 from towers.check.child import Child, ChildError
 from towers.check.privacy import anonymous
 
@@ -19,8 +19,8 @@ _BATCH_ON_GPUS, _BATCH_ON_CPUS = 256, 8
 
 
 @dataclasses.dataclass
-class Checkup:
-    """All that a report holds. `batch_size` is each tower's in the timings."""
+class CheckResults:
+    """The fields are the keys of `--json`. `cards` are the physical GPUs, and `batch_size` is per tower."""
 
     versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
     cards: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -33,7 +33,7 @@ class Checkup:
     @property
     def problems(self) -> list[Check]:
         """A peer that does not run is reported, but is no fault of towers."""
-        return [check for check in self.checks if check.status not in ("ok", "not run") and not check.is_a_peers]
+        return [check for check in self.checks if check.status not in ("ok", "not run") and not check.times_a_peer]
 
     @property
     def ok(self) -> bool:
@@ -46,48 +46,49 @@ def run_checks(
     counts: Sequence[int],
     batch_size: int | None,
     seconds: float,
-    say: Callable[[str], None],
-) -> Checkup:
+    show_progress: Callable[[str], None],
+) -> CheckResults:
     """`counts` are the numbers of towers to time; the other checks use the largest. Ctrl-C keeps what is done."""
-    checkup = Checkup()
+    results = CheckResults()
     with contextlib.closing(child):
         try:
-            checkup = Checkup(**child.call("towers.check.machine:describe"))
-            if checkup.why_no_gpu:
-                checkup.why_no_gpu = anonymous(checkup.why_no_gpu)
-                say(f"No GPU, so the checks run on logical CPUs. {checkup.why_no_gpu}")
-            counts = sorted(set(counts)) or _doubling(max(2, len(checkup.cards)))
-            checkup.towers = counts[-1]
-            checkup.batch_size = batch_size or (_BATCH_ON_GPUS if checkup.cards else _BATCH_ON_CPUS)
-            checkup.checks = [check for check in chosen(only, counts) if check.suits(len(checkup.cards))]
-            _run_all(child, checkup, seconds, say)
+            results = CheckResults(**child.call("towers.check.machine:describe"))
+            if results.why_no_gpu:
+                results.why_no_gpu = anonymous(results.why_no_gpu)
+                show_progress(f"No GPU, so the checks run on logical CPUs. {results.why_no_gpu}")
+            counts = sorted(set(counts)) or _doubling(max(2, len(results.cards)))
+            results.towers = counts[-1]
+            results.batch_size = batch_size or (_BATCH_ON_GPUS if results.cards else _BATCH_ON_CPUS)
+            results.checks = [check for check in select_checks(only, counts) if check.can_run_on(len(results.cards))]
+            _run_all(child, results, seconds, show_progress)
         except ChildError as error:  # TensorFlow does not even load, so every check would end the same way.
-            checkup.checks = [Check("start", {}, error.status, detail=anonymous(str(error)))]
+            results.checks = [Check("start", {}, error.status, detail=anonymous(str(error)))]
         except KeyboardInterrupt:
-            checkup.interrupted = True
-    return checkup
+            results.interrupted = True
+    return results
 
 
 def _doubling(most: int) -> list[int]:
+    """1, 2, 4 and so on, and then `most` itself."""
     return [*itertools.takewhile(most.__gt__, (2**power for power in itertools.count())), most]
 
 
-def _run_all(child: Child, checkup: Checkup, seconds: float, say: Callable[[str], None]) -> None:
-    checks = checkup.checks
+def _run_all(child: Child, results: CheckResults, seconds: float, show_progress: Callable[[str], None]) -> None:
+    checks = results.checks
     for number, check in enumerate(checks):
-        if number and _group(check) != _group(checks[number - 1]):
+        if number and _process_key(check) != _process_key(checks[number - 1]):
             child.close()
-        timing = {"batch_size": checkup.batch_size, "seconds": seconds} if check.part == "speed" else {}
+        timing = {"batch_size": results.batch_size, "seconds": seconds} if check.part == "speed" else {}
         try:
-            found = child.call(_TARGETS[check.part], count=checkup.towers, **check.case, **timing)
+            found = child.call(_TARGETS[check.part], count=results.towers, **check.case, **timing)
         except ChildError as error:
             found = {"status": error.status, "detail": str(error)}
         if found.get("detail"):
             found["detail"] = anonymous(found["detail"]).strip()
         checks[number] = dataclasses.replace(check, **found)
-        say(f"[{number + 1}/{len(checks)}] {check.name}: {checks[number].status}")
+        show_progress(f"[{number + 1}/{len(checks)}] {check.name}: {checks[number].status}")
 
 
-def _group(check: Check) -> str | None:
+def _process_key(check: Check) -> str | None:
     """Each timed model gets a fresh process, and the other checks share one."""
     return check.case["model"] if check.part == "speed" else None

@@ -25,7 +25,7 @@ _DAY_S = 86_400
 def define_flags(values: flags.FlagValues) -> None:
     words = "; ".join(", ".join(words_of(part)) for part in AXES)
     flags.DEFINE_list("only", None, f"Runs only the checks with these words: {words}.", flag_values=values)
-    counts = "The tower counts to time. The largest is checked. By default 1, 2, 4 and so on, up to every card."
+    counts = "The tower counts to time. The largest is checked. By default 1, 2, 4 and so on, up to every GPU."
     flags.DEFINE_list("towers", None, counts, flag_values=values)
     size = "Each tower's examples in a timed step. By default 256, or 8 without GPUs."
     flags.DEFINE_integer("batch-size", None, size, 1, flag_values=values)
@@ -41,9 +41,9 @@ def main(values: flags.FlagValues) -> int:
     if not 0 < values.seconds < values.timeout:
         raise TowersError(f"--seconds is {values.seconds}. Give a time above 0, and below --timeout.")
     child, batch_size = Child(values.timeout, values.verbose), getattr(values, "batch-size")
-    checkup = run_checks(child, only, counts, batch_size, values.seconds, lambda line: print(line, file=sys.stderr))
+    results = run_checks(child, only, counts, batch_size, values.seconds, lambda line: print(line, file=sys.stderr))
     if values.json:
-        print(json.dumps({"ok": checkup.ok, **dataclasses.asdict(checkup)}, indent=2))
+        print(json.dumps({"ok": results.ok, **dataclasses.asdict(results)}, indent=2))
     else:
-        print_lines(*markdown(checkup).splitlines())
-    return 1 if checkup.problems else RESUMABLE if checkup.interrupted else 0
+        print_lines(*markdown(results).splitlines())
+    return 1 if results.problems else RESUMABLE if results.interrupted else 0
