@@ -19,7 +19,7 @@ _HOMES = {
     "variable_device_fn": "core.pinning",
     "configure_devices": "devices.configure",
     "session_config": "devices.configure",
-    "list_devices": "devices.listing",
+    "list_devices": "devices.report.listing",
     "strict_device": "devices.tracing",
     "trace_placement": "devices.tracing",
     "inspect": "placement.report.inspection",

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from towers import cli
-from towers.devices import bench, copies, listing
 from towers.devices.inventory import PhysicalGpu
-from towers.devices.listing import Device, Machine
+from towers.devices.report import bench, copies, listing
+from towers.devices.report.listing import Device, Machine
 
 
 @pytest.fixture(autouse=True)

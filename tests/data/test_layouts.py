@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from tests.support.images import write_image_folder, write_tfrecord
 from towers import TowersError
-from towers.data.arrays import read_npz
-from towers.data.class_names import read_labels
-from towers.data.image_folder import images_in, read_image_folder
+from towers.data.formats.arrays import read_npz
+from towers.data.formats.class_names import read_labels
+from towers.data.formats.image_folder import images_in, read_image_folder
+from towers.data.formats.tfrecord import read_tfrecord
 from towers.data.images import Pixels
 from towers.data.options import DataOptions
 from towers.data.sources import open_data
-from towers.data.tfrecord import read_tfrecord
 
 
 def stored(table):

@@ -64,7 +64,7 @@ def test_the_digits_config_reaches_97_percent_and_leaves_a_whole_run(tmp_path, c
     assert "/device:CPU:1  tower_1  32" in err and "examples/s" in err and "\x1b" not in err
     assert {"step", "loss", "learning_rate", "examples_per_second", "input_wait_fraction"} < logged(tmp_path)[0].keys()
 
-    digits = np.load(towers.__path__[0] + "/data/digits.npz")
+    digits = np.load(towers.__path__[0] + "/data/formats/digits.npz")
     images, labels = (digits["x"][::5, ..., None] / 16).astype("float32"), digits["y"][::5]
     served = tf.saved_model.load(f"{tmp_path}/export/saved_model").signatures["serving_default"](inputs=images)
     assert np.mean(np.argmax(served["outputs"], 1) == labels) == pytest.approx(summary["eval"]["accuracy"])

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers.compat.versions import KERAS, TENSORFLOW
 from towers.devices.configure import configure_devices
-from towers.devices.listing import list_devices
+from towers.devices.report.listing import list_devices
 
 
 def describe() -> dict[str, Any]:

@@ -19,8 +19,8 @@ from towers.cli.quiet import import_tensorflow
 from towers.errors import TowersError
 
 if TYPE_CHECKING:
-    from towers.devices.bench import Timing
-    from towers.devices.listing import Machine
+    from towers.devices.report.bench import Timing
+    from towers.devices.report.listing import Machine
 
 ARGUMENTS = ()
 _NEEDS = {"chart": "bench", "max-size": "bench", "cards": "config-proto"}
@@ -46,8 +46,8 @@ def main(values: flags.FlagValues) -> int:
 
     import_tensorflow(values)
     from towers.devices.configure import configure_devices
-    from towers.devices.listing import list_devices
     from towers.devices.proto import read_visible_device_list
+    from towers.devices.report.listing import list_devices
 
     listed = values["visible-device-list"].value
     request = {
@@ -66,7 +66,7 @@ def main(values: flags.FlagValues) -> int:
     else:
         _print_machine(machine)
     if values.chart:
-        from towers.devices.chart import draw_timings
+        from towers.devices.report.chart import draw_timings
 
         with _writing(values.chart) as path:
             draw_timings(machine.timings, path)

@@ -9,10 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from towers.data import arrays
+from towers.data.formats import arrays
+from towers.data.formats.image_folder import read_image_folder
+from towers.data.formats.tfrecord import read_tfrecord
 from towers.data.geometry import Augmentation
 from towers.data.holding_out import hold_out
-from towers.data.image_folder import read_image_folder
 from towers.data.images import Pixels, Preparation
 from towers.data.label_checks import require_labels_follow
 from towers.data.options import DataOptions
@@ -20,7 +21,6 @@ from towers.data.splits import TableSplit, describe_spec
 from towers.data.stream import StreamSplit
 from towers.data.table import Table
 from towers.data.tabular.examples import read_tables
-from towers.data.tfrecord import read_tfrecord
 from towers.errors import TowersError
 from towers.settings import call_with, load_function
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.data.image_folder import images_in, table_of_files
+from towers.data.formats.image_folder import images_in, table_of_files
 from towers.data.options import DataOptions
 from towers.data.sources import Data
 from towers.data.splits import TableSplit, describe_spec

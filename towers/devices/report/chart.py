@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from towers.devices.bench import Timing
+from towers.devices.report.bench import Timing
 
 
 def draw_timings(timings: Sequence[Timing], path: Path) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from towers.data.class_names import read_labels
-from towers.data.record_files import record_files
+from towers.data.formats.class_names import read_labels
+from towers.data.formats.record_files import record_files
 from towers.data.table import Table
 from towers.errors import TowersError
 

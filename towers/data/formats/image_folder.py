@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from towers.data.class_names import require_one_line
+from towers.data.formats.class_names import require_one_line
 from towers.data.table import Table
 from towers.errors import TowersError
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import tensorflow as tf
 
-from towers.devices.bench import Timing, time_devices
-from towers.devices.copies import Copy, check_copies
 from towers.devices.inventory import PhysicalGpu, take_inventory
 from towers.devices.local import explain_no_gpu, logical_devices
+from towers.devices.report.bench import Timing, time_devices
+from towers.devices.report.copies import Copy, check_copies
 
 
 @dataclasses.dataclass(frozen=True)

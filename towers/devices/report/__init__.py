@@ -1,0 +1,1 @@
+"""What `towers devices` reports: the listing, the self-test of copies, and the timings."""
