@@ -55,7 +55,7 @@ def outliving_readers() -> Iterator[None]:
 
 
 def discard(stream: TextIO) -> None:
-    """For a stream that has lost its reader. Python would otherwise fail to flush it at exit."""
+    """Discards the output of a stream that has lost its reader. Python would fail to flush it at exit."""
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

@@ -106,7 +106,7 @@ def _is_claimed(task: Task) -> bool:
 
 
 def _is_taken(task: Task) -> bool:
-    """Far cheaper than `_listeners`, for which the kernel walks its whole table of connections."""
+    """Whether something listens on the port. Far cheaper than `_listeners`, which walks the table of connections."""
     try:
         _bound(socket.AF_INET, *task.endpoint).close()
     except OSError:

@@ -75,7 +75,7 @@ def _require_pixels_stay(split: TableSplit | StreamSplit) -> None:
 
 
 def _are_probabilities(rows: np.ndarray) -> bool:
-    """As one-hot classes are."""
+    """Whether each row is a probability distribution, as one-hot labels are."""
     return bool(rows.min() >= 0 and np.allclose(rows.sum(1), 1, atol=1e-3))
 
 

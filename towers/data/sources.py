@@ -117,7 +117,7 @@ def fingerprint(split: Split) -> dict[str, int] | None:
 
 
 def checksum_of_some(table: Table) -> int:
-    """Of the inputs of a sample of rows, spread over the table."""
+    """A checksum of the inputs in a sample of rows, spread over the table."""
     rows = np.linspace(0, len(table) - 1, min(len(table), _COMPARED_ROWS)).astype(np.int64)
     with tf.device("/cpu:0"):
         arrays = [leaf.numpy() for leaf in tf.nest.flatten(table.read(tf.constant(rows)))]

@@ -83,14 +83,14 @@ class StreamSplit:
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        """Those of the first examples."""
+        """The labels of the first examples."""
         blocks = itertools.islice(
             self._pass(Position(), self.batch_size), math.ceil(_SURVEY_EXAMPLES / self.batch_size)
         )
         return np.concatenate([counted_labels(block.tensors) for block in blocks])
 
     def order_checksum(self) -> int:
-        """Of the first examples' labels. Floats are left out, since two hosts may round them differently."""
+        """A checksum of the first labels. Floats are left out, since two hosts may round them differently."""
         checksum, examples = 0, 0
         try:
             for element in self._iterator(self.dataset):

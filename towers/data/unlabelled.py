@@ -74,7 +74,7 @@ def _arrays(path: str, data: Data) -> Table:
 
 
 def _as_stored(inputs: np.ndarray, spec: Any) -> np.ndarray | None:
-    """With the type of the training's inputs, if they have its shape and that type keeps their meaning."""
+    """`inputs` in the training data's dtype. `None` if the shape differs, or the cast would change their meaning."""
     if tf.nest.is_nested(spec) or not spec.shape.is_compatible_with(inputs.shape):
         return None
     if spec.dtype == tf.string:

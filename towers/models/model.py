@@ -1,4 +1,4 @@
-"""One face for every kind of model: Keras, slim, `tf.Module` or a plain function."""
+"""One interface for every kind of model: Keras, slim, `tf.Module` or a plain function."""
 
 import collections
 import dataclasses
@@ -25,7 +25,7 @@ _HALVES = (tf.float16, tf.bfloat16)
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
-    """One pass. Half-precision outputs are widened, so that the loss is computed in float32."""
+    """The results of a forward pass. Half-precision outputs are widened, for a loss in float32."""
 
     outputs: Any
     auxiliary: tf.Tensor | None

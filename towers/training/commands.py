@@ -180,7 +180,7 @@ def export_run(config: Config) -> dict[str, Any]:
 
 @_explained()
 def verify(config: Config) -> dict[str, Any]:
-    """Of the step that `train` would make, and so with the defaults of the run in `output_dir`, if there is one."""
+    """Verifies the step that `train` would make, and so uses the defaults of any run that is in `output_dir`."""
     job = open_job(with_defaults(config, checkpoints.defaults_of(Path(config.output_dir, "checkpoints"))))
     _warm_start(job)
     batch = job.data.train.sample()

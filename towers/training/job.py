@@ -81,7 +81,7 @@ class Job:
         return [*known, *map(str, range(len(known), self.classes or 0))]
 
     def check_labels_at_start(self) -> None:
-        """All of a table's, and those of a factory's first batch."""
+        """Checks all the labels of a table, and those in a factory's first batch."""
         for split in filter(None, (self.data.train, self.data.eval)):
             if isinstance(split, TableSplit):
                 self._require_possible((None, split.labels), split.origin)
@@ -90,7 +90,7 @@ class Job:
             self._check_metrics(self.data.eval)
 
     def _check_metrics(self, split: TableSplit) -> None:
-        """Those that would give a number that means nothing, or less than it seems."""
+        """Refuses a metric that is meaningless for these labels, and warns of one that would mislead."""
         names, labels = {name.lower().replace("_", "") for name in self.config.metrics or ()}, split.labels
         if labels.size != len(labels) or self.config.data.preprocess:
             return

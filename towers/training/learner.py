@@ -85,7 +85,7 @@ class Learner:
             self.function.prepare_share(*tensors, share_of=self._fixed(sample.size))
 
     def verify(self, batch: Block) -> Verification:
-        """With the lengths open that the training loop leaves open."""
+        """Compares the step with one device's, with the same dimensions left unknown as in the training loop."""
         specs = tf.nest.map_structure(
             lambda spec: tf.TensorSpec([self._fixed(batch.size), *spec.shape[1:]], spec.dtype), self.job.data.train.spec
         )

@@ -59,7 +59,7 @@ class Loop:
         return bool(gives_up or self._is_asked_to_stop) and self.state.step < self.total_steps
 
     def last_scores(self) -> dict[str, Any] | None:
-        """Those of the step that the run has reached."""
+        """The evaluation scores of the step that the run has reached."""
         return self._scores.get(self.state.step) or self.evaluator()
 
     def run(self) -> None:

@@ -17,7 +17,7 @@ _HOST_TYPES = (tf.string, tf.int32)
 
 
 def is_worth_it(devices: Sequence[str]) -> bool:
-    """CPUs share their memory, and another task's devices are not ours to fill."""
+    """Only for this process's GPUs: CPUs share the host's memory, and another task's devices are not ours to fill."""
     names = map(parse_device, devices)
     return all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
 

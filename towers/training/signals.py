@@ -30,7 +30,7 @@ class Stopped(SystemExit):
 
 @contextlib.contextmanager
 def stopping_at_once() -> Iterator[None]:
-    """For the time before and after the steps, when there is nothing to save."""
+    """A signal raises `Stopped` immediately. For the time before and after the steps, when there is nothing to save."""
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped

@@ -1,4 +1,4 @@
-"""One face for Keras's variables and TensorFlow's."""
+"""One interface for Keras's variables and TensorFlow's."""
 
 import contextlib
 import re

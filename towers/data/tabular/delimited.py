@@ -91,7 +91,7 @@ def _filled_rows(path: str, delimiter: str, quotes: bool) -> Generator[_Row, Non
 
 
 def _row_numbers(path: str, rows: Iterator[_Row], header: list[str], first: int, delimiter: str) -> np.ndarray:
-    """Those of the `rows` below the header, each of which must fit it."""
+    """The numbers of the `rows` below the header. Raises for a row that has another number of cells."""
     numbers = array.array("q")
     for number, row in rows:
         if len(row) != len(header):

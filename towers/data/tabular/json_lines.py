@@ -47,7 +47,7 @@ def _cells(path: str, schema: pa.Schema | None) -> pa.Table:
 
 
 def _line_numbers(path: str) -> np.ndarray:
-    """Those of the lines that are not empty."""
+    """The numbers of the lines that are not empty."""
     numbers, decode = array.array("q"), json.JSONDecoder(parse_constant=_refuse_constant).decode
     with Path(path).open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):

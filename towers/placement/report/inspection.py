@@ -59,7 +59,7 @@ def _read(model: ModelSource) -> tuple[str, str, GraphDef]:
 
 
 def _list_report(source: str, kind: str, graph_def: GraphDef) -> Inspection:
-    """For nodes that have no edges and no shapes."""
+    """The report on a plain list of nodes, which have no edges and no shapes."""
     nodes = [GraphNode(proto.name, proto.op, proto, proto.device, ()) for proto in graph_def.node]
     spelled = spellings(proto.device for _, proto in all_nodes(graph_def))
     devices = {node: spelled(node.device) for node in nodes}

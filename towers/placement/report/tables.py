@@ -66,7 +66,7 @@ def notes(report: Inspection) -> list[str]:
 
 
 def tables(report: Inspection) -> list[TextTable]:
-    """Those that have rows."""
+    """The tables to show. Empty ones are left out."""
     sized = any(variable.bytes is not None for variable in report.variables)
 
     def held(use: DeviceUse | TowerScope) -> list[str]:
@@ -87,7 +87,7 @@ def tables(report: Inspection) -> list[TextTable]:
 
 
 def plan_tables(plan: Plan) -> list[TextTable]:
-    """Those that have rows."""
+    """The tables to show. Empty ones are left out."""
     placed = collections.Counter(plan.placement.values())
     devices = [[label(name), f"{placed[name]:,}", size(plan.variable_bytes.get(name, 0))] for name in sorted(placed)]
     memory = [

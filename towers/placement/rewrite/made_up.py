@@ -27,7 +27,7 @@ class NoVerdictError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class _Feature:
-    """One that a model parses from a `tf.train.Example`. Its `size` is negative where any number of values will do."""
+    """A feature of a `tf.train.Example` that a model parses. `size` is negative for a variable length."""
 
     key: str
     dtype: tf.DType
@@ -36,7 +36,7 @@ class _Feature:
 
 @dataclasses.dataclass(frozen=True)
 class Style:
-    """One guess at how a model's requests are written: as text, or else as examples with these `features`."""
+    """One guess at how a model's requests are written: as text, or as `tf.train.Example`s with these `features`."""
 
     words: Sequence[bytes] = _DIGITS
     separator: bytes = b" "

@@ -70,7 +70,7 @@ def in_replica(replica: str, tensor: str, wiring: Mapping[str, str]) -> str:
 
 
 def _functions_needed(nodes: list[NodeDef], library: Library) -> list[FunctionDef]:
-    """With the alternatives that TensorFlow may swap in, such as the cuDNN form of an LSTM."""
+    """The functions that the nodes call, and the alternatives that TensorFlow may swap in, such as cuDNN's LSTM."""
 
     def interface(name: str) -> bytes:
         return library[name].attr["api_implements"].s if "api_implements" in library[name].attr else b""

@@ -134,7 +134,7 @@ def _add_loading(
 
 
 def _initializers(meta: MetaGraphDef) -> dict[str, list[str]]:
-    """As collections, which every loader reads. As a signature, Python would take it for one to serve."""
+    """The init ops as collections, which every loader reads. Python's would take an init signature for one to serve."""
     if _INIT_SIGNATURE in meta.signature_def:
         return {_INIT_COLLECTIONS[0]: [meta.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name]}
     return {key: list(value.node_list.value) for key, value in meta.collection_def.items() if key in _INIT_COLLECTIONS}

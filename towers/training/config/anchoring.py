@@ -22,7 +22,7 @@ def anchor(tree: dict[str, Any], folder: Path) -> None:
 
 
 def follow_move(tree: dict[str, Any], old: str, new: str) -> None:
-    """For the anchored config of a run whose folder was `old`, and is `new`.
+    """Updates the absolute paths in the config of a run whose folder has moved from `old` to `new`.
 
     A file inside the folder has moved with it. So has one outside, as when a whole project moves, if it is gone from
     its place and is found at the same relative path from the new folder.
@@ -82,5 +82,5 @@ def _preset(preset: str, locate: Locate) -> str:
 
 
 def _exists(path: str) -> bool:
-    """As a file or a folder, a checkpoint's prefix, or a pattern of record files."""
+    """Whether it names a file, a folder, a checkpoint's prefix, or a pattern of record files."""
     return os.path.exists(path) or os.path.exists(f"{path}.index") or bool(glob.glob(path))  # noqa: PTH110, PTH207

@@ -79,7 +79,7 @@ def _plan_step(source: ConfigSource, gpus: int, soft: bool, limit: int | None) -
 
 
 def _in_every_step(graph: Graph) -> set[GraphNode]:
-    """What the batch leads to, and all that this needs: no initializer, nor the first filling of the replicas."""
+    """The nodes that depend on the batch, and their inputs: no initializer, nor the replicas' first broadcast."""
     batch = [node for node in graph.nodes if node.op == "Placeholder"]
     fed = reachable(batch, lambda node: (edge.target for edge in node.consumers))
     needed = reachable(fed, lambda node: (edge.source for edge in (*node.inputs.values(), *node.controls)))

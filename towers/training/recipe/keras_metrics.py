@@ -23,7 +23,7 @@ _SHORT = {
     "msle": "meansquaredlogarithmicerror",
 }
 _OF_ONE_CLASS = ("AUC", "Binary", "False", "Precision", "Recall", "Sensitivity", "Specificity", "True")
-"""Those that begin like this judge yes against no."""
+"""A metric whose name starts with one of these is for binary classification."""
 
 
 _KINDS = {
@@ -49,7 +49,7 @@ def from_factory(factory: Callable[[], Any]) -> MakeMetric:
 
 
 def _with_defaults(kind: type, reading: Reading | None) -> Any:
-    """Those that make one number of a classifier's probabilities."""
+    """The metric, with the arguments that make it reduce a classifier's probabilities to one number."""
     wanted: dict[str, Any] = {}
     if reading:
         wanted = {"average": "macro", "num_classes": reading.classes, "sparse_y_pred": False}
@@ -67,7 +67,7 @@ def _for_logits(metric: Any) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class KerasMetric:
-    """It lives on the host, and gets each batch's gathered outputs."""
+    """A stateful Keras metric. It lives on the host, and gets each batch's gathered outputs."""
 
     metric: Any
     reading: Reading | None

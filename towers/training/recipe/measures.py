@@ -16,7 +16,7 @@ HIGHER_IS_BETTER = {"loss": False, "accuracy": True, "top_5_accuracy": True, "ma
 
 
 def class_ids(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    """From ids, ids in a column, or one-hot rows."""
+    """The class numbers, from labels that are ids, ids in a column, or one-hot rows."""
     if labels.shape.rank == outputs.shape.rank:
         labels = labels[..., 0] if labels.shape[-1] == 1 else tf.argmax(labels, -1)
     return tf.cast(labels, tf.int64)

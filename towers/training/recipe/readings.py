@@ -49,7 +49,7 @@ class Reading:
         return tf.concat([1 - given, given], -1)
 
     def chosen(self, outputs: tf.Tensor) -> tf.Tensor:
-        """From the outputs themselves, as accuracy does: two probabilities may round alike."""
+        """The predicted classes. Like accuracy, it reads the raw outputs, since two probabilities may round alike."""
         if self.exclusive:
             return tf.argmax(outputs, -1)
         single = outputs[..., 0] if outputs.shape.rank > 1 else outputs

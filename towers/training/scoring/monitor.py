@@ -78,7 +78,7 @@ class Monitor:
 
 
 def require_same_score(train: TrainOptions, standing: Standing) -> None:
-    """For the commands that use a run's best."""
+    """Refuses to use a run's best checkpoint if the config monitors another score than the one that chose it."""
     if _asked(train).lower() != standing.score.lower():
         raise TowersError(
             f"This run's best is that with {_aim(standing)}, but the config monitors {_asked(train)}. "

@@ -30,8 +30,8 @@ _log = logging.getLogger("towers")
 class Standing:
     """The `record` of one `score`, as of the evaluation at `step`.
 
-    `best` has the step and the scores of the evaluation that set it, if that checkpoint is kept. The counts are of the
-    evaluations since, of those among them at this learning rate, and of the cuts of the rate.
+    `best` has the step and the scores of the evaluation that set it, if that checkpoint is kept. `no_better` counts
+    the evaluations since, `at_this_rate` those of them at the current learning rate, and `cuts` the rate's reductions.
     """
 
     score: str
@@ -180,7 +180,7 @@ def newest(folder: Path, had_one: bool) -> Checkpoint | None:
 
 
 def defaults_of(folder: Path) -> dict[str, Any]:
-    """Those that the run began with. Every checkpoint has them, so no weights need be read."""
+    """The default settings that the run began with. Every checkpoint has them, so no weights need be read."""
     states = (_read_state(folder / f"ckpt-{step}", checks_all=False) for step in reversed(saved_steps(folder)))
     if state := next(filter(None, states), None):
         return state.defaults
@@ -189,7 +189,7 @@ def defaults_of(folder: Path) -> dict[str, Any]:
 
 
 def best_of(checkpoint: Checkpoint) -> Checkpoint:
-    """That of the best evaluation up to this one, if the run keeps it."""
+    """The checkpoint of the best evaluation up to this one, if the run keeps it."""
     if not (best := checkpoint.state.best) or best["step"] == checkpoint.state.step:
         return checkpoint
     path = checkpoint.path.with_name(f"ckpt-{best['step']}")
@@ -202,7 +202,7 @@ def best_of(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def require_no_best(checkpoint: Checkpoint) -> None:
-    """For a resume without a monitor, which would export other weights than the best, and in time delete those."""
+    """Refuses a resume without a monitor, which would not export the best weights, and would in time delete them."""
     best, standing = checkpoint.state.best, checkpoint.state.standing
     if not (best and standing) or best["step"] == checkpoint.state.step:
         return

@@ -46,7 +46,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def require_writable(path: Path, flag: str, *suffixes: str) -> None:
-    """So that a wrong path is found before the work."""
+    """Checks an output's path, so that a wrong one is found before the work is done."""
     if path.suffix.lower() not in suffixes:
         raise TowersError(f"{flag}: {path} names no format that can be written. End it in {' or '.join(suffixes)}.")
     try:

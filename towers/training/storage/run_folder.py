@@ -47,7 +47,7 @@ class RunFolder(contextlib.ExitStack):
         return self._used_up_to(step).changes(settings)
 
     def require_same_result(self, step: int, total_steps: int, settings: Settings) -> None:
-        """For a start that has no step left to make, and so would report the old result as that of new settings."""
+        """Refuses new settings for a finished run, which would report its old result as theirs."""
         if step > total_steps:
             raise TowersError(
                 f"output_dir {self.path} holds a run that has made {step:,} steps, but this config ends after "
