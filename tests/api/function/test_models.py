@@ -6,8 +6,8 @@ import keras
 import pytest
 from keras import layers
 
+from tests.support.function_models import MODELS, classifying, tolerance_of
 from tests.support.twins import integers, normal, same_as_tf_function, training
-from tests.support.whole_models import MODELS, classifying, tolerance_of
 
 QUICK = {
     False: ("convolutional", "transformer", "recurrent", "contrastive", "strings"),

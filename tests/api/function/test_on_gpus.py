@@ -8,10 +8,10 @@ import tensorflow as tf
 from keras import layers
 
 import towers
+from tests.support.function_models import MODELS, classifying, matching
 from tests.support.reference import assert_replicas_equal
 from tests.support.running_gpus import GPUS, on_gpus, take_peaks, take_traffic
 from tests.support.twins import integers, normal, same_as_tf_function, training
-from tests.support.whole_models import MODELS, classifying, matching
 
 
 @pytest.mark.quick(1)

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import towers
-from tests.support import reference, whole_models
+from tests.support import function_models, reference
 from tests.support.cudnn import standing_in_for_cudnn
 from tests.support.gpu_compiler import compiles_something, recorded_programs
 from tests.support.reference import assert_close, assert_replicas_equal, cpus
@@ -18,8 +18,8 @@ from towers.check.exactness import MODELS
 from towers.compat.tensorflow.graphs import op_types
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
-WHOLE_MODELS = whole_models.MODELS | {
-    "text": (whole_models.with_text, whole_models.classifying, whole_models.sentences)
+WHOLE_MODELS = function_models.MODELS | {
+    "text": (function_models.with_text, function_models.classifying, function_models.sentences)
 }
 
 
@@ -55,7 +55,7 @@ def test_a_whole_model_under_function(name):
             losses = [step(*first)]
     assert not compiles_something(lambda: losses.extend(step(*each) for each in others))
 
-    assert_close((losses, state()), (expected, plain_state()), whole_models.tolerance_of(name))
+    assert_close((losses, state()), (expected, plain_state()), function_models.tolerance_of(name))
     assert step.tuning == {"xla": True, "packed": True}
     assert assert_replicas_equal(step.variables) == {"CPU:1", "CPU:2"}
     assert name != "cudnn" or set(replaced) == {("CudnnRNNV3", 3), ("CudnnRNNBackpropV3", 3)}
