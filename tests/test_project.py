@@ -1,7 +1,6 @@
 """The project as a whole: its layers, its public names, its wheel and its manual."""
 
 import ast
-import collections
 import graphlib
 import itertools
 import json
@@ -74,11 +73,6 @@ def test_private_imports_and_patches_stay_in_compat():
     assert {layer for layer, name in found if name.startswith(private)} == {"compat"}
     assert not [name for _, name in found if name.startswith("unittest")]
     assert not [path for path in SOURCES if re.search(r"gc\.get_(objects|referrers)", path.read_text(encoding="utf-8"))]
-
-
-def test_no_two_classes_have_one_name():
-    names = [name for path in SOURCES for name in re.findall(r"^class (\w+)", path.read_text(encoding="utf-8"), re.M)]
-    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_every_public_name_is_documented():

@@ -44,7 +44,7 @@ class Model:
 
 @OPTIONS
 def test_function(options, monkeypatch):
-    monkeypatch.setattr("towers.runtime.step_builder.MAX_ROUNDS_IN_PARTS", 99)
+    monkeypatch.setattr("towers.runtime.step_builder.MAX_PHASES_WITH_MICRO_BATCHES", 99)
 
     def make():
         model, optimizer = Model(lambda x: tf.reduce_mean(x, 0)), keras.optimizers.SGD(0.1)

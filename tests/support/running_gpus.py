@@ -57,6 +57,19 @@ def on_gpus(test):
     return in_the_other_process
 
 
+def on_fresh_gpus(test):
+    """For a test of memory. An allocator that earlier tests have used hands out their chunks, at up to twice the size."""
+
+    @functools.wraps(test)
+    def in_a_new_process(**parameters):
+        if _server.cache_info().currsize:
+            _server().communicate()
+            _server.cache_clear()
+        on_gpus(test)(**parameters)
+
+    return in_a_new_process
+
+
 def command(count, module, *arguments, megabytes=2048):
     """`subprocess` arguments for `python -m MODULE ...` on `count` GPUs. oneDNN would rewrite their ops for the CPU."""
     require_simulated_gpus()

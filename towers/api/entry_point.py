@@ -18,22 +18,25 @@ from towers.compat.tensorflow.functions import identity_trace_type
 from towers.compat.tensorflow.variables import hidden_variable
 from towers.compat.tensorflow.xla import tracing_loops_for_xla
 from towers.compat.versions import TENSORFLOW
-from towers.compiler.memory.fitting import Fitting
+from towers.compiler.ir.spmd import Collective
+from towers.compiler.memory.fitting import MicroBatchSearch
 from towers.compiler.memory.peaks import Peak, predict_peaks
-from towers.compiler.pipeline import Randomness
-from towers.compiler.randomness import keyed_on_call_and_shard
-from towers.compiler.scheduling.tower_program import home_of
-from towers.core.options import NeedsWholeBatchError, StepOptions
-from towers.core.pinning import Pin, device_list
+from towers.compiler.randomness import Randomness, keyed_on_call_and_shard
+from towers.core.options import NeedsGlobalBatchError, StepOptions
+from towers.core.pinning import Pin, device_list, home_of
 from towers.core.splitting import Span
 from towers.devices.configure import default_devices
 from towers.devices.local import memory_of
 from towers.devices.names import parse_device, same_device
 from towers.errors import TowersError
-from towers.runtime.call_counter import Calls
+from towers.runtime.call_counter import CallCounter
 from towers.runtime.modes.interface import VariableMode, mode_of, variable_home
-from towers.runtime.modes.sharded import is_spread_over_cards
+from towers.runtime.modes.sharded import is_spread_over_gpus
+from towers.runtime.out_of_memory import explaining_out_of_memory
+from towers.runtime.step import Step
+from towers.runtime.step_builder import StepBuilder
 from towers.runtime.tuning.choice import Tuning, noting_layers_without_jit
+from towers.runtime.tuning.trial import candidates, settle
 
 COMPILED_STEPS = 4
 """`xla="auto"` compiles this many of a function's steps: the full and the last batch, in training and in evaluation."""
@@ -48,7 +51,9 @@ _UNPREDICTABLE = (
 )
 
 
-def decorate(kind: Callable[..., "Door"], name: str, fn: Any, devices: Any, seed: Any, options: StepOptions) -> Any:
+def decorate(
+    kind: Callable[..., "EntryPoint"], name: str, fn: Any, devices: Any, seed: Any, options: StepOptions
+) -> Any:
     """The body of the decorator `name`, which may be bare or have arguments."""
     TENSORFLOW.require()
     seed = checked_seed(seed)
@@ -66,7 +71,7 @@ def checked_seed(seed: Any) -> int | None:
 
 
 @dataclasses.dataclass(eq=False)
-class World:
+class Context:
     """What a function keeps for eager execution, or for one `tf.Graph`.
 
     A step reads its variables early and writes them late, so threads take turns through `one_call`.
@@ -90,14 +95,14 @@ class World:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Method:
     instance: Any
-    function: "Door"
+    function: "EntryPoint"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the object makes its own."""
         return type(None), ()
 
 
-class Door(abc.ABC):
+class EntryPoint(abc.ABC):
     """A decorated function. An owner that `calls_sync` after any assignment saves its training steps a check."""
 
     calls_sync = False
@@ -106,9 +111,9 @@ class Door(abc.ABC):
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._devices, self._seed, self._options = fn, devices, seed, options
         self._entropy = secrets.randbits(63)
-        self._worlds: dict[tf.Graph | None, World] = {}
+        self._contexts: dict[tf.Graph | None, Context] = {}
         self._tuning: Tuning | None = None
-        self._parts: int | None = None
+        self._micro_batches: int | None = None
 
     @abc.abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -131,19 +136,19 @@ class Door(abc.ABC):
         return vars(instance)[key].function
 
     @abc.abstractmethod
-    def _with(self, fn: Callable[..., Any]) -> "Door":
+    def _with(self, fn: Callable[..., Any]) -> "EntryPoint":
         """The same decorator on another function."""
 
     def sync(self) -> tf.Operation | None:
         """Sets the replicated towers' copies. Only a `tf.Graph` needs that, and there it returns the op that does."""
-        world = self._world()
-        with world.one_call:
-            return mode_of(world.options, world.devices).sync(list(world.copied.values()))
+        context = self._context()
+        with context.one_call:
+            return mode_of(context.options, context.devices).sync(list(context.copied.values()))
 
     @property
     def variables(self) -> list[Any]:
         """Every variable that the function has used, from its first call on."""
-        return list(self._world().variables.values())
+        return list(self._context().variables.values())
 
     @property
     def calls(self) -> tf.Variable:
@@ -152,13 +157,13 @@ class Door(abc.ABC):
 
     def _counter(self, is_alone: bool) -> tf.Variable:
         """The calls that a worker makes alone are counted apart, so that all workers keep drawing alike."""
-        world = self._world()
-        if is_alone not in world.calls:
-            world.calls[is_alone] = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", world.host)
-        return world.calls[is_alone]
+        context = self._context()
+        if is_alone not in context.calls:
+            context.calls[is_alone] = hidden_variable(lambda: tf.constant(0, tf.int64), "calls", context.host)
+        return context.calls[is_alone]
 
-    def _calls(self) -> Calls:
-        return Calls(functools.partial(self._counter, has_workers() and not current_workers()))
+    def _calls(self) -> CallCounter:
+        return CallCounter(functools.partial(self._counter, has_workers() and not current_workers()))
 
     @property
     def tuning(self) -> dict[str, bool] | None:
@@ -168,19 +173,19 @@ class Door(abc.ABC):
     @tuning.setter
     def tuning(self, choice: dict[str, bool] | None) -> None:
         self._tuning = None if choice is None else Tuning.parse(choice).within(self._options)
-        for world in self._worlds.values():
-            world.runners.clear()
+        for context in self._contexts.values():
+            context.runners.clear()
 
     @property
     def _randomness(self) -> Randomness:
         return functools.partial(keyed_on_call_and_shard, seed=self._seed, entropy=self._entropy)
 
-    def _world(self) -> World:
+    def _context(self) -> Context:
         graph = None
         if not tf.compat.v1.executing_eagerly_outside_functions():
             with tf.init_scope():
                 graph = tf.compat.v1.get_default_graph()
-        if graph not in self._worlds:
+        if graph not in self._contexts:
             if self._options.compress != "none" and current_driver():
                 raise TowersError("compress is for synchronous workers, but this job has parameter servers. Remove it.")
             asked = default_devices() if self._devices is None else self._devices
@@ -189,54 +194,55 @@ class Door(abc.ABC):
             is_central = graph is not None and self._options.may_be_central and not self.calls_sync
             options = self._options.in_mode("central") if is_central else self._options
             pin = Pin(device_list(variable_home(options, devices), "variable_device"))
-            self._worlds.setdefault(graph, World(graph is not None, devices, options, pin))
-        return self._worlds[graph]
+            self._contexts.setdefault(graph, Context(graph is not None, devices, options, pin))
+        return self._contexts[graph]
 
     def _choice(self, may_compile: bool = True) -> Tuning:
         """The settled tuning, or else the rule's."""
-        tuning = self._tuning or Tuning.by_rule(self._world().devices).within(self._options)
-        if self._options.xla != "measure" and not self._world().is_graph:
+        tuning = self._tuning or Tuning.by_rule(self._context().devices).within(self._options)
+        if self._options.xla != "measure" and not self._context().is_graph:
             self._tuning = tuning
         return tuning.within(self._options, may_compile)
 
     def _in_mode_for(self, variables: Collection[Any]) -> StepOptions:
         """Variables never move, so where they are settles the mode."""
-        world = self._world()
-        options, is_auto = world.options, world.options.variable_mode == "auto"
+        context = self._context()
+        options, is_auto = context.options, context.options.variable_mode == "auto"
         has_split_table = any(map(is_split, variables)) and options.variable_mode != "central"
-        if has_split_table or (is_auto and is_spread_over_cards(variables, world.devices)):
+        if has_split_table or (is_auto and is_spread_over_gpus(variables, context.devices)):
             return options.in_mode("sharded")
         homes = {home_of(variable) for variable in variables if variable.trainable}
-        are_elsewhere = homes and not any(same_device(home, device) for home in homes for device in world.devices)
+        are_elsewhere = homes and not any(same_device(home, device) for home in homes for device in context.devices)
         return options.in_mode("central") if options.may_be_central and are_elsewhere else options
 
     def _fitted(
         self,
-        build: Callable[[StepOptions], Any],
+        builder: Callable[[StepOptions], StepBuilder],
         variables: Collection[Any],
         specs: Sequence[tf.TensorSpec],
         rows: int | None,
     ) -> StepOptions:
-        """The options with the mode and the micro-batches settled. `build` makes a step on a batch of these specs."""
-        world, options = self._world(), self._in_mode_for(variables)
+        """The options with the mode and the micro-batches settled. The step takes tensors of these specs."""
+        context, options = self._context(), self._in_mode_for(variables)
         is_asked = options.micro_batches == "auto" or options.variable_mode == "sharded"
-        if world.is_graph or not is_asked or (memory := memory_of(world.devices)) is None:
+        if context.is_graph or not is_asked or (memory := memory_of(context.devices)) is None:
             return options
         if not rows or current_workers() or not all(spec.shape.is_fully_defined() for spec in specs):
-            if options.micro_batches == "auto" and self._parts is None:
+            if options.micro_batches == "auto" and self._micro_batches is None:
                 raise TowersError(_UNPREDICTABLE)
-            return options.in_parts(self._parts or options.parts)
+            return options.with_micro_batches(self._micro_batches or options.num_micro_batches)
 
         def predict(parts: int) -> list[Peak] | None:
             try:
-                return predict_peaks(build(options.in_parts(parts)).run, specs, world.devices)
-            except NeedsWholeBatchError:
+                step = builder(options.with_micro_batches(parts)).build(Tuning(), CallCounter(), calls_sync=True)
+                return predict_peaks(step.run, specs, context.devices)
+            except NeedsGlobalBatchError:
                 return None
 
-        fitting = Fitting(predict, Span(0, rows).part(0, len(world.devices)).size)
+        fitting = MicroBatchSearch(predict, Span(0, rows).part(0, len(context.devices)).size)
         parts = fitting.settle(options, memory, self._choice().xla)
-        self._parts = max(parts, self._parts or 1)
-        return options.in_parts(parts)
+        self._micro_batches = max(parts, self._micro_batches or 1)
+        return options.with_micro_batches(parts)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -244,16 +250,36 @@ class Door(abc.ABC):
         loops = tracing_loops_for_xla() if self._choice().xla else contextlib.nullcontext()
         with loops, noting_layers_without_jit() as layers:
             yield
-        if layers and not self._world().is_graph:
+        if layers and not self._context().is_graph:
             self._tuning = self._choice(may_compile=False)
 
-    @property
-    def _is_to_be_measured(self) -> bool:
-        return self._options.xla == "measure" and self._tuning is None and tf.executing_eagerly()
+    def _tuned(
+        self,
+        builder: StepBuilder,
+        tensors: Sequence[Any],
+        calls: CallCounter,
+        may_compile: bool,
+        may_measure: bool,
+        calls_sync: bool = False,
+    ) -> Step:
+        """The step with the settled tuning. Under `xla="measure"`, the first eager call that may runs a timing trial."""
+        build, rule = functools.partial(builder.build, calls=calls, calls_sync=calls_sync), self._choice(may_compile)
+        is_unsettled = self._options.xla == "measure" and self._tuning is None and tf.executing_eagerly()
+        if not (is_unsettled and may_measure and builder.can_rehearse):
+            return build(rule)
+        program, captures = builder.program, builder.interface.captures.values()
+        sums = [program.specs[node.inputs[0]] for node in program.nodes if isinstance(node, Collective)]
+        tunings = list(candidates(rule, program.nodes, captures, sums, builder.devices, may_compile))
+        self._tuning, step = settle(tunings, build, tensors)
+        return step
+
+    def _explaining_memory(self, batch_size: int | None) -> contextlib.AbstractContextManager[None]:
+        micro_batches = self._micro_batches or self._options.num_micro_batches
+        return explaining_out_of_memory(batch_size or 0, self._context().devices, micro_batches)
 
     def _note_copied(self, mode: VariableMode) -> None:
         if copied := mode.copied:
-            self._world().copied |= {id(variable): variable for variable in copied}
+            self._context().copied |= {id(variable): variable for variable in copied}
             with tf.init_scope():
                 mode.sync(copied)  # Another function may have made the copies, and long ago.
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from absl import logging
 
-from towers.api.entry_point import COMPILED_STEPS, Door, World, decorate
+from towers.api.entry_point import COMPILED_STEPS, Context, EntryPoint, decorate
 from towers.api.failures import blaming_towers
-from towers.api.reference import Named, named_results, plain_call
+from towers.api.reference import Named, named_results, reference_call
 from towers.api.verify import Verification, compare
-from towers.api.worker_batches import given_in_shares, given_whole, whole_on_each
+from towers.api.worker_batches import given_global_batch, given_in_shares, global_batch_on_each
 from towers.cluster.barrier import Activity
 from towers.cluster.joining import alone, current_workers
 from towers.cluster.workers import Workers
@@ -27,31 +27,29 @@ from towers.compat.tensorflow.graphs import (
     leave_results_in_place,
 )
 from towers.compiler.ir.lines import line_of
-from towers.compiler.scheduling.global_ops import is_weight
+from towers.compiler.pipeline import Partitioned, partition_trace
+from towers.compiler.scheduling.replicated_update import is_weight
 from towers.compiler.sharding.report import Report, culprit, report
 from towers.compiler.tracing.arguments import Arguments, batch_size_of
-from towers.compiler.tracing.global_trace import WholeTrace, read_trace
+from towers.compiler.tracing.global_trace import GlobalTrace, read_trace
 from towers.compiler.tracing.traced_call import StepKey, TracedCall
 from towers.compiler.tracing.tracer import TracingOptions, is_tracing, tracer_of
 from towers.core.options import StepOptions, parse_options, reads_own_rows, with_jit_compile
 from towers.core.splitting import Shards
 from towers.errors import InternalError, TowersError
-from towers.runtime.call_counter import Calls
+from towers.runtime.call_counter import CallCounter
 from towers.runtime.modes.interface import mode_of
-from towers.runtime.out_of_memory import explaining_out_of_memory
 from towers.runtime.runner import Runner
-from towers.runtime.step import RoundsStep
-from towers.runtime.step_builder import WholeCall, without_towers
-from towers.runtime.trace_comparison import require_same_trace
-from towers.runtime.tuning.choice import Tuning
-from towers.runtime.tuning.trial import candidates, settle
-from towers.runtime.workers import require_eager_world
+from towers.runtime.step import Step
+from towers.runtime.step_builder import StepBuilder, on_one_device
+from towers.runtime.trace_comparison import checksum_of, require_same_trace
+from towers.runtime.workers import require_eager_execution
 
 Run = Callable[[Sequence[Any]], Any]
 Result = TypeVar("Result")
 
 _CALLS_BETWEEN_COMPARISONS = 128
-_MOSTLY_WHOLE = (
+_MOSTLY_UNSHARDED = (
     "Only %.0f%% of the arithmetic in %s runs on shards, mostly because of the %s at %s:%d. "
     "The result is right, but more devices will gain little. Its report() lists where rows are joined."
 )
@@ -92,7 +90,7 @@ def function(
             `all_reduce`, `compress`.
     """
     tracing = TracingOptions(input_signature, reduce_retracing, autograph)
-    kind = functools.partial(WholeFunction, reads_own_rows=reads_own_rows(rows), tracing=tracing)
+    kind = functools.partial(PartitionedFunction, reads_own_rows=reads_own_rows(rows), tracing=tracing)
     return decorate(kind, "function", fn, devices, seed, parse_options(with_jit_compile(options, jit_compile)))
 
 
@@ -100,12 +98,13 @@ def function(
 class _Variant:
     """The trace for one `key`, and once it has been called, what runs it.
 
-    `whole_batch` joins and checks the workers' tensors. `may_compile` is false if `xla="auto"` is to leave XLA off.
+    `partition` is told whether the step has micro-batches. `whole_batch` gathers and checks the workers' tensors.
+    `may_compile` is false if `xla="auto"` is to leave XLA off.
     """
 
     key: StepKey
-    trace: WholeTrace
-    analyse: Callable[[], WholeCall]
+    trace: GlobalTrace
+    partition: Callable[[bool], Partitioned]
     calls_sync: bool
     may_compile: bool
     needs_agreement: bool
@@ -114,7 +113,7 @@ class _Variant:
     has_failed: bool = False
 
 
-class WholeFunction(Door):
+class PartitionedFunction(EntryPoint):
     """A function under `towers.function`."""
 
     _has_warned = False
@@ -131,9 +130,9 @@ class WholeFunction(Door):
         super().__init__(fn, devices, seed, options)
         self._reads_own_rows, self._tracing_options, self._shared_calls = reads_own_rows, tracing, 0
         self._weights: dict[int, Any] = {}
-        self._tracers: dict[tuple[World, Workers | None], Any] = {}
+        self._tracers: dict[tuple[Context, Workers | None], Any] = {}
 
-    def _with(self, fn: Callable[..., Any]) -> Door:
+    def _with(self, fn: Callable[..., Any]) -> EntryPoint:
         return type(self)(fn, self._devices, self._seed, self._options, self._reads_own_rows, self._tracing_options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,11 +158,11 @@ class WholeFunction(Door):
         """How much of a call with these arguments would run on shards, and where rows are joined. Runs nothing."""
 
         def of_variant(variant: _Variant) -> Report:
-            if not _has_rows_to_share(variant.trace):
+            if not _has_examples_to_shard(variant.trace):
                 return Report(0.0, ())
             with blaming_towers():
-                rows = variant.analyse().rows
-                return report(rows.division, rows.survey)
+                partitioned = variant.partition(self._options.num_micro_batches > 1)
+                return report(partitioned.plan, partitioned.analysis)
 
         with self._inspecting():
             return self._using_variant(self._traced(self._bound(args, kwargs)), of_variant)
@@ -174,21 +173,23 @@ class WholeFunction(Door):
         return self._verify(self._bound(args, kwargs))
 
     def _verify(self, arguments: Arguments) -> Verification:
-        world, fn = self._world(), self._tracing_options.converted(self._fn)
+        context, fn = self._context(), self._tracing_options.converted(self._fn)
 
         def compared(variant: _Variant) -> Verification:
             # The step is built once more, since XLA would keep what it has compiled with TensorFloat-32.
-            runner = functools.cache(lambda: self._runner(variant, call.tensors, Calls()))
+            runner = functools.cache(lambda: self._runner(variant, call.tensors, CallCounter()))
 
             @blaming_towers()
             def on_towers(*_: tf.Tensor) -> Named:
                 return named_results(runner()(call.tensors))
 
-            return compare(plain, on_towers, tensors, world.host)
+            return compare(plain, on_towers, tensors, context.host)
 
         with self._inspecting():
             call, clip_norm = self._traced(arguments), self._options.global_clip_norm
-            plain, tensors = plain_call(fn, call.arguments, world.pin, self._randomness, world.devices[0], clip_norm)
+            plain, tensors = reference_call(
+                fn, call.arguments, context.pin, self._randomness, context.devices[0], clip_norm
+            )
             return self._using_variant(call, compared)
 
     # From the arguments to a trace.
@@ -196,9 +197,9 @@ class WholeFunction(Door):
     @property
     def _tracer(self) -> Any:
         """What a worker traces alone must not change which trace serves a call that all workers make."""
-        key = (world := self._world()), current_workers()
+        key = (context := self._context()), current_workers()
         if key not in self._tracers:
-            tracer = tracer_of(self._fn, self._tracing_options, world.pin, self._options, self._tracing)
+            tracer = tracer_of(self._fn, self._tracing_options, context.pin, self._options, self._tracing)
             self._tracers.setdefault(key, tracer)
         return self._tracers[key]
 
@@ -209,12 +210,12 @@ class WholeFunction(Door):
         arguments = self._bound(args, kwargs)
         if not (workers := current_workers()) or is_being_saved():
             return arguments
-        require_eager_world()
+        require_eager_execution()
         if self._reads_own_rows:
             if batch_size_of((self._tracing_options.input_signature or ())[: len(args)]):
                 raise TowersError("With rows='own', the batch's size must be None in the input_signature.")
             return given_in_shares(arguments, workers)
-        return given_whole(arguments, workers, len(self._world().devices))
+        return given_global_batch(arguments, workers, len(self._context().devices))
 
     def _traced(self, arguments: Arguments) -> TracedCall:
         tracer = self._tracer
@@ -232,18 +233,18 @@ class WholeFunction(Door):
     @contextlib.contextmanager
     def _inspecting(self) -> Iterator[None]:
         """Under `reduce_retracing`, a trace that `report` or `verify` left would open lengths for later calls."""
-        world = self._world()
-        with world.one_call, contextlib.ExitStack() as stack:
+        context = self._context()
+        with context.one_call, contextlib.ExitStack() as stack:
             if self._tracing_options.reduce_retracing:
                 stack.enter_context(forgetting_new_traces(self._tracer))
-                stack.callback(setattr, world, "runners", dict(world.runners))
+                stack.callback(setattr, context, "runners", dict(context.runners))
             yield
 
     # From a trace to a step.
 
     def _variant(self, call: TracedCall) -> _Variant:
         """A trace with open lengths gets a step of its own for each of the first few shapes, which XLA can compile."""
-        known = self._world().runners
+        known = self._context().runners
         narrow = known.get((call.narrow_key, self.calls_sync))
         is_narrow = not narrow.has_failed if narrow else bool(call.narrow_key) and self._may_compile_more(call.key)
         key = call.narrow_key if call.narrow_key and is_narrow else call.key
@@ -265,19 +266,23 @@ class WholeFunction(Door):
             return self._using_variant(call, use)
 
     def _may_compile_more(self, key: StepKey) -> bool:
-        alike = (each for each in self._world().runners.values() if each.key.given == key.given)
+        alike = (each for each in self._context().runners.values() if each.key.given == key.given)
         return sum(each.may_compile and each.calls_sync == self.calls_sync for each in alike) < COMPILED_STEPS
 
     def _new_variant(self, call: TracedCall, key: StepKey) -> _Variant:
-        world, trace = self._world(), read_trace(call, key)
+        context, trace = self._context(), read_trace(call, key)
         self._check(trace)
-        world.variables |= {id(variable): variable for variable in trace.variables.values()}
-        analyse = functools.cache(lambda: WholeCall.of(trace, self._randomness, world.devices, world.options))
-        may_compile = not key.is_open and _has_rows_to_share(trace) and self._may_compile_more(key)
-        variant = _Variant(key, trace, analyse, self.calls_sync, may_compile, key.given in ("whole", "share"))
-        return world.runners.setdefault((key, self.calls_sync), variant)
+        context.variables |= {id(variable): variable for variable in trace.variables.values()}
 
-    def _check(self, trace: WholeTrace) -> None:
+        @functools.cache
+        def partition(has_micro_batches: bool) -> Partitioned:
+            return partition_trace(trace, self._randomness, not has_micro_batches and not current_workers())
+
+        may_compile = not key.is_open and _has_examples_to_shard(trace) and self._may_compile_more(key)
+        variant = _Variant(key, trace, partition, self.calls_sync, may_compile, key.given in ("whole", "share"))
+        return context.runners.setdefault((key, self.calls_sync), variant)
+
+    def _check(self, trace: GlobalTrace) -> None:
         if self._options.global_clip_norm and not trace.updates:
             raise TowersError(
                 f"global_clip_norm clips what is given to a Keras 3 or tf.compat.v1.train optimizer, but {self._name} "
@@ -292,38 +297,40 @@ class WholeFunction(Door):
     def _agree(self, variant: _Variant) -> None:
         """Before a trace first runs, the workers compare it, and take the chief's variables and seed."""
         if variant.needs_agreement and (workers := current_workers()):
-            trace, devices = variant.trace, self._world().devices
+            trace, devices = variant.trace, self._context().devices
             settings = {"the number of towers": len(devices), **self._options.model_dump(exclude={"variable_device"})}
             require_same_trace(trace, workers, settings)
             self._seed, self._entropy = workers.gather([self._seed, self._entropy])[0]
             workers.start_from_chief([*trace.variables.values(), *trace.unmanaged])
             variant.whole_batch = Runner(
-                functools.partial(whole_on_each, trace, workers, devices, self._options), trace.own_specs
+                functools.partial(global_batch_on_each, trace, workers, devices, self._options), trace.specs
             )
             self._weights |= {id(item): item for item in trace.variables.values() if is_weight(item)}
             variant.needs_agreement = False
 
-    def _runner(self, variant: _Variant, tensors: Sequence[Any], calls: Calls) -> Run:
+    def _runner(self, variant: _Variant, tensors: Sequence[Any], calls: CallCounter) -> Run:
         # TensorFlow's stateful kernels ignore `seed` and `calls`, so draws that must be reproducible are keyed on them.
         must_repeat = self._seed is not None or current_workers() or calls.variable is None
         trace, randomness = variant.trace, self._randomness if must_repeat else None
-        plain = functools.cache(lambda: without_towers(trace, randomness, calls))
+        plain = functools.cache(lambda: on_one_device(trace, randomness, calls))
 
         def whole(tensors: Sequence[tf.Tensor]) -> Any:
             return self._on_one_device(trace, lambda: plain()(variant.whole_batch(tensors)))
 
         is_split_already = variant.key.given == "trusted share" or any(isinstance(tensor, Shards) for tensor in tensors)
-        if not (is_split_already or _has_rows_to_share(trace)):
+        if not (is_split_already or _has_examples_to_shard(trace)):
             return whole
         if not is_split_already and trace.python_may_assign:
             self._warn_once(_AFTER_PYTHON, self._name)
             return whole
-        analysed = self._fitted_call(variant)
-        self._warn_if_mostly_whole(analysed)
-        step = self._tuned_step(variant, analysed, tensors, calls)
+        options = self._fitted(
+            functools.partial(self._builder, variant), trace.variables.values(), trace.specs, trace.local_batch_size
+        )
+        self._warn_if_mostly_unsharded(variant.partition(options.num_micro_batches > 1))
+        step = self._step(variant, options, tensors, calls)
         self._note_copied(step.mode)
         if variant.key.is_size_known or is_split_already or current_workers():
-            return Runner(step.run, trace.own_specs)
+            return Runner(step.run, trace.specs)
 
         def shared(tensors: Sequence[tf.Tensor]) -> Any:
             results = step.run(*tensors)
@@ -332,50 +339,33 @@ class WholeFunction(Door):
 
         def checked(*tensors: tf.Tensor) -> Any:
             """Open lengths may turn out to differ, or to be too short to share."""
-            with tf.device(self._world().host):
+            with tf.device(self._context().host):
                 first, *others = (tf.shape(tensor)[0] for tensor in itertools.compress(tensors, trace.is_split))
                 is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
             return tf.compat.v1.cond(is_batch, lambda: shared(tensors), lambda: whole(tensors), strict=True)
 
-        return Runner(checked, trace.own_specs)
+        return Runner(checked, trace.specs)
 
-    def _fitted_call(self, variant: _Variant) -> WholeCall:
-        trace, whole = variant.trace, variant.analyse()
+    def _builder(self, variant: _Variant, options: StepOptions) -> StepBuilder:
+        program, checksum = variant.partition(options.num_micro_batches > 1).program, lambda: checksum_of(variant.trace)
+        return StepBuilder(variant.trace, program, self._context().devices, options, checksum)
 
-        def analysed(options: StepOptions) -> WholeCall:
-            if (options.parts > 1) == (whole.options.parts > 1):
-                return dataclasses.replace(whole, options=options)
-            return WholeCall.of(trace, self._randomness, whole.devices, options)
+    def _step(self, variant: _Variant, options: StepOptions, tensors: Sequence[Any], calls: CallCounter) -> Step:
+        # A timing trial runs on one worker, so it cannot include collectives between workers.
+        updates, builder = variant.trace.updates, self._builder(variant, options)
+        may_measure, calls_sync = updates and not current_workers(), updates and variant.calls_sync
+        return self._tuned(builder, tensors, calls, variant.may_compile, may_measure, calls_sync)
 
-        def step(options: StepOptions) -> RoundsStep:
-            return analysed(options).step(Tuning(), Calls(), calls_sync=True)
-
-        return analysed(self._fitted(step, trace.variables.values(), trace.own_specs, trace.own_rows))
-
-    def _on_one_device(self, trace: WholeTrace, run: Callable[[], Any]) -> Any:
+    def _on_one_device(self, trace: GlobalTrace, run: Callable[[], Any]) -> Any:
         returned = run()
-        mode_of(self._world().options, self._world().devices).follow(trace.written)
+        mode_of(self._context().options, self._context().devices).follow(trace.written)
         return returned
 
-    def _tuned_step(self, variant: _Variant, analysed: WholeCall, tensors: Sequence[Any], calls: Calls) -> RoundsStep:
-        """Under `xla="measure"`, the first eager call that trains runs the trial."""
-        trace, may_compile = variant.trace, variant.may_compile
-        build = functools.partial(analysed.step, calls=calls, calls_sync=variant.calls_sync and trace.updates)
-        rule = self._choice(may_compile)
-        # A timing trial runs on one worker, so it cannot include collectives between workers.
-        if not (self._is_to_be_measured and trace.updates and analysed.can_rehearse) or current_workers():
-            return build(rule)
-        sharded = analysed.rows.sharded
-        sums = [sharded.specs[node.inputs[0]] for node in sharded.nodes if node.exchange]
-        tunings = list(candidates(rule, trace.nodes, trace.captures.values(), sums, analysed.devices, may_compile))
-        self._tuning, step = settle(tunings, build, tensors)
-        return step
-
-    def _warn_if_mostly_whole(self, analysed: WholeCall) -> None:
-        rows = analysed.rows
-        if len(analysed.devices) > 1 and (share := report(rows.division, rows.survey).share) < 0.5:
-            node = culprit(rows.division, rows.survey)
-            self._warn_once(_MOSTLY_WHOLE, 100 * share, self._name, node.type, *line_of(node))
+    def _warn_if_mostly_unsharded(self, partitioned: Partitioned) -> None:
+        plan, analysis = partitioned.plan, partitioned.analysis
+        if len(self._context().devices) > 1 and (share := report(plan, analysis).share) < 0.5:
+            node = culprit(plan, analysis)
+            self._warn_once(_MOSTLY_UNSHARDED, 100 * share, self._name, node.type, *line_of(node))
 
     # Running it.
 
@@ -394,7 +384,7 @@ class WholeFunction(Door):
                 self.sync()
 
     def _call(self, arguments: Arguments) -> Any:
-        with self._world().one_call:
+        with self._context().one_call:
             call = self._traced(arguments)
             return self._using_variant(call, functools.partial(self._run, call))
 
@@ -418,12 +408,8 @@ class WholeFunction(Door):
             self._agree(variant)
             variant.whole_batch(list(map(tf.stop_gradient, tensors)))
             return self._on_one_device(trace, plain)
-        with self._explaining_memory(call.arguments), self._syncing_after_a_failure(), blaming_towers():
+        with self._explaining_memory(call.arguments.batch_size), self._syncing_after_a_failure(), blaming_towers():
             return self._prepared(variant, tensors)(tensors)
-
-    def _explaining_memory(self, arguments: Arguments) -> contextlib.AbstractContextManager[None]:
-        parts = self._parts or self._options.parts
-        return explaining_out_of_memory(arguments.batch_size or 0, self._world().devices, parts)
 
     def _warn_once(self, message: str, *details: Any) -> None:
         if not self._has_warned:
@@ -431,5 +417,5 @@ class WholeFunction(Door):
             logging.warning(message, *details)
 
 
-def _has_rows_to_share(trace: WholeTrace) -> bool:
+def _has_examples_to_shard(trace: GlobalTrace) -> bool:
     return any(trace.is_split) if trace.batch_size is None else trace.batch_size > 1

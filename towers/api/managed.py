@@ -5,18 +5,18 @@ from typing import Any
 import tensorflow as tf
 
 from towers.api.failures import blaming_towers
-from towers.api.function import WholeFunction
+from towers.api.function import PartitionedFunction
 from towers.api.verify import Verification
 from towers.api.worker_batches import given_in_shares
 from towers.cluster.joining import alone, current_workers
 from towers.cluster.workers import Workers
 from towers.compiler.tracing.arguments import Arguments
-from towers.compiler.tracing.global_trace import WholeTrace
+from towers.compiler.tracing.global_trace import GlobalTrace
 from towers.compiler.tracing.tracer import observations_of
-from towers.runtime.step import RoundsStep
+from towers.runtime.step import Step
 
 
-class ManagedFunction(WholeFunction):
+class ManagedFunction(PartitionedFunction):
     """One of towers' own. For as long as `calls_sync` is set, its owner calls `sync` after any assignment."""
 
     calls_sync = True
@@ -41,15 +41,15 @@ class ManagedFunction(WholeFunction):
         return self._prepare(self._read_share(args, share_of))
 
     def _prepare(self, arguments: Arguments) -> int:
-        with self._world().one_call, self._explaining_memory(arguments):
+        with self._context().one_call, self._explaining_memory(arguments.batch_size):
             call = self._traced(arguments)
             self._using_variant(call, blaming_towers()(lambda variant: self._prepared(variant, call.tensors)))
         return arguments.batch_size or 0
 
-    def step_of(self, *args: Any) -> tuple[RoundsStep, list[tf.Tensor]]:
+    def step_of(self, *args: Any) -> tuple[Step, list[tf.Tensor]]:
         """The step behind a call, and the tensors that it takes."""
         variant = self._variant(call := self._traced(self._bound(args, {})))
-        return self._tuned_step(variant, variant.analyse(), call.tensors, self._calls()), call.tensors
+        return self._step(variant, self._context().options, call.tensors, self._calls()), call.tensors
 
     @alone()
     def reads_its_tower(self, *args: Any) -> bool:
@@ -68,5 +68,5 @@ class ManagedFunction(WholeFunction):
         arguments = self._read((element,), {})
         return arguments if spec is None else arguments.traced_for(spec)
 
-    def _check(self, trace: WholeTrace) -> None:
+    def _check(self, trace: GlobalTrace) -> None:
         """One set of options serves the steps that train, and those that do not."""

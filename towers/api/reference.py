@@ -11,8 +11,10 @@ from towers.compat.keras.variables import backend_variable, is_split, name_of
 from towers.compat.ledger import Ledger
 from towers.compat.optimizers import changing_gradients, clipped
 from towers.compat.tensorflow.graphs import call, with_autograph
-from towers.compiler.ir.nodes import Values, emit, prune, read_function
-from towers.compiler.pipeline import Randomness
+from towers.compiler.ir.inlining import new_arguments, read_function
+from towers.compiler.ir.nodes import emit, prune
+from towers.compiler.ir.values import CALL_COUNT, SHARD_OFFSET, Values
+from towers.compiler.randomness import Randomness
 from towers.compiler.tracing.arguments import Arguments, count_examples
 from towers.compiler.tracing.tracer import only_tower, tracing_a_step
 from towers.core.context import inside
@@ -24,7 +26,7 @@ Named = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plain:
+class Reference:
     """`run(tensors, noise)` makes one step. `noise`, a part of the largest gradient, is added to all gradients."""
 
     run: Callable[[Sequence[tf.Tensor], float], Named]
@@ -32,9 +34,9 @@ class Plain:
     is_half: bool
 
 
-def plain_call(
+def reference_call(
     fn: Callable[..., Any], arguments: Arguments, pin: Pin, randomness: Randomness, device: str, clip_norm: float | None
-) -> tuple[Plain, list[tf.Tensor]]:
+) -> tuple[Reference, list[tf.Tensor]]:
     """A call of a function of the whole batch, traced at its arguments' very shapes; and the tensors that it takes."""
     nest = arguments.args, arguments.kwargs
     leaves = tf.nest.flatten(nest, expand_composites=True)
@@ -50,11 +52,11 @@ def plain_call(
         return named_results(fn(*args, **kwargs))
 
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-    plain = plain_step(step, specs, lambda given: count_examples(filled(given)), pin, randomness, device, clip_norm)
+    plain = reference_step(step, specs, lambda given: count_examples(filled(given)), pin, randomness, device, clip_norm)
     return plain, tensors
 
 
-def plain_step(
+def reference_step(
     step: Callable[..., Named],
     specs: Sequence[tf.TensorSpec],
     rows: Callable[[Sequence[tf.Tensor]], Any],
@@ -62,7 +64,7 @@ def plain_step(
     randomness: Randomness,
     device: str,
     clip_norm: float | None = None,
-) -> Plain:
+) -> Reference:
     """Only a step that draws random numbers is copied op by op, so that it can draw those of the towers."""
     ledger = Ledger()
 
@@ -87,7 +89,7 @@ def plain_step(
             f"verify runs the step on one card, and '{name_of(tables[0])}' is split by rows because it is too large "
             "for one. Verify the model with a smaller table."
         )
-    names = [f"input/{number}" for number in range(len(function.graph.inputs))]
+    names = new_arguments(function.graph)
     nodes, results = read_function(function.graph, names)
     keyed = prune(randomness(nodes), results)
 
@@ -97,7 +99,7 @@ def plain_step(
 
     def copy(*tensors: tf.Tensor) -> Named:
         values: Values = dict(zip(names, [*tensors, *function.captured_inputs], strict=True))
-        values |= {"calls": tf.constant(0, tf.int64), "offset": 0}
+        values |= {CALL_COUNT: tf.constant(0, tf.int64), SHARD_OFFSET: 0}
         emit(keyed, values)
         return tf.nest.pack_sequence_as(function.structured_outputs, [values[name] for name in results])
 
@@ -106,7 +108,7 @@ def plain_step(
         with tf.device(None):
             copied = tf.function(copy, autograph=False).get_concrete_function(tf.TensorSpec([], tf.float64), *specs)
     dtypes = {tensor.dtype for node in nodes if node.op for tensor in node.op.source.outputs}
-    return Plain(run, variables, bool(dtypes & {tf.float16, tf.bfloat16}))
+    return Reference(run, variables, bool(dtypes & {tf.float16, tf.bfloat16}))
 
 
 def descending(fn: Callable[..., Any], trained: Sequence[Any], optimizer: Any) -> Callable[..., Named]:

@@ -1,4 +1,4 @@
-"""`tower_fn`: a function of one shard becomes a function of the whole batch."""
+"""`tower_fn`: a function of one shard becomes a function of the global batch, as with JAX's `shard_map`."""
 
 import dataclasses
 import functools
@@ -8,33 +8,36 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from towers.api.entry_point import COMPILED_STEPS, Door, World, decorate
+from towers.api.entry_point import COMPILED_STEPS, Context, EntryPoint, decorate
 from towers.api.failures import blaming_towers
-from towers.api.manual_call import Call, Request
-from towers.api.reference import Named, descending, named_step, plain_step
+from towers.api.manual_step import ManualStep
+from towers.api.reference import Named, descending, named_step, reference_step
 from towers.api.result import Result
 from towers.api.verify import Verification, compare
+from towers.cluster.barrier import digest
 from towers.cluster.joining import alone, current_workers
 from towers.compat.optimizers import Optimizer
 from towers.compiler.ir.lines import line_of
+from towers.compiler.manual.lowering import ManualProgram
+from towers.compiler.manual.region import ManualRegion
 from towers.compiler.manual.signature import Signature, Signatures
 from towers.compiler.manual.trace import UserFunction
-from towers.compiler.randomness import without_randomness
+from towers.compiler.pipeline import lower_manual_region
+from towers.compiler.randomness import Randomness, without_randomness
 from towers.core.options import StepOptions, parse_tower_fn_options
 from towers.core.splitting import length_of
 from towers.errors import TowersError
-from towers.runtime.call_counter import Calls
-from towers.runtime.manual_step import Step
-from towers.runtime.out_of_memory import explaining_out_of_memory
-from towers.runtime.runner import Runner, StepRunner
-from towers.runtime.tuning.choice import Tuning
-from towers.runtime.tuning.trial import candidates, settle
+from towers.runtime.call_counter import CallCounter
+from towers.runtime.runner import Runner
+from towers.runtime.step import Step
+from towers.runtime.step_builder import StepBuilder
+from towers.runtime.workers import count_workers
 
 _RATE_TO_VERIFY = 0.01
 
-_ROWS_MEET = (
-    "In %s, the %s at %s:%d works across the rows of one shard, so the result is not the whole batch's. %s"
-    "Use towers.function, which sees the whole batch, or current_tower().all_sum or all_gather."
+_COMBINES_EXAMPLES = (
+    "In %s, the %s at %s:%d combines the examples of one shard, so the result is not the global batch's. %s"
+    "Use towers.function, which sees the global batch, or current_tower().all_sum or all_gather."
 )
 _SUM_FOR_A_MEAN = "It is a sum, but a returned float scalar is taken for the shard's mean. "
 
@@ -62,7 +65,22 @@ def tower_fn(
     return decorate(kind, "tower_fn", fn, devices, seed, parse_tower_fn_options(options))
 
 
-class TowerFunction(Door):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Request:
+    """What a call asks for, beyond the forward pass."""
+
+    gradients: bool = False
+    variables: Sequence[Any] | None = None
+    optimizer: Any = None
+    global_step: Any = None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        variables = None if self.variables is None else tuple(map(id, self.variables))
+        return self.gradients, variables, id(self.optimizer), id(self.global_step)
+
+
+class TowerFunction(EntryPoint):
     """A function under `tower_fn`. Positional tensors are split; scalars and keywords go whole to each tower."""
 
     _warns = True
@@ -77,18 +95,18 @@ class TowerFunction(Door):
     ) -> None:
         super().__init__(fn, devices, seed, options)
         self._signatures = Signatures(reduce_retracing)
-        self._functions: dict[World, UserFunction] = {}
+        self._functions: dict[Context, UserFunction] = {}
 
-    def _with(self, fn: Callable[..., Any]) -> Door:
+    def _with(self, fn: Callable[..., Any]) -> EntryPoint:
         return type(self)(fn, self._devices, self._seed, self._options, self._signatures.reduce_retracing)
 
     def __call__(self, *batch: Any, **kwargs: Any) -> Result:
         """The loss and the outputs, without gradients."""
-        return self._run(Request(), batch, kwargs)
+        return self._run(_Request(), batch, kwargs)
 
     def gradients(self, *batch: Any, variables: Iterable[Any] | None = None, **kwargs: Any) -> Result:
         """Also the averaged `(gradient, variable)` pairs, of all trainable variables or of `variables`."""
-        return self._run(Request(True, _listed(variables)), batch, kwargs)
+        return self._run(_Request(True, _listed(variables)), batch, kwargs)
 
     def step(
         self,
@@ -99,7 +117,7 @@ class TowerFunction(Door):
         **kwargs: Any,
     ) -> Result:
         """Also one update, which `global_step` counts. In a `tf.Graph`, the result's `train_op` makes it."""
-        return self._run(Request(True, _listed(variables), optimizer, global_step), batch, kwargs)
+        return self._run(_Request(True, _listed(variables), optimizer, global_step), batch, kwargs)
 
     def prepare(
         self,
@@ -110,107 +128,135 @@ class TowerFunction(Door):
         **kwargs: Any,
     ) -> None:
         """Makes variables and slots and settles `tuning`, as the first `step` would, but trains nothing."""
-        request = Request(True, _listed(variables), optimizer, global_step)
-        with self._world().one_call:
+        request = _Request(True, _listed(variables), optimizer, global_step)
+        with self._context().one_call:
             self._runner(request, *self._signatures.read(batch, kwargs))
 
     @alone()
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
         """Compares two steps, with randomness off, with plain TensorFlow's. Restores the variables."""
-        world, (signature, tensors) = self._world(), self._signatures.copy().read(batch, kwargs)
-        function, descent = self._function(), tf.compat.v1.train.GradientDescentOptimizer(_RATE_TO_VERIFY)
+        context, (signature, tensors) = self._context(), self._signatures.copy().read(batch, kwargs)
+        request = _Request(True, optimizer=tf.compat.v1.train.GradientDescentOptimizer(_RATE_TO_VERIFY))
 
         def on_one_device(*tensors: tf.Tensor) -> Named:
             args, kwargs = signature.arguments(tensors)
-            with function.store.scope():
-                return descending(self._fn, call.first.trained, descent)(*args, **kwargs)
+            with self._function().store.scope():
+                return descending(self._fn, region.first.trained, request.optimizer)(*args, **kwargs)
 
         def on_towers(*tensors: tf.Tensor) -> Named:
             result = step.run(*tensors)
             return named_step(result.loss, result.grad_norm, result.gradients or [])
 
-        with world.one_call:
-            call = self._fitted_call(Request(True, optimizer=descent), signature)
-            call = dataclasses.replace(call, options=call.options.model_copy(update={"global_clip_norm": 1.0}))
+        with context.one_call:
+            region, options = self._fitted_region(request, signature)
             with blaming_towers():
-                step = call.step(self._choice(not call.is_open), without_randomness, Calls(), self.calls_sync)
-            rows = lambda tensors: tf.shape(tensors[signature.is_split.index(True)])[0]  # noqa: E731
+                options = options.model_copy(update={"global_clip_norm": 1.0})
+                lowered, builder = self._lowered(region, request, options, without_randomness)
+                built = builder.build(self._choice(not signature.is_open), CallCounter())
+                step = _manual_step(built, lowered, region, request)
+            size = lambda tensors: tf.shape(tensors[signature.is_split.index(True)])[0]  # noqa: E731
             specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-            plain = plain_step(on_one_device, specs, rows, world.pin, without_randomness, world.devices[0])
+            reference = reference_step(on_one_device, specs, size, context.pin, without_randomness, context.devices[0])
             runner = Runner(on_towers, signature.specs)
-            return compare(plain, lambda *given: runner(given), tensors, world.host)
+            return compare(reference, lambda *given: runner(given), tensors, context.host)
 
-    def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
-        with self._world().one_call:
+    def _run(self, request: _Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
+        with self._context().one_call:
             signature, tensors = self._signatures.read(batch, kwargs)
             runner = self._runner(request, signature, tensors)
-            with self._explaining_memory(signature, tensors), self._syncing_after_a_failure(), blaming_towers():
+            with (
+                self._explaining_memory(_batch_size(signature, tensors)),
+                self._syncing_after_a_failure(),
+                blaming_towers(),
+            ):
                 return runner(tensors)
 
-    def _explaining_memory(self, signature: Signature, tensors: Sequence[tf.Tensor]) -> Any:
-        rows = length_of(tensors[signature.is_split.index(True)]) or 0
-        return explaining_out_of_memory(rows, self._world().devices, self._parts or self._options.parts)
-
     def _function(self) -> UserFunction:
-        world = self._world()
-        return self._functions.setdefault(world, UserFunction(self._fn, world.pin, self._options.batch_norm == "sync"))
+        context = self._context()
+        return self._functions.setdefault(
+            context, UserFunction(self._fn, context.pin, self._options.batch_norm == "sync")
+        )
 
-    def _runner(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> StepRunner:
-        world = self._world()
-        key = request.key, signature, world.is_graph and tf.inside_function(), current_workers()
-        variants = world.runners.setdefault(key, [])
-        for call, trainable, runner in variants:
-            if trainable == call.trainable:
+    def _runner(self, request: _Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Callable[..., Result]:
+        """An earlier one serves for as long as the same variables are trainable."""
+        context = self._context()
+        key = request.key, signature, context.is_graph and tf.inside_function(), current_workers()
+        variants = context.runners.setdefault(key, [])
+        for region, trainable, _, runner in variants:
+            if trainable == region.trainable:
                 return runner
 
-        steps = 1 + sum(len(others) for (asked, *_), others in world.runners.items() if asked == request.key)
+        steps = 1 + sum(len(others) for (asked, *_), others in context.runners.items() if asked == request.key)
         self._warn_if_retracing(steps)
         if request.optimizer is not None:
             Optimizer.of(request.optimizer)
-        call = self._fitted_call(request, signature)
-        world.variables |= {id(variable): variable for variable in call.first.variables}
-        with blaming_towers():
-            step = self._tuned_step(call, tensors, may_compile=not call.is_open and steps <= COMPILED_STEPS)
-            runner = StepRunner(step, signature.specs)
-            self._warn_if_rows_meet(call)
-        self._note_copied(runner.step.mode)
-        if not call.captures_callers_tensors:
-            variants.append((call, call.trainable, runner))
+        region, options = self._fitted_region(request, signature)
+        context.variables |= {id(variable): variable for variable in region.first.variables.values()}
+        with self._explaining_memory(_batch_size(signature, tensors)), blaming_towers():
+            lowered, builder = self._lowered(region, request, options, self._randomness)
+            may_compile = not signature.is_open and steps <= COMPILED_STEPS
+            built = self._tuned(builder, tensors, self._calls(), may_compile, may_measure=request.gradients)
+            self._warn_if_examples_are_combined(region)
+        if built.workers and request.global_step is not None:
+            built.workers.start_from_chief([request.global_step])
+        self._note_copied(built.mode)
+        step, is_for_a_session = (
+            _manual_step(built, lowered, region, request),
+            not (tf.executing_eagerly() or tf.inside_function()),
+        )
+        runner = (
+            step.with_train_op
+            if is_for_a_session and request.optimizer is not None
+            else Runner(step.run, signature.specs)
+        )
+        if not region.captures_callers_tensors:
+            variants.append((region, region.trainable, request, runner))  # The request keeps its key's ids in use.
         return runner
 
-    def _fitted_call(self, request: Request, signature: Signature) -> Call:
+    def _fitted_region(self, request: _Request, signature: Signature) -> tuple[ManualRegion, StepOptions]:
+        """The traces, and the options with the variable mode and the micro-batches settled."""
+
         @functools.cache
-        def traced(parts: int) -> Call:
+        def traced(micro_batches: int) -> ManualRegion:
+            towers, function = len(self._context().devices), self._function()
             with self._tracing():
-                return Call.trace(
-                    self._function(), request, signature, self._world().devices, self._world().options.in_parts(parts)
+                return ManualRegion.trace(
+                    function, signature, request.gradients, request.variables, towers, micro_batches, count_workers()
                 )
 
-        def call(options: StepOptions) -> Call:
-            return dataclasses.replace(traced(options.parts), options=options)
+        def builder(options: StepOptions) -> StepBuilder:
+            return self._lowered(traced(options.num_micro_batches), request, options, self._randomness)[1]
 
-        def step(options: StepOptions) -> Step:
-            return call(options).step(Tuning(), self._randomness, Calls(), calls_sync=True)
+        variables = traced(self._options.num_micro_batches).first.variables.values()
+        options = self._fitted(builder, variables, signature.specs, signature.batch_size)
+        return traced(options.num_micro_batches), options
 
-        variables = traced(self._options.parts).first.variables
-        return call(self._fitted(step, variables, signature.specs, signature.batch_size))
+    def _lowered(
+        self, region: ManualRegion, request: _Request, options: StepOptions, randomness: Randomness
+    ) -> tuple[ManualProgram, StepBuilder]:
+        context, optimizer = self._context(), None if request.optimizer is None else Optimizer.of(request.optimizer)
+        lowered = lower_manual_region(region, randomness, optimizer, options.global_clip_norm, context.host)
+        # Workers may have shards of other sizes, and so other traces. What they compute must still be the same.
+        outline = list(map(str, lowered.results)), options.global_clip_norm, optimizer is None
+        return lowered, StepBuilder(
+            lowered.interface, lowered.program, context.devices, options, lambda: digest(outline)
+        )
 
-    def _warn_if_rows_meet(self, call: Call) -> None:
-        if self._warns and call.has_shards and (node := call.meeting):
+    def _warn_if_examples_are_combined(self, region: ManualRegion) -> None:
+        if self._warns and region.has_several_shards and (node := region.verdict.culprit):
             self._warns = False
-            logging.warning(_ROWS_MEET, self._name, node.type, *line_of(node), _SUM_FOR_A_MEAN * call.findings.is_sum)
+            logging.warning(
+                _COMBINES_EXAMPLES, self._name, node.type, *line_of(node), _SUM_FOR_A_MEAN * region.verdict.is_sum
+            )
 
-    def _tuned_step(self, call: Call, tensors: Sequence[tf.Tensor], may_compile: bool) -> Step:
-        """Under `xla="measure"`, the first eager call with gradients runs the trial."""
-        calls, trace = self._calls(), call.first
-        build = functools.partial(call.step, randomness=self._randomness, calls=calls, calls_sync=self.calls_sync)
-        if not (self._is_to_be_measured and call.request.gradients):
-            return build(self._choice(may_compile))
-        rule, sums = self._choice(may_compile), trace.sums.values()
-        tunings = list(candidates(rule, trace.nodes, trace.captures.values(), sums, call.devices, may_compile))
-        with self._explaining_memory(call.signature, tensors):
-            self._tuning, step = settle(tunings, build, tensors)
-        return step
+
+def _manual_step(step: Step, lowered: ManualProgram, region: ManualRegion, request: _Request) -> ManualStep:
+    asked = region.first.trained if request.variables is None else request.variables
+    return ManualStep(step, lowered, list(region.first.variables.values()), asked, request.global_step)
+
+
+def _batch_size(signature: Signature, tensors: Sequence[tf.Tensor]) -> int | None:
+    return length_of(tensors[signature.is_split.index(True)])
 
 
 def _listed(variables: Iterable[Any] | None) -> list[Any] | None:

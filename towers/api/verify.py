@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.api.reference import Named, Plain
+from towers.api.reference import Named, Reference
 from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow.graphs import call
 from towers.runtime.modes.copies import refresh
@@ -42,7 +42,7 @@ class Verification:
         return cls(*components)
 
 
-def compare(plain: Plain, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str) -> Verification:
+def compare(plain: Reference, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str) -> Verification:
     """Every variable is left as it was."""
 
     def verification(*tensors: tf.Tensor) -> Verification:
@@ -62,7 +62,9 @@ def compare(plain: Plain, on_towers: Callable[..., Named], tensors: Sequence[tf.
 
 
 class _Comparison:
-    def __init__(self, plain: Plain, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str) -> None:
+    def __init__(
+        self, plain: Reference, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str
+    ) -> None:
         self._plain, self._on_towers, self._tensors, self._host = plain, on_towers, tensors, host
         self._variables = {
             f"{name_of(item)}\0state/{at}": backend_variable(item) for at, item in enumerate(plain.variables)

@@ -10,18 +10,18 @@ from towers.cluster.barrier import Activity, digest
 from towers.cluster.collectives import HOST
 from towers.cluster.workers import Workers
 from towers.compiler.tracing.arguments import Arguments
-from towers.compiler.tracing.global_trace import WholeTrace
+from towers.compiler.tracing.global_trace import GlobalTrace
 from towers.core.options import StepOptions
 from towers.core.splitting import Span, length_of
 from towers.errors import TowersError
-from towers.runtime.workers import Across
+from towers.runtime.workers import CrossWorker
 
 
-def given_whole(arguments: Arguments, workers: Workers, towers: int) -> Arguments:
+def given_global_batch(arguments: Arguments, workers: Workers, towers: int) -> Arguments:
     """Of a call in which every worker has the whole batch, and computes the rows that its `towers` would get."""
     size = arguments.batch_size
     own = None if size is None else Span(0, size).share(workers.index, workers.count, towers).size
-    return dataclasses.replace(arguments, given="whole", own_rows=own)
+    return dataclasses.replace(arguments, given="whole", local_batch_size=own)
 
 
 def given_in_shares(arguments: Arguments, workers: Workers, has_ended: bool = False) -> Arguments:
@@ -66,16 +66,15 @@ def _shaped(tensor: tf.Tensor, row: list[int]) -> tf.Tensor:
     return tensor if length_of(tensor) else tf.reshape(tensor, [0, *row])
 
 
-def whole_on_each(
-    trace: WholeTrace, workers: Workers, devices: Sequence[str], options: StepOptions, *tensors: tf.Tensor
+def global_batch_on_each(
+    trace: GlobalTrace, workers: Workers, devices: Sequence[str], options: StepOptions, *tensors: tf.Tensor
 ) -> list[tf.Tensor]:
     """The whole batch's tensors, for a call that is not shared out. Every worker then makes all of it."""
-    shares = {str(at): tensor for at, tensor in enumerate(tensors) if trace.is_split[at] and not trace.is_given_whole}
-    common = [tensor for at, tensor in enumerate(tensors) if str(at) not in shares]
+    shares = {trace.arguments[at]: tensor for at, tensor in enumerate(tensors) if not trace.must_agree[at]}
+    common = list(itertools.compress(tensors, trace.must_agree))
     with tf.device(HOST):
-        joined = Across.meet(workers, len(devices), options, "whole", Span(0, 0), common=common).join(shares)
-        specs = (trace.specs[name] for name in trace.arguments)
-        return [
-            tf.ensure_shape(joined[str(at)], spec.shape) if str(at) in joined else tensors[at]
-            for at, spec in enumerate(specs)
-        ]
+        joined = CrossWorker.begin(workers, len(devices), options, "whole", Span(0, 0), common=common).all_gather(
+            shares
+        )
+        gathered = {value: tf.ensure_shape(tensor, trace.input_specs[value].shape) for value, tensor in joined.items()}
+    return list(map(gathered.get, trace.arguments, tensors))

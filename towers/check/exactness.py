@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 from towers.api.function import function
-from towers.api.reference import Named, Plain
+from towers.api.reference import Named, Reference
 from towers.api.tower_fn import tower_fn
 from towers.api.verify import compare
 from towers.check.models import CLASSES
@@ -102,7 +102,7 @@ def check_exactness(count: int, model: str, api: str, variable_mode: str, xla: s
     else:
         per_shard = tower_fn(functools.partial(losses, network), devices=devices, **options)
         on_towers = lambda x, y: per_shard.step(optimizer, x, y).loss  # noqa: E731
-    plain = Plain(lambda *_: train(on_one_device), [*network.variables, *optimizer.variables], uses_float16)
+    plain = Reference(lambda *_: train(on_one_device), [*network.variables, *optimizer.variables], uses_float16)
     found = compare(plain, lambda: train(on_towers), [], "/cpu:0")
     return {
         "status": "ok" if found.ok else "wrong",

@@ -62,6 +62,11 @@ _TF_KERAS_NORMALIZE = _hook(
 _SLIM_NORMALIZE = _hook(TENSORFLOW, "tensorflow.python.ops.nn:batch_normalization", _slim_unfused)
 
 
+def is_normalization_op(op: tf.Operation) -> bool:
+    """Whether `tf.nn.batch_normalization` made the op. Its name scope is all that a SavedModel keeps of that."""
+    return op.name.rpartition("/")[0].rpartition("/")[2].rstrip("_0123456789") == "batchnorm"
+
+
 @contextlib.contextmanager
 def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
     """Inside the block, every batch norm that is traced sums its moments with `all_sum`."""

@@ -75,11 +75,15 @@ def clipped(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any] |
         at: item for at, (item, variable) in enumerate(pairs) if item is not None and not is_overwritten(variable)
     }
     merged = (_distinct_rows(item) if isinstance(item, tf.IndexedSlices) else item for item in counted.values())
-    factor = limit / tf.maximum(tf.sqrt(squared_norm(list(merged))), limit)
+    factor = clip_factor(tf.sqrt(squared_norm(list(merged))), limit)
     return [
         tf.math.scalar_mul(tf.cast(factor, item.dtype), item) if at in counted else item
         for at, item in enumerate(gradients)
     ]
+
+
+def clip_factor(norm: tf.Tensor, limit: float) -> tf.Tensor:
+    return limit / tf.maximum(norm, limit)
 
 
 def _distinct_rows(gradient: tf.IndexedSlices) -> tf.Tensor:
@@ -124,10 +128,6 @@ class Optimizer:
     @property
     def is_keras(self) -> bool:
         return isinstance(self.inner, keras.optimizers.Optimizer)
-
-    @property
-    def clips_globally(self) -> bool:
-        return bool(getattr(self.inner, "global_clipnorm", None))
 
     @property
     def scales_loss(self) -> bool:

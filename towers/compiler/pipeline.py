@@ -1,83 +1,76 @@
-"""The passes, in the order in which they turn a trace into what the towers run.
+"""The compiler's stages, in order. docs/internals.md shows a small step after each.
 
-`run_passes` is for a shard's trace. A whole batch's goes through `find_rows`, and then through `rounds.schedule`,
-which makes each round's program by the same last passes.
+    trace -> infer shapes -> plan the sharding -> insert collectives -> schedule -> compile
+
+`function` and `tower_fn` differ only in how they get to an `SpmdProgram`. From there, `scheduling.schedule` divides it
+into phases, and `xla.stages` compiles each phase's work on the towers.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
+from towers.compat.optimizers import Optimizer
 from towers.compiler.ir.abstract import BATCH
-from towers.compiler.ir.nodes import TOWER, Node, prune
-from towers.compiler.manual.meetings import Tally
-from towers.compiler.manual.trace import Trace
-from towers.compiler.manual.weighing import with_total_weight
-from towers.compiler.randomness import keyed_as_ops
-from towers.compiler.scheduling.assertions import gate, with_tokens
-from towers.compiler.scheduling.buckets import Bucket, Item, with_packing
-from towers.compiler.scheduling.localize import localize
-from towers.compiler.scheduling.tower_program import Layout, Program, Target
-from towers.compiler.shapes.inference import Region, Survey
-from towers.compiler.sharding.partitioning import Part, ShardedScope, named, shard
-from towers.compiler.sharding.propagation import Division, divide
-from towers.compiler.tracing.global_trace import WholeTrace
-
-Randomness = Callable[[Sequence[Node]], list[Node]]
-"""One of the passes in `randomness.py`."""
-
-
-def run_passes(
-    trace: Trace, target: Target, randomness: Randomness, weight_per_row: int | None, tallies: Mapping[int, Tally]
-) -> Program:
-    # 1. Each shard and call draws its own random numbers.
-    nodes = prune(randomness(trace.nodes), trace.sums | trace.rows)
-    # 2. Reads of variables become inputs, and writes become results.
-    nodes, reads, states = localize(nodes, trace.variables, tallies=tallies)
-    # 3. The backward pass learns the whole batch's weight.
-    nodes, weighing = with_total_weight(nodes, weight_per_row, target.has_micro_batches)
-    # 4. Assertions step aside. Only the totals, and so the update, wait for them.
-    nodes, tokens = with_tokens(nodes)
-    layout = Layout.of(trace, reads, states, target)
-    unchecked = {b.name: dataclasses.replace(b, name=f"{b.name}/unchecked") for b in layout.totals if tokens}
-    gates = [gate(name, bucket.name, tokens, TOWER) for name, bucket in unchecked.items()]
-    # 5. Many small results leave the tower as a few buckets.
-    buckets = [unchecked.get(bucket.name, bucket) for bucket in layout.sums]
-    nodes = prune(nodes, [*layout.rows, *(name for bucket in buckets for name in bucket.names)])
-    nodes = [*with_packing(nodes, buckets, target.xla is not None, target.overlaps), *gates]
-    # 6. Each run of pure arithmetic becomes one function, which every tower calls. Streamed weights come in between.
-    program = Program.of(nodes, layout, trace.captures, target)
-    if not weighing:
-        return program
-    return dataclasses.replace(program, weighing=_weighing(program, weighing, trace.sums["weight"], target))
+from towers.compiler.ir.inlining import Region
+from towers.compiler.ir.nodes import compute, prune
+from towers.compiler.ir.spmd import ShardedNode, SpmdProgram
+from towers.compiler.ir.values import CALL_COUNT, InputShard
+from towers.compiler.manual.lowering import ManualProgram, lower, with_total_weight
+from towers.compiler.manual.region import ManualRegion
+from towers.compiler.manual.state import with_state_as_results
+from towers.compiler.manual.update import Update
+from towers.compiler.randomness import Randomness, keyed_as_ops
+from towers.compiler.shapes.inference import ShapeAnalysis
+from towers.compiler.sharding.partitioning import partition
+from towers.compiler.sharding.plan import ShardingPlan
+from towers.compiler.sharding.propagation import plan_sharding
+from towers.compiler.tracing.global_trace import GlobalTrace
+from towers.core.options import NeedsGlobalBatchError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class FoundRows:
-    survey: Survey
-    division: Division
-    sharded: ShardedScope
+class Partitioned:
+    analysis: ShapeAnalysis
+    plan: ShardingPlan
+    program: SpmdProgram
 
 
-def find_rows(trace: WholeTrace, randomness: Randomness, may_span: bool) -> FoundRows:
-    # 1. Each draw becomes a function of the call, so that it can be made in parts, or twice.
-    specs = trace.specs | {"calls": tf.TensorSpec([], tf.int64)}
-    nodes = prune(keyed_as_ops(trace.nodes, randomness, specs), trace.results)
-    # 2. The lengths of every value are worked out, and the ways in which every op can be cut.
-    rows = [name for name, is_split in zip(trace.arguments, trace.is_split, strict=True) if is_split]
-    survey = Survey(Region(nodes, list(specs), trace.results), specs, rows, trace.batch_size or BATCH)
-    # 3. Each op gets one of its ways, or runs whole.
-    division = divide(survey, rows, [name for name in trace.arguments if name not in rows], may_span)
-    # 4. Row work is rewritten for a shard, with cuts, joins and sums between it and the rest.
-    sharded = shard(division, survey)
-    shards = [Part(lambda size, rows: [rows], (f"input/{trace.arguments.index(n)}",), (named(n, 0),)) for n in rows]
-    return FoundRows(
-        survey, division, dataclasses.replace(sharded, nodes=prune([*shards, *sharded.nodes], sharded.outputs))
+def partition_trace(trace: GlobalTrace, randomness: Randomness, may_span_towers: bool) -> Partitioned:
+    """For `function`. A loop or a branch may have collectives inside only if it `may_span_towers`."""
+    # Each random draw becomes a function of the call count, so that it can be sharded, or made twice.
+    specs = trace.input_specs | {CALL_COUNT: tf.TensorSpec([], tf.int64)}
+    region = Region(prune(keyed_as_ops(trace.nodes, randomness, specs), trace.results), list(specs), trace.results)
+    batch = [value for value, is_split in zip(trace.arguments, trace.is_split, strict=True) if is_split]
+
+    analysis = ShapeAnalysis(region, specs, batch, trace.batch_size or BATCH)
+    plan = plan_sharding(analysis, batch, [value for value in trace.arguments if value not in batch], may_span_towers)
+    program = partition(plan, analysis)
+
+    # The runtime hands each tower its shard of the batch.
+    local = dict(zip(region.inputs, program.inputs, strict=True))
+    shards = (
+        compute(local[value], lambda x: x, InputShard(trace.arguments.index(value)), label="input") for value in batch
     )
+    nodes = prune([*(node.converted(ShardedNode) for node in shards), *program.nodes], program.outputs)
+    return Partitioned(analysis, plan, dataclasses.replace(program, nodes=nodes))
 
 
-def _weighing(program: Program, nodes: list[Node], spec: tf.TensorSpec, target: Target) -> Program:
-    weight = Bucket("weight", (Item("weight", spec.shape, spec.dtype, target.hub),))
-    layout = dataclasses.replace(program.layout, gradients=(), totals=(weight,), rows={})
-    return Program.of(nodes, layout, program.captures, dataclasses.replace(target, xla=None))
+def lower_manual_region(
+    region: ManualRegion, randomness: Randomness, optimizer: Optimizer | None, clip_norm: float | None, host: str
+) -> ManualProgram:
+    """For `tower_fn`. Its function is already written for one shard, so the sharding plan only checks it."""
+    has_micro_batches = region.micro_batches > 1
+    if has_micro_batches and region.has_collectives:
+        raise NeedsGlobalBatchError(
+            "all_sum and all_gather need the whole batch at once, but micro_batches runs it a few examples at a time. "
+            "Use micro_batches=1 with this function."
+        )
+    summed, traces = region.verdict.summed if region.merges_state else {}, {}
+    for size, trace in region.traces.items():
+        # Each shard and each call draws its own random numbers.
+        trace = dataclasses.replace(trace, nodes=prune(randomness(trace.nodes), (trace.sums | trace.gathers).values()))
+        traces[size] = with_total_weight(
+            with_state_as_results(trace, summed), region.weight_per_example, has_micro_batches
+        )
+    return lower(traces, region.signature, Update(region.first, optimizer, clip_norm, host))

@@ -9,15 +9,17 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.effects import callbacks_in_order
-from towers.compiler.ir.nodes import Node, ancestors, argument_names, as_ops, compute, emit, prune, read_function
+from towers.compiler.ir.inlining import as_ops, new_arguments, read_function
+from towers.compiler.ir.nodes import Node, ancestors, compute, emit, output_specs, prune
+from towers.compiler.ir.values import CALL_COUNT, SHARD_OFFSET, Value
 
-KEY = "random_key"
+KEY, EXAMPLE = Value(label="random_key"), Value(label="example")
 _KEY_SPEC = tf.TensorSpec([2], tf.int64)
 _STATELESS_TYPES = (
     "StatelessMultinomial",
@@ -63,6 +65,10 @@ _RESERVED_PER_NUMBER = 256
 _SHARD_STRIDE = 0x9E3779B97F4A7C15 >> 1
 
 
+Randomness: TypeAlias = Callable[[Sequence[Node]], list[Node]]
+"""`keyed_on_call_and_shard` with its seeds, or `without_randomness`."""
+
+
 def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: int) -> list[Node]:
     """Keys the draws on the seeds, the op, `calls` and the shard's `offset`.
 
@@ -76,21 +82,13 @@ def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: in
     return [_key_of_call_and_shard(), *dataclasses.replace(_keyed(stream), follows_kernels=seed is None).rewrite(nodes)]
 
 
-def keyed_as_ops(
-    nodes: Sequence[Node], randomness: Callable[[Sequence[Node]], list[Node]], specs: Mapping[str, tf.TensorSpec]
-) -> list[Node]:
+def keyed_as_ops(nodes: Sequence[Node], randomness: Randomness, specs: Mapping[Value, tf.TensorSpec]) -> list[Node]:
     """A whole batch's nodes after one of these passes, with what it has made written out as plain ops again."""
-    made = {
-        n: tf.TensorSpec(t.shape, t.dtype)
-        for node in nodes
-        if node.op
-        for n, t in zip(node.outputs, node.op.source.outputs, strict=False)
-    }
-    known = {**specs, **made, KEY: _KEY_SPEC}
+    known = {**specs, **output_specs(nodes), KEY: _KEY_SPEC}
     key, *keyed = randomness(nodes)
     if not any(KEY in node.inputs for node in keyed):
         return keyed
-    first = compute(KEY, lambda calls: key.build(calls, tf.constant(0))[0], "calls")
+    first = compute(KEY, lambda calls: key.build(calls, tf.constant(0))[0], CALL_COUNT)
     changed = (
         as_ops(n, [known[name] for name in n.inputs]) if n is first or (n.op and n.op.replaced) else [n]
         for n in (first, *keyed)
@@ -100,7 +98,7 @@ def keyed_as_ops(
 
 def keyed_on_example(nodes: Sequence[Node]) -> list[Node]:
     """Keys the draws on the op, and on the int64 scalar `example`."""
-    key = compute(KEY, lambda example: tf.stack([example, 0]), "example")
+    key = compute(KEY, lambda example: tf.stack([example, 0]), EXAMPLE)
     return [key, *_keyed(lambda op, number: (0, number)).rewrite(nodes)]
 
 
@@ -158,7 +156,7 @@ def _key_of_call_and_shard() -> Node:
     def key(calls: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         return tf.stack([tf.zeros_like(calls), calls * (1 << 32) + tf.cast(offset, tf.int64)])
 
-    return compute(KEY, key, "calls", "offset")
+    return compute(KEY, key, CALL_COUNT, SHARD_OFFSET, label="random_key")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,7 +203,7 @@ class _Rewriter:
         return self.firsts.setdefault((self.path, kind), number)
 
     def _passing_key(
-        self, op: OpRecord, nodes: Sequence[Node], sources: Sequence[str]
+        self, op: OpRecord, nodes: Sequence[Node], sources: Sequence[Value]
     ) -> Callable[..., list[tf.Tensor]]:
         """Builds a call, branch or loop again, with the key as one more argument. A loop changes it every round."""
         number, rebuilt = next(self.numbers), dict[str, Any]()
@@ -226,7 +224,7 @@ class _Rewriter:
 
     def _with_key(self, graph: tf.Graph, stride: int | None) -> Any:
         """The graph as a function that takes the key last. With a `stride`, it also returns the next key."""
-        names = argument_names(graph)
+        names = new_arguments(graph)
         nodes, results = read_function(graph, names)
         nodes = prune(self.rewrite(nodes), results)
 
@@ -243,9 +241,9 @@ class _Rewriter:
             return tf.function(keyed, autograph=False).get_concrete_function(*specs)
 
 
-def _formula(nodes: Sequence[Node], name: str) -> Hashable:
+def _formula(nodes: Sequence[Node], name: Value) -> Hashable:
     """Equal for two values that are computed alike, such as one condition that is written out twice."""
-    formulas: dict[str, Hashable] = {}
+    formulas: dict[Value, Hashable] = {}
     for node in ancestors(nodes, [name]):
         if node.op and (any(_seeds(node.op)) or not node.has_effect):
             attrs = sorted((key, attr.SerializeToString(deterministic=True)) for key, attr in node.op.attrs.items())

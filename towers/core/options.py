@@ -16,7 +16,7 @@ _HOST = "/cpu:0"
 _IMPLIED_BY = {"sharded": {"variable_device": _HOST}}
 
 
-class NeedsWholeBatchError(TowersError):
+class NeedsGlobalBatchError(TowersError):
     """The step cannot run in micro-batches."""
 
 
@@ -70,7 +70,7 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
         return self
 
     @property
-    def parts(self) -> int:
+    def num_micro_batches(self) -> int:
         """The number of micro-batches. `auto` is one, until a prediction has settled it."""
         return 1 if self.micro_batches == "auto" else self.micro_batches
 
@@ -79,7 +79,7 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
         """Whether the mode is left to `auto`, and nothing else asks for replicas."""
         return self.variable_mode == "auto" and self.all_reduce != "nccl"
 
-    def in_parts(self, parts: int) -> "StepOptions":
+    def with_micro_batches(self, parts: int) -> "StepOptions":
         return self.model_copy(update={"micro_batches": parts})
 
     def in_mode(self, mode: str) -> "StepOptions":
@@ -133,7 +133,7 @@ def parse_options(options: dict[str, Any]) -> StepOptions:
 def parse_tower_fn_options(options: dict[str, Any]) -> StepOptions:
     """`tower_fn`'s function sees one shard, so its batch norm is local unless the caller says otherwise."""
     parsed = parse_options({"batch_norm": "local"} | options)
-    if parsed.batch_norm == "sync" and parsed.parts > 1:
+    if parsed.batch_norm == "sync" and parsed.num_micro_batches > 1:
         raise TowersError(
             "batch_norm='sync' needs the whole batch at once, but tower_fn runs micro_batches one after another. "
             "Use batch_norm='local', micro_batches=1, or towers.function."

@@ -16,7 +16,7 @@ from towers.compat.tensorflow.variables import device_is_chosen, is_colocating, 
 from towers.devices.configure import require_devices
 from towers.devices.kernels import can_hold_variable
 from towers.devices.local import memory_of
-from towers.devices.names import DeviceName, parse_device
+from towers.devices.names import DeviceName, canonical, parse_device
 from towers.errors import TowersError, did_you_mean
 
 _POLICIES = ("balanced", "round_robin")
@@ -165,3 +165,8 @@ def summaries_on_host(op: tf.Operation, device: str | None = None) -> str:
     is_text = op.type == "Const" and op.outputs[0].dtype == tf.string
     name = parse_device(device)
     return str(name.host) if (op.type in _SUMMARY_OPS or is_text) and name.kind is not None else device
+
+
+def home_of(variable: Any) -> str:
+    """The device that holds the variable itself, as opposed to any copies of it."""
+    return canonical(backend_variable(variable).device)

@@ -63,6 +63,15 @@ class Shards:
         return tf.TensorShape([sum(map(length_of, self.parts)), *self.parts[0].shape[1:]])
 
 
+def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequence[int | None]:
+    """The sizes that a tower's code sees, the largest first: at most two, whatever the number of towers."""
+    if not batch_size:
+        return [None]
+    shards = {span.size for span in Span(0, batch_size).parts(towers)}
+    sizes = {size // micro_batches + extra for size in shards for extra in {0, bool(size % micro_batches)}}
+    return sorted(sizes - {0}, reverse=True)
+
+
 def length_of(tensor: Any) -> Any:
     """The static length of axis 0, or `None`. Indexing the shape would give a `Dimension` in TF1 mode."""
     return tf.compat.dimension_value(tensor.shape[0])

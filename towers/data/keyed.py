@@ -8,8 +8,10 @@ import tensorflow as tf
 from towers.compat.keras.variables import backend_variable, is_random_state
 from towers.compat.ledger import Ledger
 from towers.compat.tensorflow.graphs import temporary_variable
-from towers.compiler.ir.nodes import Values, argument_names, emit, prune, read_function
-from towers.compiler.randomness import KEY, keyed_on_example
+from towers.compiler.ir.inlining import new_arguments, read_function
+from towers.compiler.ir.nodes import emit, prune
+from towers.compiler.ir.values import Values
+from towers.compiler.randomness import EXAMPLE, KEY, keyed_on_example
 
 
 def call_keyed(key: tf.Tensor, fn: Callable[..., Any], *args: Any) -> Any:
@@ -19,7 +21,7 @@ def call_keyed(key: tf.Tensor, fn: Callable[..., Any], *args: Any) -> Any:
         function = tf.function(fn).get_concrete_function(*args)
     graph = function.graph
     generators = {handle: item for handle, item in ledger.owners(graph).items() if is_random_state(item)}
-    names = argument_names(graph)
+    names = new_arguments(graph)
     nodes, results = read_function(graph, names)
     nodes = prune(keyed_on_example(nodes), results)
     if not generators and not any(KEY in node.inputs for node in nodes):
@@ -28,7 +30,7 @@ def call_keyed(key: tf.Tensor, fn: Callable[..., Any], *args: Any) -> Any:
     tensors = [leaf for leaf in tf.nest.flatten(args, expand_composites=True) if tf.is_tensor(leaf)]
     stand_ins = _states_from(key, generators)
     inputs = [*tensors, *(stand_ins.get(id(item), item) for item in function.captured_inputs)]
-    values: Values = dict(zip(names, inputs, strict=True)) | {"example": key}
+    values: Values = dict(zip(names, inputs, strict=True)) | {EXAMPLE: key}
     emit(nodes, values)
     outputs = (values[name] for name in results)
     structure = function.structured_outputs

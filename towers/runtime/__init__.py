@@ -1,1 +1,1 @@
-"""The whole step as a graph: the batch fans out to the towers, and their results are reduced."""
+"""Builds a schedule's ops and runs them: variable modes, collectives, micro-batches and workers."""

@@ -4,35 +4,41 @@ import dataclasses
 
 import tensorflow as tf
 
-from towers.compiler.ir.nodes import Values
-from towers.compiler.manual.collectives import contribution
+from towers.compiler.ir.values import Values
+from towers.core.averaging import zero_unless
 from towers.core.splitting import Span
 from towers.devices.names import parse_device
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class WorkingTower:
-    """Where its shard may turn out empty, `is_real` says whether its results count."""
+class ActiveTower:
+    """Where its `shard` may turn out empty, `has_examples` says whether it did.
+
+    A tower without examples runs on a padding example, since many ops cannot take none, and its results are dropped.
+    """
 
     index: int
     device: str
-    rows: Span
-    is_real: tf.Tensor | None
+    shard: Span
+    has_examples: tf.Tensor | None
     values: Values
 
     @property
     def host(self) -> str:
         return str(parse_device(self.device).host)
 
-    def gives(self, kind: str, value: tf.Tensor) -> tf.Tensor:
+    def for_sum(self, tensor: tf.Tensor) -> tf.Tensor:
         with tf.device(self.device):
-            return contribution(kind, value, self.is_real)
+            return tensor if self.has_examples is None else zero_unless(self.has_examples, tensor)
 
-    def part(self, number: tf.Tensor, count: int, size: int | None) -> tuple["WorkingTower", Span]:
-        """The tower for one of its micro-batches, and the rows of that. One of open `size` may turn out empty."""
-        shard = Span(0, self.rows.size)
-        part = shard.part(number, count)
+    def for_gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tensor if self.has_examples is None else tensor[: tf.where(self.has_examples, tf.shape(tensor)[0], 0)]
+
+    def micro_batch(self, number: tf.Tensor, count: int, size: int | None) -> tuple["ActiveTower", Span]:
+        """The tower for one of its micro-batches, and where that lies in its shard. One of open `size` may be empty."""
+        shard = Span(0, self.shard.size)
+        own = shard.part(number, count)
         if size:
-            return self, Span(part.offset, size)
-        is_real = tf.logical_and(self.is_real, part.size > 0)
-        return dataclasses.replace(self, is_real=is_real), part.or_last_row_of(shard)
+            return self, Span(own.offset, size)
+        has_examples = tf.logical_and(self.has_examples, own.size > 0)
+        return dataclasses.replace(self, has_examples=has_examples), own.or_last_row_of(shard)

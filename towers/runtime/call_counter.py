@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 @dataclasses.dataclass(frozen=True)
-class Calls:
+class CallCounter:
     """`variable` is asked for only by a step that draws. Without it, the count stays 0."""
 
     variable: Callable[[], tf.Variable] | None = None

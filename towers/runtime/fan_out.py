@@ -1,4 +1,4 @@
-"""Runs the tower program on every device's shard, in micro-batches if asked."""
+"""Runs one phase's tower program on every device's shard, in micro-batches if asked."""
 
 import contextlib
 import dataclasses
@@ -9,185 +9,165 @@ import tensorflow as tf
 
 from towers.compat.tensorflow import int32, philox
 from towers.compat.tensorflow.graphs import StandIns, in_any_order, standing_in
-from towers.compiler.ir.nodes import TOWER, Node, Values, emit
-from towers.compiler.manual.collectives import GATHER, SUM, combine, contribution, exchange
-from towers.compiler.scheduling.layer_groups import Relay
-from towers.compiler.scheduling.tower_program import Program, home_of, number_in
+from towers.compiler.ir.nodes import TOWER, Node, emit
+from towers.compiler.ir.values import BATCH_SIZE, SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Values
+from towers.compiler.scheduling.layer_groups import Prefetch
+from towers.compiler.scheduling.tower_program import TowerProgram
+from towers.core.pinning import home_of
 from towers.core.splitting import Count, Shards, Span
 from towers.devices.hardware import are_gpus
-from towers.runtime.active_tower import WorkingTower
+from towers.runtime.active_tower import ActiveTower
 from towers.runtime.micro_batches import MicroBatches
-from towers.runtime.modes.interface import Courier
-from towers.runtime.workers import Across
-
-Programs = Mapping[int | None, Program]
-"""The program for each shard size; `None` serves any size."""
+from towers.runtime.modes.interface import Prefetcher
+from towers.runtime.workers import CrossWorker
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FanOut:
-    """One batch on its way to the towers. Unless it `counts`, it only stands in for a share without rows.
+    """This process's examples on their way to the towers.
 
-    A `courier` goes on from the programs that ran before these.
+    Attributes:
+        devices: One for each tower.
+        tensors: The step's arguments.
+        batch: The examples among them.
+        micro_batches: The number that each tower makes of its shard.
+        new_prefetcher: The variable mode's, for the body of a loop over micro-batches.
+        cross_worker: This call's collectives between workers, if there are several.
+        is_padding: This worker has no examples, and runs on a dummy one so that it still joins the collectives.
+        programs: By size of shard. That of `None` serves any.
+        prefetcher: It goes on from the programs of earlier phases.
     """
 
-    programs: Programs
     devices: Sequence[str]
     tensors: Sequence[tf.Tensor]
-    is_split: Sequence[bool]
     batch: Span
     micro_batches: int
-    new_courier: Callable[[], Courier | None]
-    across: Across | None = None
-    counts: bool = True
-    courier: Courier | None = None
+    new_prefetcher: Callable[[], Prefetcher | None]
+    cross_worker: CrossWorker | None
+    is_padding: bool
+    programs: Mapping[int | None, TowerProgram] = dataclasses.field(default_factory=dict)
+    prefetcher: Prefetcher | None = None
 
     @property
-    def rows(self) -> Count:
-        """Those of the whole batch, other workers' included."""
-        return self.across.batch_size if self.across else self.batch.size
+    def global_batch_size(self) -> Count:
+        return self.cross_worker.batch_size if self.cross_worker else self.batch.size
 
     @property
-    def working(self) -> list[int]:
-        """The towers that get rows, or may."""
+    def active(self) -> list[int]:
+        """The towers that get examples, or may."""
         size = self.batch.size
         return list(range(len(self.devices) if tf.is_tensor(size) else min(size, len(self.devices))))
 
-    def total_weight(self, given: Sequence[Values]) -> tf.Tensor | None:
-        """A first round over the batch, for programs that have a weighing."""
-        weighings = {size: program.weighing for size, program in self.programs.items() if program.weighing}
-        if not weighings:
-            return None
-        with tf.name_scope("weighing"):
-            weights = [tower["weight"] for tower in dataclasses.replace(self, programs=weighings).run(given).values()]
-            total = self.across.exchange(SUM, weights, ())[0] if self.across else combine(SUM, weights)
-            return tf.cast(total, tf.float64)
-
-    def run(self, given: Sequence[Values], total_weight: tf.Tensor | None = None) -> dict[int, Values]:
-        """The sums and rows of each tower that has work, by its index. `given` has each tower's parameters."""
-        towers = list(self._towers([values | {"total_weight": total_weight} for values in given]))
-        with (
-            contextlib.nullcontext() if self._program.acts_outside else in_any_order(),
-            standing_in(self._stand_ins),
-        ):
+    def run(self, given: Sequence[Values]) -> dict[int, Values]:
+        """The results of each active tower, by its index. `given` has what each tower reads besides its shard."""
+        towers = list(self._towers(given))
+        with contextlib.nullcontext() if self._program.acts_outside else in_any_order(), standing_in(self._stand_ins):
             if self.micro_batches == 1:
-                results = self._run_once(towers, [Span(0, tower.rows.size) for tower in towers], self.courier)
-            else:  # Towers that share a courier must keep in step.
-                groups = [towers] if self.new_courier() else [[tower] for tower in towers]
+                results = self._run_once(towers, [Span(0, tower.shard.size) for tower in towers], self.prefetcher)
+            else:  # Towers that share a prefetcher must keep in step.
+                groups = [towers] if self.new_prefetcher() else [[tower] for tower in towers]
                 loops = (MicroBatches(group, self.micro_batches, self._program, self._run_once) for group in groups)
                 results = [values for loop in loops for values in loop.run()]
         return {tower.index: values for tower, values in zip(towers, results, strict=True)}
 
     @property
-    def _program(self) -> Program:
+    def _program(self) -> TowerProgram:
         return next(iter(self.programs.values()))
 
     @property
     def _stand_ins(self) -> StandIns:
-        """For the ops that would take a card's values to the host."""
+        """Replacements for the ops that would take a GPU's values to the host."""
         if not are_gpus(self.devices[:1]):
             return {}
         return {**int32.ON_THE_DEVICE, **(philox.ON_THE_DEVICE if philox.PROBE.allows() else {})}
 
-    def _towers(self, given: Sequence[Values]) -> Iterator[WorkingTower]:
+    def _towers(self, given: Sequence[Values]) -> Iterator[ActiveTower]:
         for index, (device, values) in enumerate(zip(self.devices, given, strict=True)):
-            span = self.batch.part(index, len(self.devices))
-            if tf.is_tensor(span.size):
-                yield WorkingTower(index, device, span.or_last_row_of(self.batch), span.size > 0, values)
-            elif span.size:
-                yield WorkingTower(index, device, span, None if self.counts else tf.constant(False), values)
+            shard = self.batch.part(index, len(self.devices))
+            if tf.is_tensor(shard.size):
+                yield ActiveTower(index, device, shard.or_last_row_of(self.batch), shard.size > 0, values)
+            elif shard.size:
+                yield ActiveTower(index, device, shard, tf.constant(False) if self.is_padding else None, values)
 
-    def _start(self, tower: WorkingTower, part: Span) -> tuple[list[Node], Values]:
-        """The nodes and first values for a part of the tower's shard."""
-        program = self.programs[None if tf.is_tensor(part.size) else part.size]
+    def _run_once(
+        self, towers: Sequence[ActiveTower], spans: Sequence[Span], prefetcher: Prefetcher | None = None
+    ) -> list[Values]:
+        """Runs each tower on a span of its shard. All go as far as the next prefetch before any goes on."""
+        prefetcher = prefetcher or self.new_prefetcher()
+        programs = [self.programs[None if tf.is_tensor(span.size) else span.size] for span in spans]
+        values = list(map(self._inputs, towers, spans, programs))
+        for groups in zip(*(_layer_groups(program.nodes) for program in programs), strict=True):
+            made: list[tf.Tensor] = []
+            for tower, own, (nodes, _) in zip(towers, values, groups, strict=True):
+                with tf.name_scope(f"{tf.get_current_name_scope()}/tower_{tower.index}/".lstrip("/")):
+                    emit(nodes, own, tower.device)
+                    made += _floats_made(nodes, own, tower.device) if prefetcher else []
+            if prefetcher and (prefetches := [prefetch for _, prefetch in groups if prefetch]):
+                prefetcher.advance(made)
+                with tf.name_scope("prefetch"):
+                    self._prefetch(prefetcher, towers, values, prefetches)
+        return list(map(_results, towers, values, programs))
+
+    def _inputs(self, tower: ActiveTower, span: Span, program: TowerProgram) -> Values:
         with tf.device(tower.host):
-            rows = Span(tower.rows.offset + part.offset, part.size)
-
-        used = {name for node in program.nodes for name in node.inputs}
+            examples = Span(tower.shard.offset + span.offset, span.size)
 
         def own(tensor: Any) -> tf.Tensor:
             with tf.device(tower.device if isinstance(tensor, Shards) else tower.host):
-                return part.take(tensor.parts[tower.index]) if isinstance(tensor, Shards) else rows.take(tensor)
+                return span.take(tensor.parts[tower.index]) if isinstance(tensor, Shards) else examples.take(tensor)
 
-        inputs = {
-            f"input/{number}": own(tensor) if is_split else tensor
-            for number, (tensor, is_split) in enumerate(zip(self.tensors, self.is_split, strict=True))
-            if f"input/{number}" in used
+        index, offset = tower.index, examples.offset
+        if self.cross_worker:
+            index, offset = self.cross_worker.in_cluster(index, offset)
+        numbers = {TOWER_INDEX: index, SHARD_SIZE: span.size, SHARD_OFFSET: offset, BATCH_SIZE: self.global_batch_size}
+        return {
+            **tower.values,
+            **numbers,
+            **{value: own(self.tensors[value.position]) for value in program.input_shards},
         }
-        numbers = {"index": tower.index, "size": part.size, "offset": rows.offset, "batch_size": self.batch.size}
-        numbers = self.across.in_cluster(numbers) if self.across else numbers
-        return program.nodes, {**tower.values, **program.captures, **inputs, **numbers}
 
-    def _run_once(
-        self, towers: Sequence[WorkingTower], parts: Sequence[Span], courier: Courier | None = None
-    ) -> list[Values]:
-        return list(map(self._counted, towers, self._in_lockstep(towers, parts, courier or self.new_courier())))
-
-    def _in_lockstep(
-        self, towers: Sequence[WorkingTower], parts: Sequence[Span], courier: Courier | None
-    ) -> list[Values]:
-        """Takes all towers as far as their next exchange, makes that, and goes on."""
-        programs, values = zip(*map(self._start, towers, parts), strict=True)
-        made: list[tf.Tensor] = []
-        for segments in zip(*map(_segments, programs), strict=True):
-            for tower, own, (nodes, _) in zip(towers, values, segments, strict=True):
-                with tf.name_scope(f"{tf.get_current_name_scope()}/tower_{tower.index}/".lstrip("/")):
-                    emit(nodes, own, tower.device)
-                    made += _floats_made(nodes, own, tower.device) if courier else []
-            markers = [marker for _, marker in segments if marker]
-            if courier and markers and isinstance(markers[0], Relay):
-                courier.pass_on(made)
-                made = []
-                with tf.name_scope("relay"):
-                    self._relay(courier, towers, values, markers)
-            elif markers:
-                self._exchange(towers, values, markers)
-        return list(values)
-
-    def _exchange(self, towers: Sequence[WorkingTower], values: Sequence[Values], markers: Sequence[Node]) -> None:
-        kind, make = str(markers[0].exchange), self.across.exchange if self.across else exchange
-        parts = [tower.gives(kind, own[m.inputs[0]]) for tower, own, m in zip(towers, values, markers, strict=True)]
-        with tf.name_scope("exchange"), tf.device(towers[0].device):
-            results = make(kind, parts, [tower.is_real for tower in towers])
-        for own, marker, result in zip(values, markers, results, strict=True):
-            own[marker.outputs[0]] = result
-
-    def _relay(
-        self, courier: Courier, towers: Sequence[WorkingTower], values: Sequence[Values], relays: Sequence[Any]
+    def _prefetch(
+        self, prefetcher: Prefetcher, towers: Sequence[ActiveTower], values: Sequence[Values], nodes: Sequence[Prefetch]
     ) -> None:
         """The sums that it makes go among the first tower's values."""
-        relay, first, program = relays[0], values[0], self._program
-        for at, name in enumerate(relay.leaving):
-            each = zip(towers, values, relays, strict=True)
-            parts = {tower.index: tower.gives(SUM, own[marker.inputs[at]]) for tower, own, marker in each}
-            first[name] = courier.sum(parts, self.devices, program.leaving[name].home)
-        homes = [home_of(program.layout.variables[number_in(name)]) for name in relay.fetched]
-        fetched = courier.fetch([first[name] for name in relay.fetched], homes, [tower.device for tower in towers])
-        for own, tensors in zip(values, fetched, strict=True):
-            own.update(zip(relay.outputs, tensors, strict=True))
+        first = values[0]
+        for at, bucket in enumerate(nodes[0].leaving):
+            each = zip(towers, values, nodes, strict=True)
+            operands = {tower.index: tower.for_sum(own[node.inputs[at]]) for tower, own, node in each}
+            first[bucket] = prefetcher.reduce(operands, self.devices, self._program.reduced_early[bucket].home)
+        weights, devices = nodes[0].fetched, [tower.device for tower in towers]
+        fetched = prefetcher.fetch(
+            [first[each] for each in weights], [home_of(each.variable) for each in weights], devices
+        )
+        for own, node, tensors in zip(values, nodes, fetched, strict=True):
+            own.update(zip(node.outputs, tensors, strict=True))
 
-    def _counted(self, tower: WorkingTower, values: Values) -> Values:
-        """A tower's results, with nothing in them if it only stands in."""
-        layout, leaving = self._program.layout, self._program.leaving
-        counted = {name: values[name] for name in (*layout.carried, *leaving) if name in values}
-        for name in (name for name in layout.results if name not in leaving):
-            with tf.device(layout.rows.get(name, tower.device)):
-                counted[name] = contribution(GATHER if name in layout.rows else SUM, values[name], tower.is_real)
-        return counted
+
+def _results(tower: ActiveTower, values: Values, program: TowerProgram) -> Values:
+    """What a tower keeps for later phases, and gives to the collectives: nothing, if it ran on padding."""
+    results = {value: values[value] for value in (*program.carried, *program.reduced_early) if value in values}
+    for bucket in (bucket for bucket in program.io.buckets if bucket.value not in program.reduced_early):
+        results[bucket.value] = tower.for_sum(values[bucket.value])
+    for value, gather in program.io.gathers.items():
+        with tf.device(gather.device):
+            results[value] = tower.for_gather(values[value])
+    return results
 
 
 def _floats_made(nodes: Sequence[Node], values: Values, device: str) -> list[tf.Tensor]:
     """To wait for a call is not to wait for its results, so each gets an op of its own."""
     with tf.device(device):
-        made = (values[name] for node in nodes if node.place == TOWER and not node.is_constant for name in node.outputs)
+        made = (
+            values[value] for node in nodes if node.place == TOWER and not node.is_constant for value in node.outputs
+        )
         return [tf.identity(tensor) for tensor in made if tensor.dtype.is_floating]
 
 
-def _segments(nodes: Sequence[Node]) -> Iterator[tuple[Sequence[Node], Node | None]]:
-    """The stretches between exchanges, each with the exchange that ends it."""
+def _layer_groups(nodes: Sequence[Node]) -> Iterator[tuple[Sequence[Node], Prefetch | None]]:
+    """The runs of nodes between prefetches, each with the one that ends it."""
     start = 0
     for position, node in enumerate(nodes):
-        if node.exchange:
+        if isinstance(node, Prefetch):
             yield nodes[start:position], node
             start = position + 1
     yield nodes[start:], None

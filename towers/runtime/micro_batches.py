@@ -9,19 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import leave_results_in_place
-from towers.compiler.ir.nodes import Values
+from towers.compiler.ir.values import Values
 from towers.compiler.scheduling.buckets import Bucket
-from towers.compiler.scheduling.tower_program import Program
+from towers.compiler.scheduling.tower_program import TowerProgram
 from towers.core.splitting import Count, Span
-from towers.runtime.active_tower import WorkingTower
-
-
-def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequence[int | None]:
-    """The sizes that need a trace: at most two, whatever the number of towers."""
-    if not batch_size:
-        return [None]
-    shards = [span for span in Span(0, batch_size).parts(towers) if span.size]
-    return sorted({size for shard in shards for _, size in _runs(shard.size, micro_batches)}, reverse=True)
+from towers.runtime.active_tower import ActiveTower
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,19 +23,18 @@ class MicroBatches:
     A tower keeps its sums on its own device, so that they still travel once. Those that leave are kept at their homes.
     """
 
-    towers: Sequence[WorkingTower]
+    towers: Sequence[ActiveTower]
     count: int
-    program: Program
-    run_once: Callable[[Sequence[WorkingTower], Sequence[Span]], list[Values]]
+    program: TowerProgram
+    run_once: Callable[[Sequence[ActiveTower], Sequence[Span]], list[Values]]
 
     def run(self) -> list[Values]:
-        layout = self.program.layout
         scope = f"tower_{self.towers[0].index}" if len(self.towers) == 1 else "micro_batches"
         with tf.name_scope(scope), tf.device(self._host):
             sums = [self._on_their_devices(tower, _zeros) for tower in self.towers]
-            most = tf.minimum(self.towers[0].rows.size, self.count)
+            most = tf.minimum(self.towers[0].shard.size, self.count)
             rows = [
-                {name: self._array(tower, layout.row_specs[name], most) for name in layout.rows}
+                {name: self._array(tower, gather.spec, most) for name, gather in self.program.io.gathers.items()}
                 for tower in self.towers
             ]
             for start, stop, sizes in self._joint_runs(most):
@@ -67,7 +58,9 @@ class MicroBatches:
         sums, rows = list(sums), list(rows)
         with tf.device(self._host):
             each = zip(self.towers, sizes, strict=True)
-            working, spans = zip(*(tower.part(number, self.count, n) for tower, n in each if n != 0), strict=True)
+            working, spans = zip(
+                *(tower.micro_batch(number, self.count, n) for tower, n in each if n != 0), strict=True
+            )
             for at, own in enumerate(self.run_once(working, spans)):
                 sums[at] = self._on_their_devices(self.towers[at], functools.partial(_added, sums[at], own))
                 rows[at] = {name: array.write(number, own[name]) for name, array in rows[at].items()}
@@ -75,28 +68,28 @@ class MicroBatches:
         leave_results_in_place()
         return following, sums, rows
 
-    def _results(self, tower: WorkingTower, sums: Values, rows: Values) -> Values:
-        specs = self.program.layout.row_specs
+    def _results(self, tower: ActiveTower, sums: Values, rows: Values) -> Values:
+        specs = {value: gather.spec for value, gather in self.program.io.gathers.items()}
         joined = {name: tf.ensure_shape(each.concat(), [None, *specs[name].shape[1:]]) for name, each in rows.items()}
-        return self._on_their_devices(tower, lambda bucket: tf.identity(sums[bucket.name])) | joined
+        return self._on_their_devices(tower, lambda bucket: tf.identity(sums[bucket.value])) | joined
 
-    def _on_their_devices(self, tower: WorkingTower, make: Callable[[Bucket], tf.Tensor]) -> Values:
+    def _on_their_devices(self, tower: ActiveTower, make: Callable[[Bucket], tf.Tensor]) -> Values:
         sums = {}
-        for bucket in self.program.layout.sums:
-            leaves = bucket.name in self.program.leaving
+        for bucket in self.program.io.buckets:
+            leaves = bucket.value in self.program.reduced_early
             if tower is self.towers[0] or not leaves:
                 with tf.device(bucket.home if leaves else tower.device):
-                    sums[bucket.name] = make(bucket)
+                    sums[bucket.value] = make(bucket)
         return sums
 
-    def _array(self, tower: WorkingTower, spec: tf.TensorSpec, most: tf.Tensor) -> tf.TensorArray:
-        count = most if tf.is_tensor(tower.rows.size) else min(tower.rows.size, self.count)
+    def _array(self, tower: ActiveTower, spec: tf.TensorSpec, most: tf.Tensor) -> tf.TensorArray:
+        count = most if tf.is_tensor(tower.shard.size) else min(tower.shard.size, self.count)
         lengths = None if spec.shape.rank is None else [None] * spec.shape.rank
         return tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=lengths)
 
     def _joint_runs(self, most: tf.Tensor) -> list[tuple[int, Count, list[int | None]]]:
         """The ranges of micro-batches in which no tower's size changes, with those sizes."""
-        shards = [Span(0, tower.rows.size) for tower in self.towers]
+        shards = [Span(0, tower.shard.size) for tower in self.towers]
         if tf.is_tensor(shards[0].size):
             return [(0, most, [None] * len(shards))]
         ends = sorted({0, *(numbers.stop for shard in shards for numbers, _ in _runs(shard.size, self.count))})
@@ -110,7 +103,7 @@ def _zeros(bucket: Bucket) -> tf.Tensor:
 
 
 def _added(totals: Values, values: Values, bucket: Bucket) -> tf.Tensor:
-    return totals[bucket.name] + values[bucket.name]
+    return totals[bucket.value] + values[bucket.value]
 
 
 def _runs(size: int, micro_batches: int) -> list[tuple[range, int]]:

@@ -1,19 +1,16 @@
 """Runs a step: eagerly, inside a caller's `tf.function`, or in a `Session`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from towers.api.result import Result
 from towers.compat.tensorflow.functions import on_gradient
 from towers.compat.tensorflow.graphs import call, leave_results_in_place
 from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
 from towers.core.splitting import Shards
 from towers.errors import TowersError
-from towers.runtime.manual_step import Step
 from towers.runtime.workers import calling_workers
 
 
@@ -71,28 +68,6 @@ def _without_gradient(results: Any) -> Any:
 
     on_gradient(results, refuse)
     return results
-
-
-class StepRunner:
-    """Runs a step of `tower_fn`. In a Session, fetching the loss must not train: there, only `train_op` does."""
-
-    def __init__(self, step: Step, specs: Sequence[tf.TensorSpec]) -> None:
-        self.step = step
-        is_in_graph = not tf.executing_eagerly() and not tf.inside_function()
-        self._waits_for_train_op = step.mode.update is not None and is_in_graph
-        self._runner = Runner(step.compute if self._waits_for_train_op else step.run, specs)
-
-    def __call__(self, tensors: Sequence[Any]) -> Result:
-        returned = self._runner(tensors)
-        if not self._waits_for_train_op:
-            return returned
-        with tf.device(None):
-            commit = tf.function(lambda: tf.identity(self.step.commit(returned).skipped), autograph=False)
-            skipped = call(commit.get_concrete_function(), [])
-            with tf.control_dependencies([skipped.op]):  # A schedule inside the update may read the count.
-                result = dataclasses.replace(returned.result, train_op=tf.group(self.step.count(skipped)))
-        result.gradients  # noqa: B018 - unpacked now, since the graph may be finalized before they are asked for.
-        return result
 
 
 def dry_run(part: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""The graph of a step of `function`: round by round, the towers, the exchange, and the whole work."""
+"""Builds the graph of a step from its schedule: in each phase the towers, the collectives, and the global ops."""
 
 import dataclasses
 import functools
@@ -12,197 +12,221 @@ from towers.cluster.workers import Workers
 from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compiler.ir.effects import callbacks_in_order
-from towers.compiler.ir.nodes import LOOPS, Values
-from towers.compiler.scheduling.schedule import Itinerary, Round
-from towers.compiler.sharding.partitioning import Spanning, is_part
-from towers.compiler.tracing.global_trace import WholeTrace
+from towers.compiler.ir.nodes import LOOPS
+from towers.compiler.ir.spmd import CrossTowerControlFlow
+from towers.compiler.ir.values import BATCH_SIZE, CALL_COUNT, Value, Values, VariableHandle
+from towers.compiler.scheduling.schedule import Phase, Schedule
+from towers.compiler.tracing.global_trace import StepInterface
 from towers.core.splitting import Span, whole_batch
 from towers.devices.names import parse_device
-from towers.runtime.call_counter import Calls
+from towers.runtime.call_counter import CallCounter
 from towers.runtime.fan_out import FanOut
 from towers.runtime.modes.interface import VariableMode
-from towers.runtime.trace_comparison import checksum_of
-from towers.runtime.workers import Across, outline_of, with_a_row
+from towers.runtime.workers import CrossWorker, outline_of, with_padding_example
 
 
 @dataclasses.dataclass(eq=False)
-class _State:
-    """The values of a scope so far: the whole ones, each tower's own, and the mode's.
+class StepState:
+    """The tensors of a step, a loop's body or a branch so far.
 
-    The `sums` of all rounds and the towers' `latest` results are kept for rehearsals.
+    Attributes:
+        values: The global ones, and the buckets that have been all-reduced.
+        towers: Each active tower's own, by its index.
+        replicas: Those that each replica of the update has, by its device.
+        last_results: What the towers gave in the last phase.
     """
 
-    whole: Values
+    values: Values
     towers: dict[int, Values]
-    kept: dict[str, Values] = dataclasses.field(default_factory=dict)
-    sums: list[tf.Tensor] = dataclasses.field(default_factory=list)
-    latest: dict[int, Values] = dataclasses.field(default_factory=dict)
+    replicas: dict[str, Values] = dataclasses.field(default_factory=dict)
+    last_results: dict[int, Values] = dataclasses.field(default_factory=dict)
 
-    def take(self, names: Sequence[str]) -> list[Any]:
-        """A part is a list, with one tensor for each tower."""
-        return [[own[n] for own in self.towers.values()] if is_part(n) else self.whole[n] for n in names]
+    def take(self, values: Sequence[Value]) -> list[Any]:
+        """A local value gives a list, with one tensor for each tower."""
+        return [
+            [own[value] for own in self.towers.values()] if value.is_local else self.values[value] for value in values
+        ]
 
-    def put(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        for name, value in zip(names, values, strict=True):
-            if is_part(name):
-                for own, part in zip(self.towers.values(), value, strict=True):
-                    own[name] = part
+    def put(self, values: Sequence[Value], tensors: Sequence[Any]) -> None:
+        for value, given in zip(values, tensors, strict=True):
+            if value.is_local:
+                for own, tensor in zip(self.towers.values(), given, strict=True):
+                    own[value] = tensor
             else:
-                self.whole[name] = value
+                self.values[value] = given
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RoundsStep:
-    """Builds the ops of one kind of call, in the current graph."""
+class Step:
+    """Its methods add ops to the current graph. Workers check that they run the same step by its `checksum`."""
 
-    trace: WholeTrace
-    schedule: Itinerary
+    interface: StepInterface
+    schedule: Schedule
     mode: VariableMode
-    calls: Calls
+    calls: CallCounter
     workers: Workers | None
+    checksum: int
 
     def run(self, *tensors: tf.Tensor) -> Any:
-        state = self._run(self.schedule, tensors)
-        self.mode.follow(self.trace.unmanaged)
-        if self._is_random:
-            self.calls.count()
-        return self.trace.returned([state.whole[name] for name in self.schedule.scope.outputs])
+        return self.returned(self.evaluate(tensors))
+
+    def evaluate(self, tensors: Sequence[tf.Tensor]) -> StepState:
+        state = self._evaluate(self.schedule, tensors)
+        self._finish()
+        return state
+
+    def returned(self, state: StepState) -> Any:
+        return self.interface.returned(state.take(self.schedule.program.outputs))
+
+    def evaluate_without_effects(self, tensors: Sequence[tf.Tensor]) -> StepState:
+        """For a step in which no effect has a result. It writes no variable."""
+        phases = [
+            dataclasses.replace(each, global_ops=each.global_ops.without_effects()) for each in self.schedule.phases
+        ]
+        return self._evaluate(dataclasses.replace(self.schedule, phases=phases), tensors)
+
+    def commit(self, state: StepState) -> None:
+        """Makes up for what `evaluate_without_effects` left out, if all of that is in the last phase."""
+        self._run_global_ops(self.schedule.phases[-1], state)
+        self._finish()
 
     def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor:
-        """The step without its effects, and so without its update. The result depends on all that the towers give."""
-        state = self._run(self._without_effects, tensors)
-        firsts = (tf.reduce_sum(tf.cast(tf.reshape(total, [-1])[:1], tf.float32)) for total in state.sums)
-        return tf.add_n([tf.constant(0.0), *firsts])
+        """For timing: the step without its update. The result depends on every all-reduce."""
+        values = self.evaluate_without_effects(tensors).values
+        sums = (values[bucket.value] for phase in self.schedule.phases for bucket in phase.io.buckets)
+        return tf.add_n(
+            [tf.constant(0.0), *(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in sums)]
+        )
 
-    def towers_only(self, *tensors: tf.Tensor) -> dict[int, Values]:
-        """The part of `rehearse` before the last reduction."""
-        return self._run(self._without_effects, tensors).latest
+    def towers_only(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        """For timing: `rehearse` up to the last collectives."""
+        results = self.evaluate_without_effects(tensors).last_results
+        return [tensor for values in results.values() for tensor in values.values()]
 
-    @property
-    def _without_effects(self) -> Itinerary:
-        rounds = [dataclasses.replace(each, work=each.work.without_effects()) for each in self.schedule.rounds]
-        return dataclasses.replace(self.schedule, rounds=rounds)
+    def _finish(self) -> None:
+        self.mode.follow(self.interface.unmanaged)
+        if self._is_random:
+            self.calls.count()
 
     @functools.cached_property
     def _is_random(self) -> bool:
-        return any("calls" in node.inputs for node in self.schedule.scope.nodes)
-
-    @functools.cached_property
-    def _checksum(self) -> int:
-        return checksum_of(self.trace)
+        return any(CALL_COUNT in node.inputs for node in self.schedule.program.nodes)
 
     @property
     def _host(self) -> str:
         return str(parse_device(self.mode.devices[0]).host)
 
-    def _run(self, schedule: Itinerary, tensors: Sequence[tf.Tensor]) -> _State:
+    def _evaluate(self, schedule: Schedule, tensors: Sequence[tf.Tensor]) -> StepState:
         with tf.device(self._host):
-            fan_out = self._split(tensors)
-            whole = self.trace.given(tensors) | {"batch_size": fan_out.rows}
-            whole |= {"calls": self.calls.so_far()} if self._is_random else {}
-        state = _State(whole, {index: {} for index in fan_out.working})
-        self._scope(schedule, state, fan_out)
+            fan_out = self._fan_out(tensors)
+            values = self.interface.given(tensors) | {BATCH_SIZE: fan_out.global_batch_size}
+            values |= {CALL_COUNT: self.calls.so_far()} if self._is_random else {}
+        state = StepState(values, {index: {} for index in fan_out.active})
+        self._run_phases(schedule, state, fan_out)
         return state
 
-    def _split(self, tensors: Sequence[tf.Tensor]) -> FanOut:
-        """A worker without rows still joins every collective."""
-        devices, is_split, size, across = self.mode.devices, self.trace.is_split, self.trace.own_rows, None
+    def _fan_out(self, tensors: Sequence[tf.Tensor]) -> FanOut:
+        """Among several workers, this starts with the barrier at which they compare their calls."""
+        interface, devices, cross_worker = self.interface, self.mode.devices, None
+        is_split, size = interface.is_split, interface.local_batch_size
         count = whole_batch(list(itertools.compress(tensors, is_split))).size if size is None else size
         if workers := self.workers:
-            programs = (next(iter(each.programs.values())) for each in self.schedule.rounds[1:])
-            outline = self._checksum, [outline_of(program, has_names=False) for program in programs]
-            meet = functools.partial(Across.meet, workers, len(devices), self.mode.options, outline)
-            if self.trace.is_given_whole:
-                batch_size = self.trace.batch_size or count
+            outline = self.checksum, [outline_of(phase.io) for phase in self.schedule.phases]
+            common = list(itertools.compress(tensors, interface.must_agree))
+            begin = functools.partial(
+                CrossWorker.begin, workers, len(devices), self.mode.options, outline, common=common
+            )
+            if interface.is_given_global_batch:
+                batch_size = interface.batch_size or count
                 own = Span(0, batch_size).share(workers.index, workers.count, len(devices))
-                across, count = meet(own, batch_size, tensors), own.size
-                if not size:  # Its towers run on a row that does not count. A real one suits any code.
+                cross_worker, count = begin(own, batch_size), own.size
+                if not size:  # A worker without examples runs on one that does not count. A real one suits any code.
                     own = Span(batch_size - 1, 1) if size == 0 else own.or_last_row_of(Span(0, batch_size))
                 tensors = [own.take(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
             else:
-                common = [tensor for tensor, split in zip(tensors, is_split, strict=True) if not split]
-                across = meet(Span(0, count), common=common)
+                cross_worker = begin(Span(0, count))
             if not size:
-                tensors = [with_a_row(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
-        batch = Span(0, tf.convert_to_tensor(count) if size is None else size)
-        batch = Span(0, 1) if size == 0 else batch
-        parts, courier = self.mode.options.parts, self.mode.courier
-        return FanOut({}, devices, tensors, is_split, batch, parts, courier, across, counts=size != 0)
+                tensors = [with_padding_example(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
+        batch = Span(0, tf.convert_to_tensor(count) if size is None else max(size, 1))
+        micro_batches = self.mode.options.num_micro_batches
+        return FanOut(devices, tensors, batch, micro_batches, self.mode.prefetcher, cross_worker, is_padding=size == 0)
 
-    def _scope(self, schedule: Itinerary, state: _State, fan_out: FanOut) -> None:
-        fan_out = dataclasses.replace(fan_out, courier=self.mode.courier())
-        with callbacks_in_order(schedule.scope.nodes):
-            for each in schedule.rounds:
-                if each.programs:
+    def _run_phases(self, schedule: Schedule, state: StepState, fan_out: FanOut) -> None:
+        fan_out = dataclasses.replace(fan_out, prefetcher=self.mode.prefetcher())
+        with callbacks_in_order(schedule.program.nodes):
+            for phase in schedule.phases:
+                if phase.programs:
                     with tf.device(self._host):
-                        self._towers(each, state, dataclasses.replace(fan_out, programs=each.programs))
-                with tf.name_scope("whole"):
-                    self.mode.run(each.work, state.whole, state.kept)
-                for node, bodies in each.spanning:
-                    state.put(node.outputs, self._spanning(node, bodies, state, fan_out))
+                        self._run_towers(phase, state, dataclasses.replace(fan_out, programs=phase.programs))
+                self._run_global_ops(phase, state)
+                for node, bodies in phase.control_flow:
+                    state.put(node.outputs, self._control_flow(node, bodies, state, fan_out))
 
-    def _towers(self, each: Round, state: _State, fan_out: FanOut) -> None:
-        layout = next(iter(each.programs.values())).layout
-        if layout.reads:
+    def _run_global_ops(self, phase: Phase, state: StepState) -> None:
+        with tf.name_scope("update" if phase.global_ops.written else "global"):
+            self.mode.run(phase.global_ops, state.values, state.replicas)
+
+    def _run_towers(self, phase: Phase, state: StepState, fan_out: FanOut) -> None:
+        if phase.io.reads:
             with tf.name_scope("parameters"):
-                for index, values in enumerate(self.mode.read(layout)):
+                for index, values in enumerate(self.mode.read(phase.io)):
                     state.towers.get(index, {}).update(values)
-        sent = {name: state.whole[name] for name in each.sent}
-        sent |= {f"variable/{at}": backend_variable(variable).handle for at, variable in enumerate(layout.variables)}
+        sent = {
+            value: backend_variable(value.value.variable).handle
+            if isinstance(value, VariableHandle)
+            else state.values[value]
+            for value in phase.sent
+        }
         results = fan_out.run([sent | state.towers.get(index, {}) for index in range(len(self.mode.devices))])
+        carried = {value for program in phase.programs.values() for value in program.carried}
         for index, values in results.items():
-            state.towers[index].update((name, values[name]) for name in layout.carried)
+            state.towers[index].update((value, tensor) for value, tensor in values.items() if value in carried)
         with tf.name_scope("reduce"):
-            reduced = self.mode.reduce(layout, results, fan_out.across)
-        state.whole |= (merged := reduced.totals | reduced.gradients)
-        state.sums += [merged.get(bucket.name, merged.get(bucket.names[0])) for bucket in layout.sums]
-        state.latest = results
-        for device, values in reduced.kept.items():
-            state.kept.setdefault(device, {}).update(values)
+            self.mode.reduce(phase.io, results, fan_out.cross_worker, state.values, state.replicas)
+        state.last_results = results
 
     def _on_their_towers(self, values: Sequence[Any]) -> list[Any]:
-        """A loop or a branch keeps each of its values on the device that it came from."""
+        """A loop or a branch keeps each of its tensors on the device that it came from."""
 
-        def placed(part: tf.Tensor, device: str) -> tf.Tensor:
-            with tf.device(self._host if part.dtype == tf.string else device):
-                return tf.identity(part)
+        def placed(tensor: tf.Tensor, device: str) -> tf.Tensor:
+            with tf.device(self._host if tensor.dtype == tf.string else device):
+                return tf.identity(tensor)
 
         return [list(map(placed, value, self.mode.devices)) if isinstance(value, list) else value for value in values]
 
-    def _spanning(self, node: Spanning, bodies: Sequence[Itinerary], state: _State, fan_out: FanOut) -> list[Any]:
-        """Handles stay outside, so that the op belongs to no one device."""
+    def _control_flow(
+        self, node: CrossTowerControlFlow, bodies: Sequence[Schedule], state: StepState, fan_out: FanOut
+    ) -> list[Any]:
+        """One loop or branch around all towers. Handles stay outside, so that the op belongs to no one device."""
         assert node.op is not None
         is_loop = node.type in LOOPS
-        kinds = [tensor.dtype for tensor in node.op.source.inputs][not is_loop :]
+        dtypes = [tensor.dtype for tensor in node.op.source.inputs][not is_loop :]
         given = state.take(node.inputs[not is_loop :])
-        passed = [at for at, dtype in enumerate(kinds) if dtype != tf.resource]
+        passed = [at for at, dtype in enumerate(dtypes) if dtype != tf.resource]
 
-        def run(body: Itinerary, values: Sequence[Any]) -> list[Any]:
-            inside = _State(dict(state.whole), {index: {} for index in state.towers})
-            inside.put([body.scope.inputs[at] for at in passed], values)
-            self._scope(body, inside, fan_out)
-            results = self._on_their_towers(inside.take(body.scope.outputs))
+        def run(body: Schedule, values: Sequence[Any]) -> list[Any]:
+            inside = StepState(dict(state.values), {index: {} for index in state.towers})
+            inside.put([body.program.inputs[at] for at in passed], values)
+            self._run_phases(body, inside, fan_out)
+            results = self._on_their_towers(inside.take(body.program.outputs))
             leave_results_in_place()
             return results
 
         first = self._on_their_towers([given[at] for at in passed])
         if not is_loop:
-            branches = [functools.partial(run, body, first) for body in bodies]
-            chosen = state.whole[node.inputs[0]]
+            sides, selector = [functools.partial(run, body, first) for body in bodies], state.values[node.inputs[0]]
             return (
-                tf.compat.v1.cond(chosen, *branches, strict=True)
+                tf.compat.v1.cond(selector, *sides, strict=True)
                 if "If" in node.type
-                else tf.switch_case(chosen, branches)
+                else tf.switch_case(selector, sides)
             )
 
         def body(*values: Any) -> list[Any]:
             results = run(bodies[0], values)
             return [results[at] for at in passed]
 
-        specs = bodies[0].scope.specs
-        shapes = [
-            tf.nest.map_structure(lambda _, at=at: specs[bodies[0].scope.inputs[at]].shape, given[at]) for at in passed
-        ]
+        loop = bodies[0].program
+        shapes = [tf.nest.map_structure(lambda _, at=at: loop.specs[loop.inputs[at]].shape, given[at]) for at in passed]
         with tf.device(None):
             last = tf.while_loop(lambda *values: run(bodies[1], values)[0], body, first, shapes, parallel_iterations=1)
         return [last[passed.index(at)] if at in passed else value for at, value in enumerate(given)]

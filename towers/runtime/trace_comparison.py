@@ -16,7 +16,7 @@ from towers.compat.keras.variables import backend_variable, name_of
 from towers.compat.tensorflow.graphs import OpRecord, op_types
 from towers.compiler.ir.lines import line_of
 from towers.compiler.ir.nodes import Node
-from towers.compiler.tracing.global_trace import WholeTrace
+from towers.compiler.tracing.global_trace import GlobalTrace
 from towers.errors import TowersError
 
 _NAMES_AND_MESSAGES = frozenset(
@@ -51,18 +51,20 @@ class _Detail(NamedTuple):
     source: Node | None = None
 
 
-def checksum_of(trace: WholeTrace) -> int:
+def checksum_of(trace: GlobalTrace) -> int:
     return digest([detail[:2] for detail in _details(trace)])
 
 
-def require_same_trace(trace: WholeTrace, workers: Workers, settings: Mapping[str, Any]) -> None:
+def require_same_trace(trace: GlobalTrace, workers: Workers, settings: Mapping[str, Any]) -> None:
     """Raises, on every worker, with the first thing in which one differs from the chief."""
     if any(kind.startswith(_READING) for kind in op_types(trace.function.graph)):
         raise TowersError(
             "This step reads a dataset by itself, so its rows can neither be shared among the workers nor compared. "
             "Take each batch outside the function, and pass it as an argument."
         )
-    shapes = ", ".join(f"{trace.specs[name].dtype.name} {trace.specs[name].shape}" for name in trace.arguments)
+    shapes = ", ".join(
+        f"{trace.input_specs[name].dtype.name} {trace.input_specs[name].shape}" for name in trace.arguments
+    )
     checksum = digest((shapes, settings, checksum_of(trace)))
     if len(set(workers.poll(checksum, doing=Activity.TRACING)[:, 0])) == 1:
         return
@@ -79,11 +81,13 @@ def require_same_trace(trace: WholeTrace, workers: Workers, settings: Mapping[st
                 )
 
 
-def _details(trace: WholeTrace) -> Iterator[_Detail]:
+def _details(trace: GlobalTrace) -> Iterator[_Detail]:
     for variable in trace.variables.values():
         own = backend_variable(variable)
         yield _Detail(f"the variable {_NUMBERING.sub('', name_of(variable))} of {own.dtype.name} {own.shape}")
-    numbers = {name: at for at, name in enumerate([*trace.specs, *(n for node in trace.nodes for n in node.outputs)])}
+    numbers = {
+        name: at for at, name in enumerate([*trace.input_specs, *(n for node in trace.nodes for n in node.outputs)])
+    }
     lookups = set[tuple[int, int]]()
     for node in trace.nodes:
         inputs = tuple(numbers[name] for name in node.inputs)

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,9 +14,9 @@ from towers.cluster.collectives import HOST
 from towers.cluster.compression import compressed_sum
 from towers.cluster.joining import current_workers, waiting
 from towers.cluster.workers import Workers
-from towers.compiler.manual.collectives import GATHER, SUM, combine, contribution
+from towers.compiler.ir.values import Values
 from towers.compiler.scheduling.buckets import Bucket, Item, make_buckets, unpack_all
-from towers.compiler.scheduling.tower_program import Program
+from towers.compiler.scheduling.tower_program import TowerIO
 from towers.core.options import StepOptions
 from towers.core.splitting import Count, Span
 from towers.errors import TowersError
@@ -27,7 +26,7 @@ _ANSWERS = re.compile(re.escape(_UNLIKE) + r"\W*?(\d[-\d,]*)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Across:
+class CrossWorker:
     """One call's collectives, which are paired by their order, and where this worker lies in the whole batch."""
 
     workers: Workers
@@ -39,7 +38,7 @@ class Across:
     _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     @classmethod
-    def meet(
+    def begin(
         cls,
         workers: Workers,
         towers: int,
@@ -48,7 +47,7 @@ class Across:
         own: Span,
         batch_size: Count | None = None,
         common: Sequence[tf.Tensor] = (),
-    ) -> "Across":
+    ) -> "CrossWorker":
         """The first collective of every call. It fails if another worker has another `outline` or `common` tensors.
 
         Where the `batch_size` is known, so is the offset of the `own` rows, and the towers need not wait for either.
@@ -70,44 +69,30 @@ class Across:
                 own, batch_size = Span(tf.reduce_sum(sizes[: workers.index]), own.size), tf.reduce_sum(sizes)
         return cls(workers, workers.index * towers, own.offset, batch_size, compress, agreed)
 
-    def in_cluster(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
-        """A tower's numbers among all workers' towers, given those among this worker's."""
-        with tf.device(HOST):
-            index, offset = self.first_tower + numbers["index"], self.offset + numbers["offset"]
-            offset = tf.maximum(tf.minimum(offset, self.batch_size - 1), 0)  # A stand-in's too lies in the batch.
-        return {**numbers, "index": index, "offset": offset, "batch_size": self.batch_size}
+    def in_cluster(self, index: int, offset: Count) -> tuple[int, Count]:
+        """A tower's index and first example among all workers', given those among this worker's."""
+        with tf.device(HOST):  # A padding example too must lie within the batch.
+            return self.first_tower + index, tf.maximum(tf.minimum(self.offset + offset, self.batch_size - 1), 0)
 
-    def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    def all_reduce(self, buckets: Sequence[Bucket], own: Values) -> Values:
         """A collective costs as much as hundreds of kilobytes, so small buckets share one. The rest go side by side."""
-        items = [
-            Item(bucket.name, bucket.spec.shape, bucket.spec.dtype, HOST, bucket.is_compressed) for bucket in buckets
-        ]
-        loads = make_buckets("load", items, pack_large=True)
+        compresses = self._compress != "none"
+        items = [Item(b.value, b.spec.shape, b.spec.dtype, HOST, compresses and b.is_gradient) for b in buckets]
+        loads = make_buckets(items, pack_large=True)
         ring, sums = self.workers.ring, {}
         for lane, load in enumerate(loads):
             with tf.device(HOST), tf.control_dependencies([self._agreed]):
-                flat = load.pack(*(own[name] for name in load.names))
-                if load.is_compressed and flat.dtype.is_floating and load.items[0].bytes:
-                    sums[load.name] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
+                flat = load.pack(*(own[value] for value in load.values))
+                if load.is_gradient and flat.dtype.is_floating and load.items[0].bytes:
+                    sums[load.value] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
                 else:
-                    sums[load.name] = ring.sum(self._next(), flat, lane)
+                    sums[load.value] = ring.sum(self._next(), flat, lane)
         return unpack_all(loads, sums)
 
-    def join(self, own: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    def all_gather(self, own: Values) -> Values:
         if not own:
             return {}
         return dict(zip(own, self.workers.ring.concat(self._next(), list(own.values())), strict=True))
-
-    def exchange(self, kind: str, parts: Sequence[tf.Tensor], are_real: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
-        """As `exchange.exchange`, over all workers' towers."""
-        own = combine(kind, parts)
-        if kind == SUM:
-            return [self.workers.ring.sum(self._next(), own)] * len(parts)
-        if kind == GATHER:
-            return self.workers.ring.concat(self._next(), [own]) * len(parts)
-        before = tf.reduce_sum(self.workers.ring.stack(self._next(), own[None])[: self.workers.index])
-        starts = itertools.accumulate(parts[:-1], initial=before)
-        return [contribution(SUM, start, is_real) for start, is_real in zip(starts, are_real, strict=True)]
 
     def _next(self) -> str:
         return f"step/{next(self._numbers)}"
@@ -121,7 +106,7 @@ def _checksum(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(tf.concat(prints, 1))[0, :4], tf.int32)
 
 
-def require_eager_world() -> None:
+def require_eager_execution() -> None:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise TowersError(
             "A step in a tf.Graph cannot span workers, since its Session is not part of the cluster. "
@@ -131,21 +116,14 @@ def require_eager_world() -> None:
 
 def count_workers() -> int:
     if workers := current_workers():
-        require_eager_world()
+        require_eager_execution()
     return workers.count if workers else 1
 
 
-def outline_of(program: Program, has_names: bool = True) -> object:
-    """What a tower sends to other workers, as far as that is the same for any batch."""
-    return (
-        [
-            [(item.name * has_names, item.shape.as_list(), item.dtype.name) for item in bucket.items]
-            for bucket in program.layout.sums
-        ],
-        [(name * has_names, spec.shape.rank, spec.dtype.name) for name, spec in program.layout.row_specs.items()],
-        [node.exchange for node in program.nodes if node.exchange],
-        program.weighing is None,
-    )
+def outline_of(io: TowerIO) -> object:
+    """What a phase sends to other workers, as far as that is the same for any batch."""
+    sums = [[(repr(item.shape), item.dtype.name) for item in bucket.items] for bucket in io.buckets]
+    return sums, [(gather.spec.shape.rank, gather.spec.dtype.name) for gather in io.gathers.values()]
 
 
 @contextlib.contextmanager
@@ -161,7 +139,7 @@ def calling_workers() -> Iterator[None]:
         raise
 
 
-def with_a_row(tensor: tf.Tensor) -> tf.Tensor:
+def with_padding_example(tensor: tf.Tensor) -> tf.Tensor:
     """A worker without rows still joins every collective, so its towers run on a row of zeros that does not count."""
     missing = tf.maximum(1 - tf.shape(tensor)[0], 0)
     paddings = [[0, missing], *[[0, 0]] * (tensor.shape.rank - 1)]

@@ -113,7 +113,7 @@ def _claim(
     step, job = state.step, learner.job
     towers = len(job.team.all_devices(job.devices))
     settings = flattened(config) | {TRAINING_DATA: training_data(job), TOWERS: towers}
-    settings[MICRO_BATCHES] = job.config.step.parts
+    settings[MICRO_BATCHES] = job.config.step.num_micro_batches
     has_given_up = bool(monitor and state.standing and monitor.gives_up(state.standing))
     if is_finished := step >= total_steps or has_given_up:
         folder.require_same_result(step, total_steps, settings)

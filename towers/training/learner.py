@@ -15,7 +15,7 @@ from towers.compat.keras.state import fresh_keras_state
 from towers.compat.optimizers import Optimizer
 from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compat.tensorflow.handles import for_eager_calls_only
-from towers.core.options import NeedsWholeBatchError
+from towers.core.options import NeedsGlobalBatchError
 from towers.core.pinning import pin_variables
 from towers.data.splits import Block, Position
 from towers.models.model import by_name
@@ -40,8 +40,8 @@ def in_a_configs_terms(message: str) -> str:
 def _naming_the_setting() -> Iterator[None]:
     try:
         yield
-    except NeedsWholeBatchError as error:
-        raise NeedsWholeBatchError(in_a_configs_terms(str(error))) from None
+    except NeedsGlobalBatchError as error:
+        raise NeedsGlobalBatchError(in_a_configs_terms(str(error))) from None
 
 
 class Learner:
@@ -133,7 +133,7 @@ class Learner:
         with tf.device("/cpu:0"):
             numbers = tf.constant(start), tf.constant(count)
         with (
-            explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.parts),
+            explaining_out_of_memory(share.of(size).size, self.job.devices, config.step.num_micro_batches),
             calling_workers(),
         ):
             loop(block.on_towers if self._is_prefetched(size) else block.tensors, *numbers)

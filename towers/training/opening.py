@@ -38,8 +38,8 @@ def open_job(config: Config, team: Team | None = None, *, trains: bool = True) -
 def _fitted(config: Config, devices: Sequence[str], data: Data, team: Team, trains: bool) -> tuple[Config, str]:
     """The config with its mode and micro-batches settled, and why they are so."""
     step = config.step
-    plain = with_step(config, step.in_parts(step.parts))
-    as_given = f"{step.mode_on(devices)}, micro_batches {step.parts}"
+    plain = with_step(config, step.with_micro_batches(step.num_micro_batches))
+    as_given = f"{step.mode_on(devices)}, micro_batches {step.num_micro_batches}"
     if team.driver or (memory := memory_of(devices)) is None:
         return plain, f"{as_given}."
     workers, xla = team.workers.count if team.workers else 1, Tuning.by_rule(devices).within(step).xla

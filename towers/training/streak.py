@@ -17,7 +17,7 @@ MAX_FAILURES = 50
 def results_gpu(options: StepOptions, devices: Sequence[str]) -> str | None:
     """The GPU on which a step leaves its loss, or `None` where the host has it."""
     mode = mode_of(options, devices)
-    return devices[0] if (mode.has_copies or mode.streams) and are_gpus(devices[:1]) else None
+    return devices[0] if (mode.has_copies or mode.streams_weights) and are_gpus(devices[:1]) else None
 
 
 class Streak:

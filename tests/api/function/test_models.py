@@ -31,8 +31,7 @@ def test_a_model_trains_as_on_one_device_dropout_included(name, is_open, caplog)
     step = same_as_tf_function(
         lambda: training(make(), loss), batches, is_open=is_open, variable_mode=mode, tolerance=tolerance_of(name)
     )
-    # A lookup of strings is not sharded while the size of the batch is open.
-    assert ("of the arithmetic" in caplog.text) == (name == "strings" and is_open)
+    assert "of the arithmetic" not in caplog.text
     if not is_open:
         assert step.report(*batches[0]).share >= 0.95
 

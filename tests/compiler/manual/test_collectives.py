@@ -132,7 +132,7 @@ def test_equal_shards_gather_to_a_static_shape():
     ("fn", "options", "message"),
     [
         (lambda x: tf.map_fn(towers.current_tower().all_sum, x), {}, "inside a branch, a loop"),
-        (lambda x: towers.current_tower().all_gather(x[0]), {}, "joins on axis 0"),
+        (lambda x: towers.current_tower().all_gather(x[0]), {}, "concatenates on axis 0"),
         (lambda x: towers.current_tower().all_sum(x), {"micro_batches": 2}, "whole batch at once"),
     ],
 )

@@ -8,7 +8,7 @@ import tensorflow as tf
 import towers
 from tests.support.reference import assert_close, cpus
 from towers.compiler.manual.signature import Signatures
-from towers.runtime.workers import with_a_row
+from towers.runtime.workers import with_padding_example
 
 WIDTH = 6
 
@@ -116,7 +116,9 @@ def test_every_kind_comes_back_as_it_went_in(micro_batches):
 def test_a_worker_without_rows_gets_one():
     batch = {key: x[:0] for key, x in kinds().items() if isinstance(x, tf.RaggedTensor)} | {"sparse": features(0)}
     signature, tensors = Signatures().read((batch,), {})
-    padded = [with_a_row(x) if is_split else x for x, is_split in zip(tensors, signature.is_split, strict=True)]
+    padded = [
+        with_padding_example(x) if is_split else x for x, is_split in zip(tensors, signature.is_split, strict=True)
+    ]
     (shard,), _ = signature.arguments(padded)
     assert tf.sparse.to_dense(shard.pop("sparse")).numpy().tolist() == [[0] * WIDTH]
     assert [x.to_list() for x in shard.values()] == [[[]], [[]], [[[], []]], [[0, 0]], [[]], [[]]]

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import towers
 from tests.support.reference import MODELS, assert_close, cpus, cross_entropy
-from towers.api.manual_call import Call, Request
-from towers.compiler.manual import meetings
+from towers.compiler.manual.analysis import merging
+from towers.compiler.manual.region import ManualRegion
 from towers.models.bundled import BUNDLED
 
 CLASSES = 3
@@ -40,8 +40,8 @@ def meeting_in(fn, *arguments, count=2, gradients=False, **options):
 
     def trace(*tensors):
         signature, _ = function._signatures.read(tensors, {})
-        call = Call.trace(function._function(), Request(gradients), signature, cpus(count), function._options)
-        found.append(call.meeting)
+        region = ManualRegion.trace(function._function(), signature, gradients, None, count, 1, 1)
+        found.append(region.verdict.culprit)
 
     tf.function(trace, autograph=False).get_concrete_function(*arguments)
     return found[0]
@@ -267,14 +267,14 @@ def test_the_warning_comes_once_and_names_the_line(warnings):
             each(*batch(size))
 
     assert warnings == [
-        f"In contrast, the MatMul at {__file__}:{inspect.getsourcelines(contrast)[1] + 1} works across the rows of one "
-        "shard, so the result is not the whole batch's. Use towers.function, which sees the whole batch, or "
+        f"In contrast, the MatMul at {__file__}:{inspect.getsourcelines(contrast)[1] + 1} combines the examples of "
+        "one shard, so the result is not the global batch's. Use towers.function, which sees the global batch, or "
         "current_tower().all_sum or all_gather."
     ]
 
 
 def test_a_fault_in_the_analysis_writes_no_state(monkeypatch):
-    monkeypatch.setattr(meetings, "Survey", None)
+    monkeypatch.setattr(merging, "ShapeAnalysis", None)
     summed = tf.Variable(0.0)
     with pytest.raises(Exception, match="not callable"):
         on(2)(lambda x: (summed.assign_add(tf.reduce_sum(x)), x)[1])(np.ones(4, "f"))

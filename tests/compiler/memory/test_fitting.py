@@ -14,7 +14,7 @@ from tests.support.entry_points import ENTRY_POINTS, built, dense_stack, plain_s
 from tests.support.reference import assert_close, cpus
 from tests.support.running_gpus import GPUS, command
 from tests.support.twins import normal
-from towers.compiler.memory.fitting import MARGIN, Fitting
+from towers.compiler.memory.fitting import MARGIN, MicroBatchSearch
 from towers.compiler.memory.peaks import Peak
 from towers.core.options import StepOptions
 
@@ -22,7 +22,9 @@ MIB = 1 << 20
 
 
 def fitting(variables, per_row, shard):
-    return Fitting(lambda parts: [Peak("/device:GPU:0", variables, 0, per_row * math.ceil(shard / parts))], shard)
+    return MicroBatchSearch(
+        lambda parts: [Peak("/device:GPU:0", variables, 0, per_row * math.ceil(shard / parts))], shard
+    )
 
 
 def test_the_choice_is_the_fewest_that_leave_room():
@@ -49,7 +51,7 @@ def test_micro_batches_are_not_advised_for_variables(mode, advice):
 
 
 def test_a_step_that_cannot_have_parts_is_told_why():
-    whole_only = Fitting(lambda parts: [Peak("/device:GPU:0", 0, 0, 99 * MIB)] if parts == 1 else None, 8)
+    whole_only = MicroBatchSearch(lambda parts: [Peak("/device:GPU:0", 0, 0, 99 * MIB)] if parts == 1 else None, 8)
     with pytest.raises(towers.TowersError, match=r"cannot run in micro-batches.*batch_norm='local'"):
         whole_only.settle(StepOptions(micro_batches="auto"), MIB, xla=False)
 

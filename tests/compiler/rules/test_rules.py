@@ -9,13 +9,15 @@ import tensorflow as tf
 
 import towers
 from tests.compiler.rules.cases import BATCH_SIZE, CASES, f
-from tests.compiler.sharding.shards import is_same, on_shards, surveyed, types_on_shards
+from tests.compiler.sharding.shards import analysed, is_same, on_shards, types_on_shards
 from tests.support.reference import cpus
 from towers.compiler.ir.abstract import BATCH
-from towers.compiler.rules.op_sharding import ADDED, WHOLE
-from towers.compiler.rules.reductions import LINEAR, MERGES
-from towers.compiler.rules.registry import MEASURES, RULES
-from towers.compiler.sharding.propagation import Division, divide
+from towers.compiler.ir.nodes import SHAPE_OPS
+from towers.compiler.ir.shardings import PARTIAL_SUM, REPLICATED, Partial, Sharded
+from towers.compiler.rules.reductions import LINEAR
+from towers.compiler.rules.registry import RULES
+from towers.compiler.sharding.plan import ShardingPlan
+from towers.compiler.sharding.propagation import plan_sharding
 
 SIZES = [2, 1]
 GROUPS = 3
@@ -41,40 +43,78 @@ def listed_ways(axes):
     inputs, outputs = (side.split(",") for side in axes.split(">"))
     return {
         letter: (
-            {at: term.index(letter) for at, term in enumerate(inputs) if letter in term},
-            [WHOLE if term == "=" else term.index(letter) if letter in term else "merged" for term in outputs],
+            {at: Sharded(term.index(letter)) for at, term in enumerate(inputs) if letter in term},
+            [
+                REPLICATED if term == "=" else Sharded(term.index(letter)) if letter in term else "merged"
+                for term in outputs
+            ],
         )
         for letter in filter(str.isalpha, axes)
     }
 
 
-def assert_offers(ways, axes):
-    offered = [(dict(way.inputs), ["merged" if form in MERGES else form for form in way.outputs]) for way in ways]
+def assert_offers(op_shardings, axes):
+    offered = [
+        (dict(op_sharding.inputs), ["merged" if isinstance(form, Partial) else form for form in op_sharding.outputs])
+        for op_sharding in op_shardings
+    ]
     assert sorted(offered, key=str) == sorted(listed_ways(axes).values(), key=str)
 
 
 def test_every_entry_has_a_case():
     assert {case.op for case in CASES} | {op for ops, _ in LISTS for op in ops.split()} | set(CUDNN) == set(RULES)
     assert set(LINEAR_CASES) == {*LINEAR, "Mul"}
-    assert set(MEASURE_CASES) == MEASURES
+    assert set(MEASURE_CASES) == SHAPE_OPS
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_an_op_offers_its_ways_and_each_gives_the_whole_result(case):
     # Without a device, an op that only passes its input on would be dropped.
-    survey, captures = surveyed(lambda *x: _on_cpu(case.run, x), list(map(spec, case.arrays)), BATCH_SIZE)
-    (node,) = (node for node in survey.scope.nodes if node.type == case.op)
-    assert_offers(survey.ways[node], case.axes)
+    analysis, captures = analysed(lambda *x: _on_cpu(case.run, x), list(map(spec, case.arrays)), BATCH_SIZE)
+    (node,) = (node for node in analysis.region.nodes if node.type == case.op)
+    assert_offers(analysis.op_shardings[node], case.axes)
     expected = case.run(*case.arrays)
 
-    def results(way):
-        forms = dict.fromkeys(survey.facts, WHOLE) | dict(zip(node.outputs, way.outputs, strict=True))
-        division = Division(survey.scope, forms, set(), {node: way}, results=[WHOLE] * len(expected))
-        return on_shards(division, survey, [*case.arrays, *captures], SIZES)
+    def results(op_sharding):
+        forms = dict.fromkeys(analysis.avals, REPLICATED) | dict(zip(node.outputs, op_sharding.outputs, strict=True))
+        plan = ShardingPlan(analysis.region, forms, set(), {node: op_sharding}, results=[REPLICATED] * len(expected))
+        return on_shards(plan, analysis, [*case.arrays, *captures], SIZES)
 
-    for way, actual in zip(survey.ways[node], run(lambda: list(map(results, survey.ways[node]))), strict=True):
-        assert_same(actual, expected, way)
+    for op_sharding, actual in zip(
+        analysis.op_shardings[node], run(lambda: list(map(results, analysis.op_shardings[node]))), strict=True
+    ):
+        assert_same(actual, expected, op_sharding)
     assert_dotted_axes_are_unsafe(case, expected)
+
+
+@pytest.mark.quick(12)
+@pytest.mark.parametrize("case", [case for case in CASES if re.search("[a-z]", case.axes)], ids=str)
+def test_a_rule_holds_for_lengths_that_are_no_multiple_of_the_batch(case):
+    """The cases' lengths are mostly multiples of 3, and here the two towers get half of each, as near as can be."""
+    analysis, captures = analysed(lambda *x: _on_cpu(case.run, x), list(map(spec, case.arrays)), 2)
+    (node,) = (node for node in analysis.region.nodes if node.type == case.op)
+    expected, options = case.run(*case.arrays), analysis.op_shardings[node]
+
+    def results(chosen):
+        shardings = dict.fromkeys(analysis.avals, REPLICATED) | dict(zip(node.outputs, chosen.outputs, strict=True))
+        plan = ShardingPlan(analysis.region, shardings, set(), {node: chosen}, results=[REPLICATED] * len(expected))
+        return on_shards(plan, analysis, [*case.arrays, *captures], [1, 1])
+
+    assert options or case.op == "Reshape"  # A factor of a dimension is sharded only in whole units.
+    for chosen, actual in zip(options, run(lambda: list(map(results, options))) or (), strict=True):
+        assert_same(actual, expected, chosen)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(("length", "sizes"), [(7, [2, 1]), (2, [1, 1, 1, 1]), (1, [1, 2]), (10, [3, 2, 2])])
+def test_any_length_can_be_sliced_and_gathered_again(length, sizes, dim):
+    """Some shards are uneven, and some are empty."""
+    x = np.moveaxis(f(length, 5), 0, dim)
+    analysis, _ = analysed(lambda x: -x, [spec(x)], sum(sizes))
+    (node,), region = analysis.region.nodes, analysis.region
+    shardings = {region.inputs[0]: REPLICATED, node.outputs[0]: Sharded(dim)}
+    plan = ShardingPlan(region, shardings, set(), {node: analysis.info(node).along(dim)}, results=[REPLICATED])
+    assert_same(run(lambda: on_shards(plan, analysis, [x], sizes)), [-x])
 
 
 def _on_cpu(fn, arguments):
@@ -149,8 +189,8 @@ def test_one_op_of_each_case_under_function(group, is_open):
 
 
 def test_a_fixed_length_is_not_checked_on_shards_of_an_open_batch():
-    division = divided(lambda x: tf.ensure_shape(x, [3, 6]), f(3, 6), BATCH)
-    assert "EnsureShape" not in types_on_shards(division)
+    plan = divided(lambda x: tf.ensure_shape(x, [3, 6]), f(3, 6), BATCH)
+    assert "EnsureShape" not in types_on_shards(plan)
 
 
 def _stacked(items, like):
@@ -199,14 +239,14 @@ LISTS = [
 
 def divided(fn, x, batch):
     """The division of a function of the batch `x`, once it is seen to give the right result."""
-    survey, _ = surveyed(fn, [tf.TensorSpec([None if batch == BATCH else len(x), *x.shape[1:]], x.dtype)], batch, [0])
-    division = divide(survey, ["input/0"], [], may_span=False)
-    assert_same(*run(lambda: (on_shards(division, survey, [x], SIZES), fn(tf.constant(x)))))
-    return division
+    analysis, _ = analysed(fn, [tf.TensorSpec([None if batch == BATCH else len(x), *x.shape[1:]], x.dtype)], batch, [0])
+    plan = plan_sharding(analysis, analysis.region.inputs[:1], [], may_span_towers=False)
+    assert_same(*run(lambda: (on_shards(plan, analysis, [x], SIZES), fn(tf.constant(x)))))
+    return plan
 
 
-def _joins_nothing(division):
-    return all(reader is None for reader, _ in division.meetings())
+def _joins_nothing(plan):
+    return all(reader is None for reader, _ in plan.collectives())
 
 
 both_batches = pytest.mark.parametrize("batch", [BATCH_SIZE, BATCH], ids=["static", "open"])
@@ -216,8 +256,8 @@ both_batches = pytest.mark.parametrize("batch", [BATCH_SIZE, BATCH], ids=["stati
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]], ids=str)
 @pytest.mark.parametrize(("ops", "fn"), LISTS, ids=[fn.__name__ for _, fn in LISTS])
 def test_a_list_is_cut_as_its_items_are(ops, fn, order, batch):
-    division = divided(lambda x: fn(tf.transpose(x, order)), f(3, 6), batch)
-    assert set(ops.split()) <= types_on_shards(division) and _joins_nothing(division)
+    plan = divided(lambda x: fn(tf.transpose(x, order)), f(3, 6), batch)
+    assert set(ops.split()) <= types_on_shards(plan) and _joins_nothing(plan)
 
 
 def _element_shape(x):
@@ -291,9 +331,9 @@ def in_a_branch(fn):
 
 @pytest.mark.parametrize("op", LINEAR_CASES)
 def test_a_linear_op_works_on_parts_of_a_sum(op):
-    division = divided(in_a_branch(LINEAR_CASES[op]), f(3, 2, 4), BATCH_SIZE)
-    (way,) = division.ways.values()
-    assert op in types_on_shards(division) and set(way.outputs) == {ADDED}
+    plan = divided(in_a_branch(LINEAR_CASES[op]), f(3, 2, 4), BATCH_SIZE)
+    (op_sharding,) = plan.op_shardings.values()
+    assert op in types_on_shards(plan) and set(op_sharding.outputs) == {PARTIAL_SUM}
 
 
 @pytest.mark.parametrize("name", NOT_LINEAR)
@@ -318,8 +358,8 @@ def _cudnn(mode, time_major, batch, dropout=0.0):
         return tf.gradients(tf.square(y.output), [x, state, weights])
 
     size = None if batch == BATCH else batch
-    survey, _ = surveyed(fn, [tf.TensorSpec([size, 5, 2]), tf.TensorSpec([size, 4])], batch, [0, 1])
-    return divide(survey, ["input/0", "input/1"], [], may_span=False)
+    analysis, _ = analysed(fn, [tf.TensorSpec([size, 5, 2]), tf.TensorSpec([size, 4])], batch, [0, 1])
+    return plan_sharding(analysis, analysis.region.inputs[:2], [], may_span_towers=False)
 
 
 @both_batches
@@ -334,11 +374,11 @@ def _cudnn(mode, time_major, batch, dropout=0.0):
 )
 def test_cudnn_is_cut_along_the_batch_axes_of_its_kernel(mode, time_major, forward, backward, batch):
     """The axes are those that `ExtractForwardInput` demands, in TensorFlow's `cudnn_rnn_ops.cc`."""
-    division = _cudnn(mode, bool(time_major), batch)
+    plan = _cudnn(mode, bool(time_major), batch)
     for op, axes in zip(CUDNN, (forward, backward), strict=True):
-        (way,) = (way for node, way in division.ways.items() if node.type == op)
-        assert_offers([way], axes)
-    assert _joins_nothing(division)
+        (op_sharding,) = (op_sharding for node, op_sharding in plan.op_shardings.items() if node.type == op)
+        assert_offers([op_sharding], axes)
+    assert _joins_nothing(plan)
 
 
 def test_cudnn_with_dropout_of_its_own_runs_whole():

@@ -12,7 +12,7 @@ from keras import layers, optimizers
 import towers
 from tests.support.entry_points import ENTRY_POINTS, built, plain_step, squared_error, state_of, step_through
 from tests.support.reference import assert_close, cpus
-from tests.support.running_gpus import GPUS, on_gpus, take_peaks, take_traffic
+from tests.support.running_gpus import GPUS, on_fresh_gpus, take_peaks, take_traffic
 from tests.support.twins import normal
 from towers.compat.keras.variables import is_split
 from towers.core import pinning
@@ -405,7 +405,7 @@ def test_a_row_that_is_not_there_is_an_error(small_cards):
 
 @pytest.mark.parametrize("entry_point", ["function", slow("tower_fn"), slow("parallelize")])
 @pytest.mark.parametrize("name", ["sgd", slow("loss_scale"), slow("lamb"), slow("clipnorm")])
-@on_gpus
+@on_fresh_gpus
 def test_only_the_rows_that_are_looked_up_travel(entry_point, name):
     rows, width = 1 << 16, 64
     size, make = rows * width * 4, functools.partial(lookup, rows, width)

@@ -1,25 +1,27 @@
 """What the survey says of a value's lengths and numbers is true when the graph runs."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.compiler.rules.cases import BATCH_SIZE, CASES
-from tests.compiler.sharding.shards import surveyed
-from towers.compiler.ir.abstract import BATCH, Open
-from towers.compiler.rules.reductions import Perhaps
+from tests.compiler.sharding.shards import analysed
+from towers.compiler.ir.abstract import BATCH, SymbolicDim
+from towers.compiler.rules.reductions import MaybeReduced
 from towers.compiler.shapes import folding
 
 raw = tf.raw_ops
-STEPS = Open(("input/0[1]",))
-ALL_STEPS = Open(("batch", "input/0[1]"))
+STEPS = SymbolicDim(("steps",))
+ALL_STEPS = SymbolicDim(("batch", "steps"))
 SPEC = tf.TensorSpec([None, None, 4, 1])
 RUNS = [(3, 5), (2, 1), (4, 0)]
 c = tf.constant
 
 
 def rows(count):
-    return Open(("batch",), count)
+    return SymbolicDim(("batch",), count)
 
 
 def strided(s, begin, end, **masks):
@@ -30,9 +32,9 @@ SHAPES = [
     ("Const", lambda x, s: c([[1, -2]], tf.int64), [1, -2]),
     ("Shape", lambda x, s: s, [BATCH, STEPS, 4, 1]),
     ("ShapeN", lambda x, s: tf.shape_n([x, x[:, :, 0]])[1], [BATCH, STEPS, 1]),
-    ("Size", lambda x, s: tf.size(x), [Open(ALL_STEPS.symbols, 4)]),
+    ("Size", lambda x, s: tf.size(x), [SymbolicDim(ALL_STEPS.symbols, 4)]),
     ("Rank", lambda x, s: raw.Rank(input=x), [4]),
-    ("Add", lambda x, s: raw.Add(x=s, y=s), [rows(2), Open(STEPS.symbols, 2), 8, 2]),
+    ("Add", lambda x, s: raw.Add(x=s, y=s), [rows(2), SymbolicDim(STEPS.symbols, 2), 8, 2]),
     ("AddV2", lambda x, s: s + c([1, 0, -5, 1]), [None, STEPS, -1, 2]),
     ("Sub", lambda x, s: s - tf.stack([s[0], s[0], 5, s[1]]), [0, None, -1, None]),
     ("Mul", lambda x, s: s * tf.stack([s[1], -1, s[0], 0]), [ALL_STEPS, None, rows(4), 0]),
@@ -77,21 +79,38 @@ SHAPES = [
 
 def _as_run(number, batch, steps):
     lengths = {BATCH.symbols[0]: batch, STEPS.symbols[0]: steps}
-    return number.factor * np.prod([lengths[name] for name in number.symbols]) if isinstance(number, Open) else number
+    return (
+        number.factor * np.prod([lengths[name] for name in number.symbols])
+        if isinstance(number, SymbolicDim)
+        else number
+    )
 
 
-def fact_of(fn):
-    survey, _ = surveyed(fn, [SPEC], BATCH, [0])
-    return survey.facts[survey.scope.outputs[0]], {node.type for node in survey.scope.nodes}
+def aval_of(fn):
+    """The result's abstract value, with the input's second length named `steps`; and the types of the ops."""
+    analysis, _ = analysed(fn, [SPEC], BATCH, [0])
+    aval, (own,) = analysis.avals[analysis.region.outputs[0]], analysis.length(analysis.region.inputs[0], 1).symbols
+
+    def named(number):
+        if not isinstance(number, SymbolicDim):
+            return number
+        return SymbolicDim(tuple(sorted("steps" if name == own else name for name in number.symbols)), number.factor)
+
+    value = None if aval.value is None else np.vectorize(named, [object])(aval.value)
+    return dataclasses.replace(aval, value=value), {node.type for node in analysis.region.nodes}
 
 
 def test_every_op_on_shapes_has_a_case():
-    assert {op for op, *_ in SHAPES} | {"BroadcastGradientArgs"} == {*folding._FROM_SHAPES, *folding._FROM_VALUES}
+    assert {op for op, *_ in SHAPES} | {"BroadcastGradientArgs"} == {
+        *folding._FROM_SHAPES,
+        *folding._FROM_VALUES,
+        *folding._BROADCASTS,
+    }
 
 
 @pytest.mark.parametrize(("op", "fn", "expected"), SHAPES, ids=[op for op, *_ in SHAPES])
 def test_the_numbers_are_those_of_any_run(op, fn, expected):
-    fact, types = fact_of(lambda x: fn(x, raw.Shape(input=x)))
+    fact, types = aval_of(lambda x: fn(x, raw.Shape(input=x)))
     assert op in types and fact.numbers == expected
     for lengths in RUNS if expected else ():
         x = tf.zeros([*lengths, 4, 1])
@@ -105,15 +124,15 @@ def test_the_numbers_are_those_of_any_run(op, fn, expected):
     [
         (lambda s: s, ([3], [3])),
         (lambda s: [5], ([3], [0, 1, 2])),
-        (lambda s: [s[0], s[1] + 1, 1, 1], ([Perhaps(1), 3], [Perhaps(1), 2, 3])),
-        (lambda s: [1, 5, 4, 2], ([Perhaps(1), 3], [0])),
+        (lambda s: [s[0], s[1] + 1, 1, 1], ([MaybeReduced(1), 3], [MaybeReduced(1), 2, 3])),
+        (lambda s: [1, 5, 4, 2], ([MaybeReduced(1), 3], [0])),
     ],
 )
 def test_the_axes_that_a_broadcasts_gradient_sums(other, expected):
     def axes(x, side):
         return raw.BroadcastGradientArgs(s0=tf.shape(x), s1=other(tf.shape(x)))[side]
 
-    assert tuple(fact_of(lambda x, side=side: axes(x, side))[0].numbers for side in (0, 1)) == expected
+    assert tuple(aval_of(lambda x, side=side: axes(x, side))[0].numbers for side in (0, 1)) == expected
 
 
 def _with_open_batch(array):
@@ -129,9 +148,9 @@ def test_the_lengths_of_every_cases_results_are_true_with_open_inputs():
     def fn(arrays):
         return [case.run(*own) for case, own in zip(cases, arrays, strict=True)]
 
-    survey, _ = surveyed(fn, [specs], BATCH, batches)
+    analysis, _ = analysed(fn, [specs], BATCH, batches)
     results = ((case, result) for case in cases for result in case.run(*case.arrays))
-    for name, (case, result) in zip(survey.scope.outputs, results, strict=True):
-        for length, true in zip(survey.facts[name].shape or (), result.shape, strict=False):
+    for name, (case, result) in zip(analysis.region.outputs, results, strict=True):
+        for length, true in zip(analysis.avals[name].shape or (), result.shape, strict=False):
             if isinstance(length, int) or length.symbols == BATCH.symbols:
                 assert _as_run(length, BATCH_SIZE, None) == true, case

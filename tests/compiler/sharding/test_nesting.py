@@ -7,9 +7,9 @@ import tensorflow as tf
 import towers
 from tests.support.reference import cpus
 from tests.support.twins import normal, same_as_tf_function
-from towers.compiler.manual.following import Follower
-from towers.compiler.shapes.inference import Survey
-from towers.compiler.sharding.propagation import _Divider
+from towers.compiler.manual.analysis.linearity import Linearity
+from towers.compiler.shapes.inference import ShapeAnalysis
+from towers.compiler.sharding.propagation import Propagation
 
 
 def loop(inner, x):
@@ -32,7 +32,7 @@ def nested(kind, depth):
 def passes(monkeypatch):
     """Gets an item for each pass of an analysis over a scope."""
     made = []
-    for owner, name in [(Survey, "_visit"), (Follower, "_visit"), (_Divider, "_forward")]:
+    for owner, name in [(ShapeAnalysis, "_visit"), (Linearity, "_visit"), (Propagation, "_forward")]:
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, method=method: (made.append(None), method(*args))[1])
     return made

@@ -36,14 +36,14 @@ def check(seed, has_signature=False):
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, ALL))])
 def test_a_random_step(seed, monkeypatch):
-    monkeypatch.setattr("towers.runtime.step_builder.MAX_ROUNDS_IN_PARTS", 99)
+    monkeypatch.setattr("towers.runtime.step_builder.MAX_PHASES_WITH_MICRO_BATCHES", 99)
     check(seed)
 
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("seed", [ALL, ALL + 1, *(pytest.param(ALL + n, marks=pytest.mark.slow) for n in range(2, 24))])
 def test_a_random_step_with_an_input_signature_gets_fixed_shapes(seed, monkeypatch, caplog):
-    monkeypatch.setattr("towers.runtime.step_builder.MAX_ROUNDS_IN_PARTS", 99)
+    monkeypatch.setattr("towers.runtime.step_builder.MAX_PHASES_WITH_MICRO_BATCHES", 99)
     with caplog.at_level(logging.INFO, "absl"):
         check(seed, has_signature=True)
     assert "keeps its lengths open" not in caplog.text

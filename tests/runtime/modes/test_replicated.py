@@ -11,7 +11,7 @@ import tensorflow as tf
 import towers
 from tests.support.reference import assert_close, assert_replicas_equal, cpus
 from towers.core.options import StepOptions
-from towers.runtime.modes.central import Central
+from towers.runtime.modes.central import CentralMode
 from towers.runtime.modes.interface import variable_home
 
 X = np.ones(4, "f")
@@ -145,11 +145,12 @@ def test_functions_that_share_a_variable_and_an_optimizer_see_each_others_update
 
 
 def test_a_new_mode_is_one_file_and_its_name(monkeypatch):
-    class Halving(Central):
-        def apply(self, skipped, factor, gradients, kept):
-            return super().apply(skipped, factor, {name: item / 2 for name, item in gradients.items()}, kept)
+    class HalvingMode(CentralMode):
+        def reduce(self, io, towers, workers, values, replicas):
+            super().reduce(io, towers, workers, values, replicas)
+            values |= {bucket.value: values[bucket.value] / 2 for bucket in io.buckets if bucket.is_gradient}
 
-    monkeypatch.setitem(sys.modules, "towers.runtime.modes.halving", types.SimpleNamespace(Halving=Halving))
+    monkeypatch.setitem(sys.modules, "towers.runtime.modes.halving", types.SimpleNamespace(HalvingMode=HalvingMode))
     monkeypatch.setattr(StepOptions, "mode_on", lambda *_: "halving")
     w = tf.Variable(0.0)
     towers.tower_fn(lambda x: w * x, devices=cpus(2), xla=False).step(keras.optimizers.SGD(1.0), X)

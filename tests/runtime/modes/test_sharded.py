@@ -32,7 +32,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
     """So that each layer of a small model is fetched by itself."""
-    monkeypatch.setattr(layer_groups, "_MIN_STRETCH_BYTES", 1)
+    monkeypatch.setattr(layer_groups, "_MIN_GROUP_BYTES", 1)
 
 
 def stack():

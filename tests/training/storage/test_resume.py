@@ -183,7 +183,7 @@ def test_a_measured_tuning_is_kept_with_the_run(tmp_path, capsys, monkeypatch):
 
     towers.run(config(tmp_path, step={"xla": "auto"}))
     measured = tuning()
-    monkeypatch.setattr("towers.api.function.settle", lambda *args: pytest.fail("It was measured again."))
+    monkeypatch.setattr("towers.api.entry_point.settle", lambda *args: pytest.fail("It was measured again."))
     towers.run(config(tmp_path, step={"xla": "auto"}, train={"steps": 8}))
     assert measured and tuning() == measured
     assert "Step: xla" in capsys.readouterr().err

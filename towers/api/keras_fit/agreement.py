@@ -115,8 +115,8 @@ class _Agreement:
     def _after(self, name: str, callbacks: Any, args: tuple[Any, ...]) -> None:
         if name == "on_train_begin":
             self._is_fitting, given = True, callbacks.params or {}
-            facts = {"the number of epochs": given.get("epochs"), "the number of batches": given.get("steps")}
-            self.workers.require_same(facts, "Give fit the same arguments on every worker.")
+            avals = {"the number of epochs": given.get("epochs"), "the number of batches": given.get("steps")}
+            self.workers.require_same(avals, "Give fit the same arguments on every worker.")
             keras_trainer.resume_at(self.model, self.workers.gather(keras_trainer.resumed_epoch(self.model))[0])
         elif name == "on_epoch_begin":
             epochs, stops = self.workers.poll(args[0], bool(self.model.stop_training), doing=Activity.BEGINNING).T

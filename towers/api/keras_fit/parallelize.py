@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from towers.api.entry_point import Door, checked_seed
+from towers.api.entry_point import EntryPoint, checked_seed
 from towers.api.keras_fit.agreement import agreeing, has_own_batch_hook, take_from_chief
 from towers.api.keras_fit.steps import Setup, StepLoop, predict_function
 from towers.api.verify import Verification
@@ -50,7 +50,7 @@ def verify(model: Any, *batch: Any) -> Verification:
         model: A model under `parallelize`, or a function under `towers.function` or `tower_fn`.
         *batch: For a model, `x`, `y` and `sample_weight`, as far as it has them.
     """
-    if isinstance(model, Door):
+    if isinstance(model, EntryPoint):
         return model.verify(*batch)
     hooks = getattr(getattr(getattr(model, "make_train_function", None), "func", None), "__self__", None)
     if not isinstance(hooks, _Hooks):

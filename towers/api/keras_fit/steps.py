@@ -93,7 +93,7 @@ class StepLoop:
         if workers not in self._prepared_for:
             batches = self._prepared(batches, spec)
             self._prepared_for.add(workers)
-        with explaining_out_of_memory(self._rows, setup.devices, setup.options.parts), calling_workers():
+        with explaining_out_of_memory(self._rows, setup.devices, setup.options.num_micro_batches), calling_workers():
             return self._in_graph(batches)
 
     def _in_graph(self, batches: Any) -> Any:

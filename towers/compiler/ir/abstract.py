@@ -10,33 +10,35 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from towers.compiler.ir.values import Value
+
 _GUESS = 32
 """Stands in for an open length wherever sizes are only compared."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Open:
+class SymbolicDim:
     """A length that only the running step knows: `factor` times some named unknowns. Equal ones are equal there too."""
 
     symbols: tuple[str, ...]
     factor: int = 1
 
 
-Length: TypeAlias = int | Open
-Number: TypeAlias = int | Open | None
+Dim: TypeAlias = int | SymbolicDim
+Number: TypeAlias = int | SymbolicDim | None
 """An element of a shape's value. `None` is any number, negative ones too."""
 
-BATCH = Open(("batch",))
+BATCH = SymbolicDim(("batch",))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Fact:
+class AbstractValue:
     """`shape` is `None` where the rank is unknown. `value` is an array of `Number`s.
 
     A list or an optional has the fact of what it holds.
     """
 
-    shape: tuple[Length, ...] | None
+    shape: tuple[Dim, ...] | None
     value: np.ndarray | None = None
 
     @property
@@ -62,15 +64,12 @@ class Fact:
         """A guess, where a length is open."""
         return math.prod(map(guess, self.shape or ()))
 
-    def has_rows(self, axis: int, batch: Length) -> bool:
-        return self.shape is not None and axis < len(self.shape) and holds_rows(self.shape[axis], batch)
 
-
-NOTHING = Fact(None)
+EMPTY_LIST = AbstractValue(None)
 """The fact of an empty list."""
 
 
-def guess(length: Length) -> int:
+def guess(length: Dim) -> int:
     return length if isinstance(length, int) else length.factor * _GUESS ** len(length.symbols)
 
 
@@ -78,7 +77,7 @@ def times(one: Number, other: Number) -> Any:
     if one is None or other is None:
         return None
     factor, symbols = _factor(one) * _factor(other), tuple(sorted(_symbols(one) + _symbols(other)))
-    return factor if not symbols or not factor else Open(symbols, factor) if factor > 0 else None
+    return factor if not symbols or not factor else SymbolicDim(symbols, factor) if factor > 0 else None
 
 
 def product(lengths: Iterable[Number]) -> Number:
@@ -94,7 +93,7 @@ def quotient(one: Number, other: Number) -> Number:
     left.subtract(_symbols(other))
     if min(left.values(), default=0) < 0:
         return None
-    return times(_factor(one) // _factor(other), Open(tuple(left.elements())))
+    return times(_factor(one) // _factor(other), SymbolicDim(tuple(left.elements())))
 
 
 def plus(one: Number, other: Number) -> Any:
@@ -102,52 +101,53 @@ def plus(one: Number, other: Number) -> Any:
         return other if one == 0 else one
     if one is None or other is None or _symbols(one) != _symbols(other):
         return None
-    return times(_factor(one) + _factor(other), Open(_symbols(one)))
+    return times(_factor(one) + _factor(other), SymbolicDim(_symbols(one)))
 
 
-def holds_rows(length: Length, batch: Length) -> bool:
+def is_multiple_of(length: Dim, batch: Dim) -> bool:
     """Whether an axis of this length can be shared out as the batch's rows are: each row has as many of its slices."""
     return bool(quotient(length, batch))
 
 
-def broadcast(one: Length, other: Length, batch: Length) -> Length:
+def broadcast(one: Dim, other: Dim, batch: Dim) -> Dim:
     """The length that two axes give together, given that they do fit."""
     if one == other or other == 1:
         return one
     if one == 1:
         return other
     # Only a batch of one row could be stretched to the other length, and then every tower has all of it.
-    for fits in (lambda length: holds_rows(length, batch), lambda length: isinstance(length, int)):
+    for fits in (lambda length: is_multiple_of(length, batch), lambda length: isinstance(length, int)):
         if found := [length for length in (one, other) if fits(length)]:
             return found[0]
     names = {name for item in (one, other) for name in _text(item).split("|")}
-    return Open(("|".join(sorted(names)),))
+    return SymbolicDim(("|".join(sorted(names)),))
 
 
-def common(one: Fact, other: Fact, name: str) -> Fact:
+def common(one: AbstractValue, other: AbstractValue, value: Value) -> AbstractValue:
     """What is true of a value that may be either."""
-    if one is NOTHING or other is NOTHING:
-        return other if one is NOTHING else one
+    if one is EMPTY_LIST or other is EMPTY_LIST:
+        return other if one is EMPTY_LIST else one
     if one.shape is None or other.shape is None or one.rank != other.rank:
-        return Fact(None)
+        return AbstractValue(None)
     pairs = enumerate(zip(one.shape, other.shape, strict=True))
-    shape = tuple(first if first == second else unknown(name, axis) for axis, (first, second) in pairs)
+    shape = tuple(first if first == second else unknown(value, axis) for axis, (first, second) in pairs)
     if one.value is None or other.value is None or one.shape != other.shape:
-        return Fact(shape)
-    return Fact(shape, np.where(one.value == other.value, one.value, None))  # type: ignore[call-overload]
+        return AbstractValue(shape)
+    return AbstractValue(shape, np.where(one.value == other.value, one.value, None))  # type: ignore[call-overload]
 
 
-def unknown(name: str, axis: int) -> Open:
-    return Open((f"{name}[{axis}]",))
+def unknown(value: Value, dim: int) -> SymbolicDim:
+    """A symbol of its own for this dimension of this value."""
+    return SymbolicDim((f"%{value.id}[{dim}]",))
 
 
-def _factor(length: Length) -> int:
+def _factor(length: Dim) -> int:
     return length if isinstance(length, int) else length.factor
 
 
-def _symbols(length: Length) -> tuple[str, ...]:
+def _symbols(length: Dim) -> tuple[str, ...]:
     return () if isinstance(length, int) else length.symbols
 
 
-def _text(length: Length) -> str:
+def _text(length: Dim) -> str:
     return "*".join([*_symbols(length), *([] if _factor(length) == 1 else [str(_factor(length))])])

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord, is_stateful, ordering_variables_around, written_inputs
 from towers.compiler.ir.nodes import PYTHON_OPS, READS, Node
+from towers.compiler.ir.values import Value
 
 _CONTROL = frozenset({"Case", "If", "PartitionedCall", "StatefulPartitionedCall", "While"})
 _CHECKS = frozenset({"Assert", "CheckNumerics"})
@@ -30,7 +31,7 @@ def only_uses_variables(node: Node) -> bool:
     return all(kind in _HARMLESS or kind.startswith(_OF_VARIABLES) for kind in _stateful_types(node))
 
 
-def written_handles(node: Node) -> list[str]:
+def written_handles(node: Node) -> list[Value]:
     if node.op is None or not node.has_effect or not acts_outside(node):
         return []
     return [node.inputs[position] for position in sorted(written_inputs(node.op.source))]

@@ -11,36 +11,36 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable, is_float8_range, is_overwritten, name_of
-from towers.compiler.manual.returns import Returned
+from towers.compiler.manual.returns import Key, Kind, Returned
 from towers.core.averaging import no_gradient_error, widened
 from towers.errors import TowersError
 
 
 def backward_pass(
     returned: Returned, given: Mapping[str, tf.Tensor], handles: dict[Any, Any], trained: list[Any]
-) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-    """The gradients by name, in the order in which they become ready: those to add up, and those to join.
+) -> tuple[dict[Key, tf.Tensor], dict[Key, tf.Tensor]]:
+    """The gradients, in the order in which they become ready: those to all-reduce, and those to all-gather.
 
     `given` has `loss_scale`, `total_weight` and `batch_size`. `handles` maps references of handles to their variables.
     """
-    sums, rows, variables = {}, {}, list(handles.values())
+    sums, gathers, variables = {}, {}, list(handles.values())
     gradients = _gradients(returned, given, _differentiable(handles, trained))
     if not gradients:
         raise no_gradient_error(trained)
     for number, gradient in reversed(gradients.items()):
         if is_float8_range(variables[number]):
-            rows[f"largest/{number}"] = gradient[None]
+            gathers[Key(Kind.FLOAT8_RANGE, number)] = gradient[None]
         elif isinstance(gradient, tf.IndexedSlices):
-            rows[f"gradient/{number}/values"] = gradient.values
-            rows[f"gradient/{number}/indices"] = tf.cast(gradient.indices, tf.int64)
+            gathers[Key(Kind.SPARSE_VALUES, number)] = gradient.values
+            gathers[Key(Kind.SPARSE_INDICES, number)] = tf.cast(gradient.indices, tf.int64)
         elif is_overwritten(variables[number]) and not _follows_from(gradient, given["loss_scale"]):
             raise TowersError(
                 f"'{name_of(variables[number])}' is overwritten with a value that is not a gradient, and towers cannot "
                 "tell how to merge the shards' values of it. Return the value as an output, and assign it outside."
             )
         else:
-            sums[f"gradient/{number}"] = widened(gradient)
-    return sums, rows
+            sums[Key(Kind.GRADIENT, number)] = widened(gradient)
+    return sums, gathers
 
 
 def _differentiable(handles: dict[Any, Any], trained: list[Any]) -> dict[int, tf.Tensor]:

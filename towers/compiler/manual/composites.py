@@ -107,11 +107,11 @@ class Sparse:
         return _sparse(indices, values, [tf.reduce_sum(heights), *inner])
 
 
-Form: TypeAlias = Ragged | Sparse
+CompositeSpec: TypeAlias = Ragged | Sparse
 Composite: TypeAlias = tf.RaggedTensor | tf.SparseTensor
 
 
-def form_of(value: Composite, name: str) -> Form:
+def spec_of(value: Composite, name: str) -> CompositeSpec:
     """`name` says in an error which tensor is meant."""
     if not value.shape.rank:
         raise TowersError(
@@ -123,25 +123,25 @@ def form_of(value: Composite, name: str) -> Form:
     return Ragged(tuple(value.shape.as_list()[1 : value.ragged_rank + 1]))
 
 
-def take_apart(form: Form, value: Composite, is_split: bool) -> list[tf.Tensor]:
+def take_apart(spec: CompositeSpec, value: Composite, is_split: bool) -> list[tf.Tensor]:
     """An input's parts, whose lengths are no part of a signature. Before them come its row numbers, if it is split."""
     with tf.device(_HOST):
-        parts = form.input_parts(value)
+        parts = spec.input_parts(value)
         if not is_split:
             return parts
         known = length_of(value)
         if known is not None:
             return [tf.range(known, dtype=tf.int64), *parts]
-        return [tf.range(value.dense_shape[0] if isinstance(form, Sparse) else value.nrows(tf.int64)), *parts]
+        return [tf.range(value.dense_shape[0] if isinstance(spec, Sparse) else value.nrows(tf.int64)), *parts]
 
 
-def put_together(form: Form, tensors: Sequence[tf.Tensor], is_split: bool) -> Composite:
+def put_together(spec: CompositeSpec, tensors: Sequence[tf.Tensor], is_split: bool) -> Composite:
     """The input as a tower sees it. It is cut on the host, so that only the shard travels to a GPU."""
     with tf.device(_HOST):
         if not is_split:
-            return form.whole(tensors)
+            return spec.whole(tensors)
         numbers, *parts = tensors
-        return form.rows(parts, tf.reduce_sum(numbers[:1]), _sizes(numbers)[0])
+        return spec.rows(parts, tf.reduce_sum(numbers[:1]), _sizes(numbers)[0])
 
 
 def _sizes(tensor: tf.Tensor) -> list[Any]:

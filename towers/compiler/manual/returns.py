@@ -1,16 +1,40 @@
 """Reads what a function under `tower_fn` returns, as sums that towers can add up."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from towers.compiler.manual.composites import Composite, Form, form_of
+from towers.compiler.manual.composites import Composite, CompositeSpec, spec_of
 from towers.core.averaging import widened, zero_unless
 from towers.errors import TowersError
 
-MEAN, SUM, ROWS = "mean", "sum", "rows"
+MEAN, SUM, GATHER = "mean", "sum", "gather"
+
+
+class Kind(enum.IntEnum):
+    """What a region gives for a variable. A gradient of a float8 range is the range's new value."""
+
+    GRADIENT = enum.auto()
+    SPARSE_VALUES = enum.auto()
+    SPARSE_INDICES = enum.auto()
+    FLOAT8_RANGE = enum.auto()
+    AVERAGED_VALUE = enum.auto()
+    AVERAGED_CHANGE = enum.auto()
+    SUMMED_CHANGE = enum.auto()
+
+
+class Key(NamedTuple):
+    """Variables are numbered in the order of their first use."""
+
+    kind: Kind
+    number: int
+
+
+ResultKey: TypeAlias = str | Key
+"""Tells a region's results apart. What the function itself returns has a string, such as "loss"."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +51,7 @@ class CompositeOutput:
     """A ragged or sparse output of this static shape in a tower, and the names of its parts among the rows."""
 
     names: tuple[str, ...]
-    form: Form
+    spec: CompositeSpec
     shape: tf.TensorShape
 
 
@@ -36,14 +60,14 @@ class Returned:
     """One tower's share.
 
     `sums` has `loss` (weighted), `weight` and `regularization` (times the shard's size) where there are any.
-    `weight_per_row` is set where the shapes alone say what a row weighs. `is_shards_mean` says that the loss is a
+    `weight_per_example` is set where the shapes alone say what a row weighs. `is_shards_mean` says that the loss is a
     scalar without a weight. `may_be_a_mean_of_nothing` says that a shard of weight 0 may have a gradient of NaN.
     """
 
     sums: dict[str, tf.Tensor]
-    rows: dict[str, tf.Tensor]
+    gathers: dict[str, tf.Tensor]
     outputs: dict[str, Any]
-    weight_per_row: int | None = None
+    weight_per_example: int | None = None
     is_shards_mean: bool = False
     may_be_a_mean_of_nothing: bool = False
 
@@ -81,48 +105,51 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
         # To drop the NaN, the regularization needs a backward pass of its own, which only a scalar loss is worth.
         return dataclasses.replace(share, may_be_a_mean_of_nothing=loss.shape.rank == 0 or regularization is None)
     if loss.shape.rank == 0:
-        return dataclasses.replace(share, weight_per_row=1, is_shards_mean=True)
+        return dataclasses.replace(share, weight_per_example=1, is_shards_mean=True)
     elements, static_rows = loss.shape.num_elements(), tf.get_static_value(size)
     is_even = elements is not None and static_rows and elements % static_rows == 0
-    return dataclasses.replace(share, weight_per_row=int(elements // static_rows) if is_even else None)
+    return dataclasses.replace(share, weight_per_example=int(elements // static_rows) if is_even else None)
 
 
 def _read_outputs(entries: dict[str, Any], size: tf.Tensor) -> Returned:
     sums: dict[str, tf.Tensor] = {}
-    rows: dict[str, tf.Tensor] = {}
+    gathers: dict[str, tf.Tensor] = {}
 
     def read(key: str, leaf: Any) -> Output | CompositeOutput | None:
         if leaf is None:
             return None
         if isinstance(leaf, Composite):
-            form = form_of(leaf, f"'{key}'")
-            parts = {f"output/{n}": part for n, part in enumerate(form.output_parts(leaf), len(sums) + len(rows))}
-            rows.update(parts)
-            return CompositeOutput(tuple(parts), form, leaf.shape)
-        name, value = f"output/{len(sums) + len(rows)}", _tensor(leaf, key)
+            spec = spec_of(leaf, f"'{key}'")
+            parts = {f"output/{n}": part for n, part in enumerate(spec.output_parts(leaf), len(sums) + len(gathers))}
+            gathers.update(parts)
+            return CompositeOutput(tuple(parts), spec, leaf.shape)
+        name, value = f"output/{len(sums) + len(gathers)}", _tensor(leaf, key)
         if value.shape.rank == 0 and value.dtype.is_floating:
             sums[name] = widened(value) * tf.cast(size, widened(value).dtype)
             return Output(name, MEAN, value.dtype)
         if value.shape.rank == 0 and value.dtype.is_integer:
             sums[name] = tf.cast(value, tf.int64)
             return Output(name, SUM, value.dtype)
-        rows[name] = value if value.shape.rank else tf.expand_dims(value, 0)
-        return Output(name, ROWS, value.dtype)
+        gathers[name] = value if value.shape.rank else tf.expand_dims(value, 0)
+        return Output(name, GATHER, value.dtype)
 
     outputs = {
         key: tf.nest.map_structure(lambda leaf, key=key: read(key, leaf), value) for key, value in entries.items()
     }
-    return Returned(sums, rows, outputs)
+    return Returned(sums, gathers, outputs)
 
 
-def merge_outputs(outputs: dict[str, Any], totals: Mapping[str, tf.Tensor], batch_size: Any) -> dict[str, Any]:
+def merge_outputs(
+    outputs: dict[str, Any], totals: Mapping[ResultKey, tf.Tensor], batch_size: Any, host: str
+) -> dict[str, Any]:
     """The outputs of the whole batch, from the towers' sums and joined rows."""
 
     def merge(output: Output | CompositeOutput | None) -> Any:
         if output is None:
             return None
         if isinstance(output, CompositeOutput):
-            return output.form.joined([totals[name] for name in output.names], output.shape)
+            with tf.device(host):
+                return output.spec.joined([totals[name] for name in output.names], output.shape)
         total = totals[output.name]
         if output.merge == MEAN:
             total = tf.math.divide_no_nan(total, tf.cast(batch_size, total.dtype))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow.functions import trace_type_of
 from towers.compat.tensorflow.variables import is_result_of_a_write
-from towers.compiler.manual.composites import Composite, Form, form_of, put_together, take_apart
+from towers.compiler.manual.composites import Composite, CompositeSpec, put_together, spec_of, take_apart
 from towers.core.splitting import as_input, has_rows, is_scipy_sparse, length_of, static_batch_size
 from towers.errors import TowersError
 
@@ -31,7 +31,7 @@ class _TensorLeaf:
 class _CompositeLeaf:
     """A ragged or sparse tensor, which a step takes as several dense ones."""
 
-    form: Form
+    composite: CompositeSpec
     parts: tuple[_TensorLeaf, ...]
 
 
@@ -75,6 +75,11 @@ class Signature:
         lengths = {length_of(spec) for spec, is_split in zip(self.specs, self.is_split, strict=True) if is_split}
         return None if None in lengths else lengths.pop()
 
+    @property
+    def is_open(self) -> bool:
+        """Whether one step serves inputs of several shapes."""
+        return self.is_relaxed or not all(spec.shape.is_fully_defined() for spec in self.specs)
+
     def shard_specs(self, size: int | None) -> list[tf.TensorSpec]:
         return [
             tf.TensorSpec([size, *spec.shape[1:]], spec.dtype) if is_split else spec
@@ -87,7 +92,7 @@ class Signature:
 
         def argument(leaf: _Leaf) -> Any:
             if isinstance(leaf, _CompositeLeaf):
-                return put_together(leaf.form, [next(remaining) for _ in leaf.parts], leaf.parts[0].is_split)
+                return put_together(leaf.composite, [next(remaining) for _ in leaf.parts], leaf.parts[0].is_split)
             return next(remaining) if isinstance(leaf, _TensorLeaf) else leaf.value
 
         return tf.nest.pack_sequence_as(self.structure, list(map(argument, self.leaves)))
@@ -160,8 +165,8 @@ def _read_leaf(value: Any, is_positional: bool) -> tuple[_Leaf, list[Any], list[
         return _TensorLeaf(value.dtype, value.shape.rank, is_positional and has_rows(value)), [value], [_shape(value)]
     if not isinstance(value, Composite):
         return _PythonLeaf(type(value), value), [], []
-    form = form_of(value, "An input")
-    tensors = take_apart(form, value, is_positional)
+    composite = spec_of(value, "An input")
+    tensors = take_apart(composite, value, is_positional)
     parts = tuple(
         _TensorLeaf(tensor.dtype, tensor.shape.rank, is_positional and number == 0)
         for number, tensor in enumerate(tensors)
@@ -170,7 +175,7 @@ def _read_leaf(value: Any, is_positional: bool) -> tuple[_Leaf, list[Any], list[
         _shape(tensor) if part.is_split else (None, *tensor.shape.as_list()[1:])
         for tensor, part in zip(tensors, parts, strict=True)
     ]
-    return _CompositeLeaf(form, parts), tensors, shapes
+    return _CompositeLeaf(composite, parts), tensors, shapes
 
 
 def _shape(tensor: Any) -> _Shape:

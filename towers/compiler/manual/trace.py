@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,23 +10,26 @@ import tensorflow as tf
 
 from towers.compat.batch_norm import synced_batch_norm
 from towers.compat.keras.layer_norm import short_layer_norm
-from towers.compat.keras.variables import backend_variable, name_of
+from towers.compat.keras.variables import backend_variable, is_random_state, name_of
 from towers.compat.ledger import Ledger
 from towers.compat.slim.variable_store import VariableStore
-from towers.compat.tensorflow.graphs import with_autograph
-from towers.compiler.ir.effects import python_after_writes, reads_after_python
+from towers.compat.tensorflow.graphs import OpRecord, with_autograph
+from towers.compiler.ir.effects import python_after_writes, reads_after_python, written_handles
+from towers.compiler.ir.inlining import read_graph
 from towers.compiler.ir.lines import line_of_op
-from towers.compiler.ir.nodes import Node, alias, prune, read_graph
+from towers.compiler.ir.nodes import Node, prune
+from towers.compiler.ir.values import BATCH_SIZE, SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Value
 from towers.compiler.manual.backward import backward_pass
-from towers.compiler.manual.collectives import ExchangingContext
-from towers.compiler.manual.returns import Returned, read_returned
+from towers.compiler.manual.collectives import ManualTower, as_collective
+from towers.compiler.manual.returns import Key, Kind, ResultKey, Returned, read_returned
 from towers.compiler.manual.signature import Signature
 from towers.core.context import inside
 from towers.core.pinning import Pin
 from towers.errors import TowersError
 
-_NUMBERS = ("index", "size", "offset", "batch_size")
-_GIVEN = dict.fromkeys(_NUMBERS, tf.int32) | dict.fromkeys(("loss_scale", "total_weight"), tf.float64)
+LOSS_SCALE, TOTAL_WEIGHT = Value(label="loss_scale"), Value(label="total_weight")
+_NUMBERS = (TOWER_INDEX, SHARD_SIZE, SHARD_OFFSET, BATCH_SIZE)
+_GIVEN = dict.fromkeys(_NUMBERS, tf.int32) | dict.fromkeys((LOSS_SCALE, TOTAL_WEIGHT), tf.float64)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +43,8 @@ class UserFunction:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shard:
-    """What is static about a tower's part of the batch; `None` is known only at run time."""
+class StaticShard:
+    """What a trace fixes of a tower's shard; `None` is known only at run time."""
 
     towers: int
     size: int | None
@@ -50,55 +54,70 @@ class Shard:
 
 @dataclasses.dataclass(frozen=True)
 class Marks:
-    """The names under which the shard enters a trace.
+    """The values by which the shard enters the user's code.
 
-    `rows` are the split inputs. A ragged or sparse one has its values in `entries`, and their places in `partitions`.
+    `batch` are the split arguments. A ragged or sparse one has its elements in `entries`, and their places in
+    `partitions`. `size` is what `current_tower()` says.
     """
 
-    rows: list[str]
-    entries: list[str]
-    partitions: list[str]
-    size: str
-    batch_size: str
+    batch: list[Value]
+    entries: list[Value]
+    partitions: list[Value]
+    size: Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Trace:
-    """One tower, as nodes.
+class ShardTrace:
+    """One tower's forward pass, and perhaps its backward pass, as nodes.
 
-    They read `input/N`, `variable/N` (a handle), the `captures`, the tower's numbers, `loss_scale` and the batch's
-    `total_weight`. They write the names in `sums`, which the towers add up, and in `rows`, which they join.
-    Variable N's gradient is `gradient/N`, or `gradient/N/values` and `/indices`, or for a float8 range `largest/N`.
-    `switches` are the variables and layers whose `trainable` decided what is `trained`. `inputs` has all that is read.
+    Attributes:
+        nodes: They also read the tower's numbers, `LOSS_SCALE` and `TOTAL_WEIGHT`.
+        arguments: The function's dense tensors.
+        variables: By handle, in the order of their first use.
+        captures: All other tensors from outside.
+        input_specs: Those of all that the nodes read from outside, and of the `marks`.
+        sums: The results to all-reduce.
+        gathers: The results to all-gather.
+        result_specs: Those of both.
+        read_ops: For each variable that is written or is a random generator's state, an op that reads it.
+        returned: What the function itself has returned.
+        trained: The variables that the backward pass is for.
+        switches: The variables and layers whose `trainable` decided that.
+        marks: For the analysis.
     """
 
     nodes: list[Node]
-    variables: list[Any]
-    captures: dict[str, tf.Tensor]
-    sums: dict[str, tf.TensorSpec]
-    rows: dict[str, tf.TensorSpec]
+    arguments: list[Value]
+    variables: dict[Value, Any]
+    captures: dict[Value, tf.Tensor]
+    input_specs: dict[Value, tf.TensorSpec]
+    sums: dict[ResultKey, Value]
+    gathers: dict[ResultKey, Value]
+    result_specs: Mapping[ResultKey, tf.TensorSpec]
+    read_ops: dict[Value, OpRecord]
     returned: Returned
     trained: list[Any]
     switches: list[Any]
-    inputs: dict[str, tf.TensorSpec]
     marks: Marks
 
+    @property
+    def written(self) -> set[Value]:
+        return {handle for node in self.nodes for handle in written_handles(node) if handle in self.variables}
 
-def trace_tower(
-    function: UserFunction, signature: Signature, shard: Shard, gradients: bool, asked: Sequence[Any] | None
-) -> Trace:
+
+def trace_shard(
+    function: UserFunction, signature: Signature, shard: StaticShard, gradients: bool, asked: Sequence[Any] | None
+) -> ShardTrace:
     """With `gradients`, the backward pass is for the variables `asked`, or else for all that the function uses."""
-    ledger, traces = Ledger(), list[tuple[ExchangingContext, Returned, list[Any]]]()
+    ledger, traces = Ledger(), list[tuple[ManualTower, Returned, list[Any]]]()
     ledger.note(asked or ())
 
     def forward(inputs: list[tf.Tensor], given: list[tf.Tensor]) -> None:
         static = (None, shard.size, None, shard.batch_size)
-        numbers = [
-            number if value is None else tf.constant(value) for number, value in zip(given, static, strict=False)
-        ]
-        tower = ExchangingContext(
-            shard.towers, **dict(zip(_NUMBERS, numbers, strict=True)), equal_shards=shard.equal_shards
+        index, size, offset, batch_size = (
+            x if n is None else tf.constant(n) for x, n in zip(given, static, strict=False)
         )
+        tower = ManualTower(shard.towers, index, size, offset, batch_size, shard.equal_shards)
         args, kwargs = signature.arguments(inputs)
         positional = tf.nest.flatten(args)
         refusing = tf.variable_creator_scope(_refuse) if traces else contextlib.nullcontext()
@@ -106,42 +125,78 @@ def trace_tower(
             returned = read_returned(with_autograph(function.fn)(*args, **kwargs), tower.size)
         traces.append((tower, returned, positional))
 
-    specs = signature.shard_specs(shard.size)
-    scalars = [tf.TensorSpec([], dtype) for dtype in _GIVEN.values()]
+    specs, scalars = signature.shard_specs(shard.size), [tf.TensorSpec([], dtype) for dtype in _GIVEN.values()]
     graph = tf.function(forward, autograph=False).get_concrete_function(specs, scalars).graph
     tower, returned, positional = traces[-1]  # A function that makes variables is traced twice.
-    given = dict(zip([*(f"input/{number}" for number in range(len(specs))), *_GIVEN], graph.inputs, strict=False))
+    arguments = [Value() for _ in specs]
+    given = dict(zip([*arguments, *_GIVEN], graph.inputs, strict=False))
 
-    handles, sums, rows, trained = _handles(graph, ledger), dict(returned.sums), dict(returned.rows), []
+    handles, trained = _handles(graph, ledger), []
+    sums, gathers = dict[Any, tf.Tensor](returned.sums), dict[Any, tf.Tensor](returned.gathers)
     _refuse_python_between_uses(graph, handles)
     if gradients:
         trained = _trained(list(handles.values()), asked, ledger)
         with graph.as_default(), _as_tower(function, tower, ledger):
-            to_add, to_join = backward_pass(returned, given, handles, trained)
-        handles, sums, rows = _handles(graph, ledger), sums | to_add, rows | to_join
+            to_sum, to_gather = backward_pass(
+                returned, {value.label: x for value, x in given.items()}, handles, trained
+            )
+        handles, sums, gathers = _handles(graph, ledger), sums | to_sum, gathers | to_gather
 
-    inputs = {tensor.name: name for name, tensor in given.items()}
-    inputs |= {handle.deref().name: f"variable/{number}" for number, handle in enumerate(handles)}
-    others = [(outer, inner) for outer, inner in graph.captures if inner.name not in inputs]
-    inputs |= {inner.name: f"capture/{number}" for number, (_, inner) in enumerate(others)}
-    captures = {inputs[inner.name]: outer for outer, inner in others}
-    nodes, name_in_nodes = read_graph(graph, inputs)
-    nodes += [alias(name, name_in_nodes(tensor)) for name, tensor in (sums | rows).items()]
-    variables = list(handles.values())
-    switches = [*variables, *ledger.layers]
-    read = _specs({name_in_nodes(tensor): tensor for tensor in graph.inputs})
-    marks = _marks(signature, positional, tower, name_in_nodes)
-    nodes = prune(nodes, sums | rows)
-    return Trace(nodes, variables, captures, _specs(sums), _specs(rows), returned, trained, switches, read, marks)
+    captured = {Value(): pair for pair in graph.captures if pair[1].op.type != "Const"}
+    given |= {value: inner for value, (_, inner) in captured.items()}
+    nodes, values = read_graph(graph, {tensor.name: value for value, tensor in given.items()})
+    variables = {values[handle.deref().name]: variable for handle, variable in handles.items()}
+    nodes = prune(list(map(as_collective, nodes)), (values[x.name] for x in (sums | gathers).values()))
+    written = {handle for node in nodes for handle in written_handles(node)}
+    entries, partitions = _composite_parts(positional)
+    given |= {values[tensor.name]: tensor for tensor in (*entries, *partitions, tower.size, tower.batch_size)}
+    batch = list(itertools.compress(arguments, signature.is_split))
+    numbered = list(variables.values())
+    return ShardTrace(
+        nodes=nodes,
+        arguments=arguments,
+        variables=variables,
+        captures={value: outer for value, (outer, _) in captured.items() if value not in variables},
+        input_specs={value: tf.TensorSpec(tensor.shape, tensor.dtype) for value, tensor in given.items()},
+        sums={key: values[tensor.name] for key, tensor in sums.items()},
+        gathers={key: values[tensor.name] for key, tensor in gathers.items()},
+        result_specs={key: _result_spec(key, tensor, numbered) for key, tensor in (sums | gathers).items()},
+        read_ops={
+            h: _read_op(given[h], item) for h, item in variables.items() if h in written or is_random_state(item)
+        },
+        returned=returned,
+        trained=trained,
+        switches=[*numbered, *ledger.layers],
+        marks=Marks(
+            batch, [values[x.name] for x in entries], [values[x.name] for x in partitions], values[tower.size.name]
+        ),
+    )
 
 
-def _marks(signature: Signature, positional: list[Any], tower: ExchangingContext, name: Callable[..., str]) -> Marks:
+def _composite_parts(positional: list[Any]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """The elements of the ragged and sparse arguments, and the tensors that say where those belong."""
     ragged = [leaf for leaf in positional if isinstance(leaf, tf.RaggedTensor)]
     sparse = [leaf for leaf in positional if isinstance(leaf, tf.SparseTensor)]
     entries = [*(leaf.flat_values for leaf in ragged), *(leaf.values for leaf in sparse)]
-    partitions = [*(splits for leaf in ragged for splits in leaf.nested_row_splits), *(leaf.indices for leaf in sparse)]
-    rows = [f"input/{number}" for number, is_split in enumerate(signature.is_split) if is_split]
-    return Marks(rows, list(map(name, entries)), list(map(name, partitions)), name(tower.size), name(tower.batch_size))
+    return entries, [
+        *(splits for leaf in ragged for splits in leaf.nested_row_splits),
+        *(leaf.indices for leaf in sparse),
+    ]
+
+
+def _result_spec(key: ResultKey, tensor: tf.Tensor, variables: Sequence[Any]) -> tf.TensorSpec:
+    """TensorFlow does not always work out that a gradient has its variable's shape."""
+    shape = tf.TensorShape(variables[key.number].shape) if isinstance(key, Key) else tensor.shape
+    if isinstance(key, Key) and key.kind != Kind.GRADIENT:
+        shape = {Kind.SPARSE_VALUES: [None, *shape[1:]], Kind.SPARSE_INDICES: [None]}.get(key.kind, [None, *shape])
+    return tf.TensorSpec(shape, tensor.dtype)
+
+
+def _read_op(handle: tf.Tensor, variable: Any) -> OpRecord:
+    with handle.graph.as_default():
+        read = tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype)
+    read.set_shape(variable.shape)
+    return OpRecord.of(read.op)
 
 
 def _handles(graph: tf.Graph, ledger: Ledger) -> dict[Any, Any]:
@@ -182,12 +237,8 @@ def _refuse(create: Any, name: str | None = None, **kwargs: Any) -> None:
     )
 
 
-def _specs(tensors: dict[str, tf.Tensor]) -> dict[str, tf.TensorSpec]:
-    return {name: tf.TensorSpec(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-
-
 @contextlib.contextmanager
-def _as_tower(function: UserFunction, tower: ExchangingContext, ledger: Ledger) -> Iterator[None]:
+def _as_tower(function: UserFunction, tower: ManualTower, ledger: Ledger) -> Iterator[None]:
     is_recording = tf.summary.should_record_summaries()
     with (
         inside(tower),

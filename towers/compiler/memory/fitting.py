@@ -23,7 +23,7 @@ _NO_PARTS = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Fitting:
+class MicroBatchSearch:
     """`predict` gives the cards' peaks for a number of micro-batches, or `None` if the step cannot have that many."""
 
     predict: Callable[[int], Sequence[Peak] | None]
@@ -52,17 +52,17 @@ class Fitting:
             return counts[bisect.bisect_left(counts, True, key=lambda parts: self.has_room(parts, memory))]
         return next((n for n in (1, *counts[-1:]) if (peak := self.peak(n)) and peak.total <= memory), None)
 
-    def parts_for(self, options: StepOptions, memory: int) -> int:
+    def micro_batches_for(self, options: StepOptions, memory: int) -> int:
         """The number of micro-batches for these options. Where none fits, `auto` gives the one with the lowest peak."""
         if options.micro_batches != "auto":
-            return options.parts
+            return options.num_micro_batches
         return self.fewest(memory) or min(
             (1, *self._counts[-1:]), key=lambda parts: peak.total if (peak := self.peak(parts)) else math.inf
         )
 
     def settle(self, options: StepOptions, memory: int, xla: bool) -> int:
-        """As `parts_for`, but raises if the step cannot fit."""
-        parts = self.parts_for(options, memory)
+        """As `micro_batches_for`, but raises if the step cannot fit."""
+        parts = self.micro_batches_for(options, memory)
         if (peak := self.peak(parts)) and cannot_fit(peak, memory, xla):
             enough = self.fewest(memory)
             fix = (

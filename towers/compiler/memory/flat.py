@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.compiler.ir.nodes import CALLS, LOOPS, READS
-from towers.compiler.rules.registry import MEASURES
+from towers.compiler.ir.inlining import FUNCTION_ATTRIBUTES, argument_positions, functions_of, inline
+from towers.compiler.ir.nodes import CALLS, LOOPS, READS, SHAPE_OPS
 from towers.devices.names import parse_device
 
 _HOST = "/device:CPU:0"
@@ -18,7 +18,7 @@ _SHARED = frozenset({"ReadVariableOp", "TensorListGetItem"})
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
+class Array:
     """A tensor on one device. `maker` is `None` for what is there from the start.
 
     `number` is an integer's value or a list's length, where that is known.
@@ -38,9 +38,9 @@ class Action:
 
     type: str
     device: str
-    inputs: list[Value]
+    inputs: list[Array]
     after: list["Action"]
-    outputs: list[Value] = dataclasses.field(default_factory=list)
+    outputs: list[Array] = dataclasses.field(default_factory=list)
     has_effect: bool = False
 
 
@@ -63,34 +63,33 @@ class _Flattener:
         self._known: dict[object, Action] = {}
 
     def add(
-        self, graph: tf.Graph, arguments: Sequence[Value], device: str, after: list[Action], rounds: int
-    ) -> list[Value]:
-        values = {tensor.name: value for tensor, value in zip(graph.inputs, arguments, strict=False)}
+        self, graph: tf.Graph, arguments: Sequence[Array], device: str, after: list[Action], rounds: int
+    ) -> list[Array]:
+        """Inlines a function that runs on `device`, after those actions, so many times. Returns its results."""
         ends: dict[tf.Operation, list[Action]] = {}
-        for op in graph.get_operations():
-            if op.outputs and op.outputs[0].name in values:
-                continue
-            # A loop's gradient gives the loop some inputs that are made after it: empty lists.
-            inputs = [values.get(tensor.name) or _value(tensor, device) for tensor in op.inputs]
-            waits = [action for each in op.control_inputs for action in ends.get(each, ())] + (
-                after if not inputs else []
-            )
+
+        def visit(op: tf.Operation, inputs: list[Array]) -> list[Array]:
+            waits = [action for each in op.control_inputs for action in ends.get(each, ())] + ([] if inputs else after)
             start, own = len(self.actions), _full_name(op.device, device)
             if (inner := _inner_graph(op)) is None:
                 outputs = self._add_op(op, inputs, own, waits, rounds)
             else:
-                given, times = inputs[op.type.endswith(("If", "Case")) :], rounds * _rounds(op, inputs)
+                given, times = (
+                    [inputs[at] for at in argument_positions(op.type, len(inputs))],
+                    rounds * _rounds(op, inputs),
+                )
                 waits += [inputs[0].maker] if len(given) < len(inputs) and inputs[0].maker else []
                 outputs = self.add(inner, [self._after(waits, value) for value in given], own, waits, times)
                 outputs = self._together(outputs, own) if op.type in LOOPS else outputs
             ends[op] = [action for action in self.actions[start:] if inner is None or action.has_effect]
-            values.update((tensor.name, value) for tensor, value in zip(op.outputs, outputs, strict=False))
-        return [values[tensor.name] for tensor in graph.outputs]
+            return outputs
+
+        return inline(graph, arguments, visit)
 
     def _add_op(
-        self, op: tf.Operation, inputs: list[Value], device: str, waits: list[Action], rounds: int
-    ) -> list[Value]:
-        if op.type in MEASURES and all(tensor.shape.is_fully_defined() for tensor in op.inputs):
+        self, op: tf.Operation, inputs: list[Array], device: str, waits: list[Action], rounds: int
+    ) -> list[Array]:
+        if op.type in SHAPE_OPS and all(tensor.shape.is_fully_defined() for tensor in op.inputs):
             inputs = []
         device = next((value.device for value in inputs if value.dtype == tf.resource), device)
         is_stateful = op.op_def.is_stateful
@@ -111,22 +110,22 @@ class _Flattener:
         self.actions.append(self._known.setdefault(key, action) if not is_stateful else action)
         return action.outputs
 
-    def _on(self, device: str, value: Value) -> Value:
+    def _on(self, device: str, value: Array) -> Array:
         if value.device == device or not value.bytes:
             return value
         if (key := ("Copy", device, value)) not in self._known:
             self._known[key] = self._passing("Copy", device, value, [])
         return self._known[key].outputs[0]
 
-    def _together(self, values: list[Value], device: str) -> list[Value]:
+    def _together(self, values: list[Array], device: str) -> list[Array]:
         """No result of a loop is there before its last round."""
         self.actions.append(end := Action("NoOp", device, [], [value.maker for value in values if value.maker]))
         return [self._after([end], value) for value in values]
 
-    def _after(self, waits: list[Action], value: Value) -> Value:
+    def _after(self, waits: list[Action], value: Array) -> Array:
         return self._passing("Identity", value.device, value, waits).outputs[0] if waits else value
 
-    def _passing(self, kind: str, device: str, value: Value, waits: list[Action]) -> Action:
+    def _passing(self, kind: str, device: str, value: Array, waits: list[Action]) -> Action:
         self.actions.append(action := Action(kind, device, [value], waits))
         action.outputs = [dataclasses.replace(value, device=device, maker=action)]
         return action
@@ -134,21 +133,17 @@ class _Flattener:
 
 def _inner_graph(op: tf.Operation) -> tf.Graph | None:
     """Of a branch, the longer side. One that only sets the copies of variables seldom runs."""
-    if op.type in CALLS or op.type in LOOPS:
-        return OpRecord.of(op).function_graphs("f" if op.type in CALLS else "body")[0]
-    if not op.type.endswith(("If", "Case")):
-        return None
-    names = ("branches",) if op.type.endswith("Case") else ("then_branch", "else_branch")
-    sides = [graph for name in names for graph in OpRecord.of(op).function_graphs(name)]
-    return max(
-        sides,
-        key=lambda graph: (
-            sum(each.type not in _COPIES_VARIABLES for each in graph.get_operations()) or -len(graph.get_operations())
-        ),
-    )
+    graphs = functions_of(OpRecord.of(op)) if op.type in FUNCTION_ATTRIBUTES else []
+    if not graphs or op.type in CALLS | LOOPS:
+        return next(iter(graphs), None)
+
+    def length(side: tf.Graph) -> int:
+        return sum(each.type not in _COPIES_VARIABLES for each in side.get_operations()) or -len(side.get_operations())
+
+    return max(graphs, key=length)
 
 
-def _rounds(op: tf.Operation, inputs: Sequence[Value]) -> int:
+def _rounds(op: tf.Operation, inputs: Sequence[Array]) -> int:
     """A loop's second input is its `maximum_iterations`. Where that is computed, its longest list is taken."""
     if op.type not in LOOPS:
         return 1
@@ -161,19 +156,19 @@ def _attributes(op: tf.Operation) -> list[bytes]:
     return [attributes[name].SerializeToString() for name in sorted(attributes) if not name.startswith("_")]
 
 
-def _value(tensor: tf.Tensor, device: str, maker: Action | None = None) -> Value:
+def _value(tensor: tf.Tensor, device: str, maker: Action | None = None) -> Array:
     """An open length counts as 1."""
     shape = tuple(1 if length is None else length for length in (tensor.shape.as_list() if tensor.shape.rank else ()))
     size = tensor.dtype.size if tensor.dtype.is_numeric or tensor.dtype.is_bool else 0
-    return Value(device, tensor.dtype, shape, tf.TensorShape(shape).num_elements() * size, maker)
+    return Array(device, tensor.dtype, shape, tf.TensorShape(shape).num_elements() * size, maker)
 
 
 @functools.lru_cache(1024)
 def _full_name(device: str, around: str) -> str:
-    return card_name(device) if parse_device(device).kind else around
+    return short_name(device) if parse_device(device).kind else around
 
 
-def card_name(device: str) -> str:
+def short_name(device: str) -> str:
     """The device's name in a prediction."""
     name = parse_device(device)
     return f"/device:{name.kind}:{name.index or 0}"

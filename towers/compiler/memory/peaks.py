@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.variables import held_by
-from towers.compiler.memory.flat import Action, Value, card_name, flatten
+from towers.compiler.memory.flat import Action, Array, flatten, short_name
 from towers.compiler.rules.elementwise import ELEMENTWISE
 
 _VIEWS = frozenset(
@@ -66,10 +66,10 @@ def predict_peaks(run: Callable[..., Any], specs: Sequence[Any], devices: Sequen
     variables, shapes = collections.Counter[str](), set[tuple[int, ...]]()
     for handle, _ in graph.captures:
         if spec := held_by(handle):
-            variables[card_name(handle.device or "/cpu:0")] += (spec.shape.num_elements() or 0) * spec.dtype.size
+            variables[short_name(handle.device or "/cpu:0")] += (spec.shape.num_elements() or 0) * spec.dtype.size
             shapes.add(tuple(spec.shape.as_list()))
     peaks = _Allocator(flatten(graph), shapes).peaks()
-    return [Peak(name, variables[name], *peaks[name]) for name in dict.fromkeys(map(card_name, devices))]
+    return [Peak(name, variables[name], *peaks[name]) for name in dict.fromkeys(map(short_name, devices))]
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,7 +88,7 @@ class _Allocator:
         self._actions, self._weights = actions, weights
         self._readers = collections.Counter(value for action in actions for value in action.inputs)
         self._copied_on_read = {_handle(action) for action in actions if action.type.startswith(_BY_ROWS)}
-        self._buffers: dict[Value, _Buffer] = {}
+        self._buffers: dict[Array, _Buffer] = {}
         self._held: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0, 0])
 
     def peaks(self) -> dict[str, list[int]]:
@@ -104,7 +104,7 @@ class _Allocator:
                 self._release(self._buffers.get(value))
         return peaks
 
-    def _buffer_for(self, action: Action, value: Value) -> _Buffer:
+    def _buffer_for(self, action: Action, value: Array) -> _Buffer:
         nothing = _Buffer(value.device, 0, (0, 0, 0))
         if action.type == "ReadVariableOp" and _handle(action) not in self._copied_on_read:
             return nothing
@@ -117,10 +117,10 @@ class _Allocator:
         holds = inputs if value.dtype == tf.variant else []  # A list refers to its items.
         for buffer in holds:
             buffer.readers += 1
-        self._count(made := _Buffer(value.device, value.bytes, self._parts(value), holds=holds), 1)
+        self._count(made := _Buffer(value.device, value.bytes, self._micro_batches(value), holds=holds), 1)
         return made
 
-    def _parts(self, value: Value) -> tuple[int, int, int]:
+    def _micro_batches(self, value: Array) -> tuple[int, int, int]:
         """TensorFlow's allocator hands out a free chunk of up to twice the size whole, rather than split it.
 
         Activations repeat their sizes, and fill each other's chunks. Buckets do not, and take a third more on average.
@@ -143,14 +143,14 @@ class _Allocator:
                 pending += buffer.holds
 
 
-def _handle(action: Action) -> Value:
+def _handle(action: Action) -> Array:
     value = action.inputs[0]
     while value.maker and value.maker.type == "Identity":
         value = value.maker.inputs[0]
     return value
 
 
-def _viewed(action: Action, value: Value) -> Value | None:
+def _viewed(action: Action, value: Array) -> Array | None:
     """The input in whose memory an output lies. A piece does if it is cut from the first axis."""
     if action.type in _VIEWS:
         return action.inputs[action.outputs.index(value)]

@@ -2,68 +2,69 @@
 
 from collections.abc import Iterator
 
-from towers.compiler.rules.op_sharding import WHOLE, Rule, Use, Way, entries
+from towers.compiler.ir.shardings import REPLICATED
+from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Rule, corresponding, entries
 
 MAX_RANK = 8
 """The axes that are offered for a list whose elements have no known rank."""
 
 
-def broadcasting(use: Use, inner: int = 0) -> Iterator[Way]:
+def broadcasting(info: OpInfo, inner: int = 0) -> Iterator[OpSharding]:
     """Inputs line up at their last axes. One that lacks the axis, or is stretched along it, goes whole."""
-    rank = max(use.rank(position) for position in range(len(use.inputs)))
+    rank = max(info.rank(position) for position in range(len(info.inputs)))
     for axis in range(rank - inner):
-        own = {position: axis - rank + use.rank(position) for position in range(len(use.inputs))}
-        cut = {position: at for position, at in own.items() if at >= 0 and use.shape(position)[at] != 1}
-        if cut and rank == len(use.result):  # Equal gives a scalar for shapes that do not fit.
-            yield Way(cut, [axis] * len(use.outputs))
+        own = {position: axis - rank + info.rank(position) for position in range(len(info.inputs))}
+        cut = {position: at for position, at in own.items() if at >= 0 and info.shape(position)[at] != 1}
+        if cut and rank == len(info.result):  # Equal gives a scalar for shapes that do not fit.
+            yield corresponding(cut, [axis] * len(info.outputs))
 
 
-def _alike(use: Use) -> Iterator[Way]:
+def _alike(info: OpInfo) -> Iterator[OpSharding]:
     """All inputs have one shape, and may be lists."""
-    for axis in range(max(fact.rank or 0 for fact in use.inputs) or MAX_RANK * (use.inputs[0].shape is None)):
-        yield use.along(axis, *range(len(use.inputs)))
+    for axis in range(max(aval.rank or 0 for aval in info.inputs) or MAX_RANK * (info.inputs[0].shape is None)):
+        yield info.along(axis, *range(len(info.inputs)))
 
 
-def _select(use: Use) -> Iterator[Way]:
+def _select(info: OpInfo) -> Iterator[OpSharding]:
     """Its condition is a scalar, or lines up with the first axes."""
-    for axis in range(use.rank(1)):
-        yield use.along(axis, *range(0 if axis < use.rank(0) else 1, 3))
+    for axis in range(info.rank(1)):
+        yield info.along(axis, *range(0 if axis < info.rank(0) else 1, 3))
 
 
 def _but_last(inner: int, *positions: int) -> Rule:
-    return lambda use: (use.along(axis, *positions) for axis in range(use.rank() - inner))
+    return lambda info: (info.along(axis, *positions) for axis in range(info.rank() - inner))
 
 
-def _bias_add(use: Use) -> Iterator[Way]:
-    channels = channel_axis(use)
-    return (use.along(axis) for axis in range(use.rank()) if axis != channels)
+def _bias_add(info: OpInfo) -> Iterator[OpSharding]:
+    channels = channel_axis(info)
+    return (info.along(axis) for axis in range(info.rank()) if axis != channels)
 
 
-def channel_axis(use: Use) -> int:
-    return 1 if use.attr("data_format").startswith("NC") else use.rank() - 1
+def channel_axis(info: OpInfo) -> int:
+    return 1 if info.attr("data_format").startswith("NC") else info.rank() - 1
 
 
-def _cross_entropy(use: Use) -> Iterator[Way]:
+def _cross_entropy(info: OpInfo) -> Iterator[OpSharding]:
     """Dense labels may be one row that serves all. TensorFlow then takes an open batch for one row too."""
-    cut = [position for position in (0, 1) if use.rank(position) == 2 and use.shape(position)[0] != 1]
-    if cut and use.result != (1,):
-        yield use.along(0, *cut)
+    cut = [position for position in (0, 1) if info.rank(position) == 2 and info.shape(position)[0] != 1]
+    if cut and info.result != (1,):
+        yield info.along(0, *cut)
 
 
-def _spectrum(use: Use) -> Iterator[Way]:
+def _spectrum(info: OpInfo) -> Iterator[OpSharding]:
     """Vectors that are not asked for are empty tensors."""
-    has_vectors = use.attr("compute_v") or use.attr("compute_uv")
-    for axis in range(use.rank() - 2):
-        yield Way({0: axis}, [axis, *[axis if has_vectors else WHOLE] * (len(use.outputs) - 1)])
+    has_vectors = info.attr("compute_v") or info.attr("compute_uv")
+    for axis in range(info.rank() - 2):
+        yield corresponding({0: axis}, [axis, *[axis if has_vectors else REPLICATED] * (len(info.outputs) - 1)])
 
 
-def _ensure_shape(use: Use) -> Iterator[Way]:
+def _ensure_shape(info: OpInfo) -> Iterator[OpSharding]:
     """A shard cannot check the length of its axis."""
-    return (use.along(axis) for axis, length in enumerate(use.shape()) if length == use.result[axis])
+    return (info.along(axis) for axis, length in enumerate(info.shape()) if length == info.result[axis])
 
 
-def _bitcast(use: Use) -> Iterator[Way]:
-    return (use.along(axis) for axis in range(min(use.rank(), len(use.result))))
+def _bitcast(info: OpInfo) -> Iterator[OpSharding]:
+    return (info.along(axis) for axis in range(min(info.rank(), len(info.result))))
 
 
 _UNARY = """
@@ -93,12 +94,12 @@ RULES = {
     ),
     **entries(_but_last(2, 0, 1), "MatrixSolve"),
     **entries(_but_last(3), "AdjustContrastv2 AdjustHue AdjustSaturation"),
-    "MatrixTriangularSolve": lambda use: broadcasting(use, inner=2),
+    "MatrixTriangularSolve": lambda info: broadcasting(info, inner=2),
     **entries(_spectrum, "SelfAdjointEigV2 Svd"),
     "EnsureShape": _ensure_shape,
     "Select": _select,
     "BiasAdd": _bias_add,
     "Bitcast": _bitcast,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
-    **entries(lambda use: [use.along(0, 0, 1)], "SparseSoftmaxCrossEntropyWithLogits InTopKV2 LowerBound UpperBound"),
+    **entries(lambda info: [info.along(0, 0, 1)], "SparseSoftmaxCrossEntropyWithLogits InTopKV2 LowerBound UpperBound"),
 }

@@ -4,35 +4,34 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from towers.compiler.ir.shardings import REPLICATED
 from towers.compiler.rules.elementwise import MAX_RANK
-from towers.compiler.rules.op_sharding import WHOLE, Rule, Use, Way
+from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Rule, corresponding
 
 
 def _rule(alike: Sequence[int], *, stacked: int | None = None, stacks: bool = False, shape: int | None = None) -> Rule:
     """The inputs `alike` are lists or items. The input `stacked`, or the output if it `stacks`, has one more axis.
 
-    Nothing makes a list's items equally long, so each that goes in must have rows of its own.
+    Nothing makes a list's items equally long, so each one that goes in must be `aligned` by itself.
     """
 
-    def rule(use: Use) -> Iterator[Way]:
+    def rule(info: OpInfo) -> Iterator[OpSharding]:
         for axis in range(MAX_RANK):
             inputs = dict.fromkeys(alike, axis) | ({} if stacked is None else {stacked: axis + 1})
-            if all(_has_rows(use, *pair) for pair in inputs.items()):
-                yield Way(inputs, [axis + stacks] * len(use.outputs), {} if shape is None else {shape: axis})
+            tensors = [(at, dim) for at, dim in inputs.items() if info.op.source.inputs[at].dtype != tf.variant]
+            if all(dim < info.rank(at) for at, dim in tensors):
+                outputs, aligned = [axis + stacks] * len(info.outputs), [info.shape(at)[dim] for at, dim in tensors]
+                yield corresponding(inputs, outputs, {} if shape is None else {shape: axis}, aligned=aligned)
 
     return rule
 
 
-def _has_rows(use: Use, position: int, axis: int) -> bool:
-    return use.op.source.inputs[position].dtype == tf.variant or use.inputs[position].has_rows(axis, use.batch)
-
-
-def _same_on_all_towers(use: Use) -> Iterator[Way]:
-    return (Way({0: axis}, [WHOLE]) for axis in range(MAX_RANK))
+def _same_on_all_towers(info: OpInfo) -> Iterator[OpSharding]:
+    return (corresponding({0: axis}, [REPLICATED]) for axis in range(MAX_RANK))
 
 
 def _of_one(rule: Rule) -> Rule:
-    return lambda use: rule(use) if len(use.inputs) == len(use.outputs) == 1 else ()
+    return lambda info: rule(info) if len(info.inputs) == len(info.outputs) == 1 else ()
 
 
 RULES = {

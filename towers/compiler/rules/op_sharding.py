@@ -1,4 +1,4 @@
-"""The words of the op table."""
+"""What a rule is given, an `OpInfo`, and what it yields: an `OpSharding` for each set of corresponding dimensions."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,76 +7,107 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.compiler.ir.abstract import Fact, Length, holds_rows
+from towers.compiler.ir.abstract import AbstractValue, Dim
+from towers.compiler.ir.shardings import REPLICATED, Sharded, Sharding
 from towers.core.splitting import Count
 
-Form: TypeAlias = int | str | None
-"""How the towers hold a value: cut along an axis; as parts that a reduction, named like its op, merges; or `WHOLE`."""
-WHOLE, ADDED = None, "Sum"
 
-
-class Rows(NamedTuple):
-    """A shard's place in the batch."""
+class Shard(NamedTuple):
+    """A tower's share of any sharded dimension: `size` of its `total` equal units, from unit `offset` on."""
 
     offset: Count
     size: Count
-    batch_size: Count
+    total: Count
+
+    def of(self, length: Dim | None) -> "Shard":
+        """The same share of a fixed length that is no multiple of `total`, in elements. Both ends are rounded down."""
+        if not (isinstance(length, int) and isinstance(self.total, int) and length % self.total):
+            return self
+        ends = (tf.cast(end, tf.int64) * length // self.total for end in (self.offset, self.offset + self.size))
+        start, stop = (tf.cast(end, tf.int32) for end in ends)
+        return Shard(start, stop - start, length)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Way:
-    """One way to run an op on shards: given the `inputs` in these forms, and the rest whole, it gives the `outputs`.
+class OpSharding:
+    """Given its `inputs` in these shardings, and all others replicated, the op gives `outputs` in these.
 
-    `lengths` names the inputs that are shapes, each with the element that is the cut axis's length.
-    `build(op, rows, *inputs)` takes the place of the op, where that alone would not give the tower's part.
-    `private` outputs mean nothing outside the tower that made them.
+    Attributes:
+        inputs: By position.
+        outputs: One for each.
+        shape_inputs: The inputs that are shapes, by position, each with the element that is the sharded length.
+        build: `build(op, shard, *inputs)` replaces the op, where a copy of it would not give the tower's result.
+        private: The outputs that mean nothing outside the tower that made them.
+        aligned: Lengths that must consist of whole units of a `Shard`, for the dimensions to correspond.
     """
 
-    inputs: Mapping[int, Form]
-    outputs: Sequence[Form]
-    lengths: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    inputs: Mapping[int, Sharding]
+    outputs: Sequence[Sharding]
+    shape_inputs: Mapping[int, int] = dataclasses.field(default_factory=dict)
     build: Callable[..., Sequence[tf.Tensor]] | None = None
     private: Sequence[int] = ()
+    aligned: Sequence[Dim] = ()
+
+    def input(self, position: int) -> Sharding:
+        return self.inputs.get(position, REPLICATED)
+
+    @property
+    def input_dims(self) -> dict[int, int]:
+        return {position: each.dim for position, each in self.inputs.items() if isinstance(each, Sharded)}
+
+
+def corresponding(
+    inputs: Mapping[int, int],
+    outputs: Sequence[int | Sharding],
+    shape_inputs: Mapping[int, int] | None = None,
+    **more: Any,
+) -> OpSharding:
+    """Says that these dimensions are one: of some `inputs`, by position, and of each of the `outputs`.
+
+    For an output that lacks the dimension, give a `Partial` if the op reduces over it, and else `REPLICATED`. A matrix
+    product has `corresponding({0: 0}, [0])`, `corresponding({1: 1}, [1])` and `corresponding({0: 1, 1: 0},
+    [PARTIAL_SUM])`.
+    """
+    results = [Sharded(each) if isinstance(each, int) else each for each in outputs]
+    return OpSharding({position: Sharded(dim) for position, dim in inputs.items()}, results, shape_inputs or {}, **more)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Use:
-    """An op, with what is known of its inputs and outputs. A rule sees only uses whose dense ranks are all known."""
+class OpInfo:
+    """An op, with what is known of its inputs and outputs. A rule is called only if all dense ranks are known."""
 
     op: OpRecord
-    inputs: Sequence[Fact]
-    outputs: Sequence[Fact]
-    batch: Length
+    inputs: Sequence[AbstractValue]
+    outputs: Sequence[AbstractValue]
 
     def attr(self, name: str, default: Any = None) -> Any:
         value = self.op.source.get_attr(name) if name in self.op.attrs else default
         return value.decode() if isinstance(value, bytes) else value
 
-    def shape(self, position: int = 0) -> tuple[Length, ...]:
+    def shape(self, position: int = 0) -> tuple[Dim, ...]:
         return self.inputs[position].shape or ()
 
     def rank(self, position: int = 0) -> int:
         return len(self.shape(position))
 
     @property
-    def result(self) -> tuple[Length, ...]:
+    def result(self) -> tuple[Dim, ...]:
+        """The shape of the first output."""
         return self.outputs[0].shape or ()
 
     def axes(self, position: int, rank: int) -> list[int] | None:
-        """An input that lists axes, counted from the front, if it is fixed."""
+        """An input that lists axes, counted from the front, if it is a constant."""
         given = self.inputs[position].integers
         return None if given is None else [axis % max(rank, 1) for axis in given]
 
-    def holds_rows(self, length: Length) -> bool:
-        return holds_rows(length, self.batch)
-
-    def along(self, axis: int, *positions: int) -> Way:
-        """Cuts these inputs, or else the first, and all outputs, along one axis."""
-        return Way(dict.fromkeys(positions or (0,), axis), [axis] * len(self.outputs))
+    def along(self, dim: int, *positions: int) -> OpSharding:
+        """The usual case: the same dimension of these inputs, or else of the first, and of all outputs."""
+        return corresponding(dict.fromkeys(positions or (0,), dim), [dim] * len(self.outputs))
 
 
-Rule: TypeAlias = Callable[[Use], Iterable[Way]]
+Rule: TypeAlias = Callable[[OpInfo], Iterable[OpSharding]]
 
 
 def entries(rule: Rule, op_types: str) -> dict[str, Rule]:
+    """One rule for several types of op, which are separated by spaces."""
     return dict.fromkeys(op_types.split(), rule)

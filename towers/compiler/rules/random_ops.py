@@ -9,22 +9,22 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.compiler.rules.op_sharding import Rows, Use, Way, entries
+from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Shard, corresponding, entries
 
 
-def _draw(use: Use) -> Iterator[Way]:
-    if use.result:
-        yield Way({}, [0], {0: 0}, build=_own_rows)
+def _draw(info: OpInfo) -> Iterator[OpSharding]:
+    if info.result:
+        yield corresponding({}, [0], {0: 0}, build=_own_rows)
 
 
 def _own_rows(
-    op: OpRecord, rows: Rows, shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, *others: tf.Tensor
+    op: OpRecord, shard: Shard, shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, *others: tf.Tensor
 ) -> list[tf.Tensor]:
     assert op.shapes is not None
     per_count, elements = 2 if op.source.outputs[0].dtype.size == 8 else 4, op.shapes[0].num_elements()
-    is_aligned = isinstance(rows.size, int) and elements is not None and elements % (rows.size * per_count) == 0
+    is_aligned = isinstance(shard.size, int) and elements is not None and elements % (shard.size * per_count) == 0
     count = tf.reduce_prod(tf.cast(shape, tf.int64)) if elements is None else tf.constant(elements, tf.int64)
-    start = count // tf.cast(rows.size, tf.int64) * tf.cast(rows.offset, tf.int64)
+    start = count // tf.cast(shard.size, tf.int64) * tf.cast(shard.offset, tf.int64)
     words = tf.bitcast(counter, tf.int64)
     low = words[:1] + start // per_count
     carry = tf.cast((words[:1] < 0) & (low >= 0), tf.int64)  # The words are unsigned, so -1 is the largest.

@@ -1,25 +1,26 @@
-"""All of the table's rules."""
+"""The rules of all ops."""
 
 import tensorflow as tf
 
+from towers.compiler.ir.abstract import Dim, is_multiple_of
 from towers.compiler.ir.shard_sums import SHARD_SUM, sum_over_rows
 from towers.compiler.rules import elementwise, lists, products, random_ops, reductions, shaping
-from towers.compiler.rules.op_sharding import Use, Way
+from towers.compiler.rules.op_sharding import OpInfo, OpSharding, corresponding
 
 RULES = elementwise.RULES | reductions.RULES | products.RULES | shaping.RULES | lists.RULES | random_ops.RULES
-MEASURES = frozenset({"Shape", "ShapeN", "Size", "TensorListElementShape"})
-"""Ops that read only their input's shape, which any tower can work out from its own part."""
 
 
-def ways_of(use: Use) -> list[Way]:
-    if SHARD_SUM in use.op.attrs:
-        return [Way({0: 0}, [0], build=lambda op, rows, value: [sum_over_rows(value)])]
-    tensors = zip([*use.op.source.inputs, *use.op.source.outputs], [*use.inputs, *use.outputs], strict=True)
-    has_ranks = all(fact.shape is not None or is_opaque(item) for item, fact in tensors)
-    if use.op.type not in RULES or not (has_ranks or use.op.type in products.RECURRENT):
+def op_shardings_of(info: OpInfo, units: Dim) -> list[OpSharding]:
+    """How the op can be sharded, if the towers get whole numbers of so many `units` of each sharded dimension."""
+    if SHARD_SUM in info.op.attrs:
+        return [corresponding({0: 0}, [0], build=lambda op, shard, value: [sum_over_rows(value)])]
+    tensors = zip([*info.op.source.inputs, *info.op.source.outputs], [*info.inputs, *info.outputs], strict=True)
+    has_ranks = all(aval.shape is not None or is_opaque(item) for item, aval in tensors)
+    if info.op.type not in RULES or not (has_ranks or info.op.type in products.RECURRENT):
         return []
-    return list(RULES[use.op.type](use))
+    return [each for each in RULES[info.op.type](info) if all(is_multiple_of(dim, units) for dim in each.aligned)]
 
 
 def is_opaque(tensor: tf.Tensor | tf.TensorSpec) -> bool:
+    """Whether it is a list, an optional or a handle, whose shape says nothing of what it holds."""
     return tensor.dtype in (tf.variant, tf.resource)

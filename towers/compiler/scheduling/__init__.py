@@ -1,1 +1,1 @@
-"""From a trace to the program that every tower runs. `order.py` lists the passes."""
+"""Divides an SPMD program into phases, gives each op its device, and makes the program that each tower runs."""

@@ -6,18 +6,19 @@ more. Here both sides run instead, and the writes of the side that is not taken 
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.tensorflow.graphs import OpRecord
+from towers.compiler.ir.branches import sides_of
 from towers.compiler.ir.effects import written_handles
-from towers.compiler.ir.nodes import HOST, Node, alias, compute, prune
+from towers.compiler.ir.nodes import BRANCHES, HOST, Node, compute, prune
+from towers.compiler.ir.values import Value
 from towers.compiler.rules.products import HEAVY
 from towers.compiler.scheduling.buckets import Unpacking
-from towers.compiler.scheduling.colocation import BRANCHES, sides_of
-from towers.compiler.scheduling.tower_program import home_of
+from towers.core.pinning import home_of
 from towers.devices.hardware import are_gpus
 
 _MOVES = ("Reshape", "SplitV", "StridedSlice")
@@ -35,28 +36,28 @@ _IDLE: dict[str, dict[int, float]] = {
 _WRITES = {*_IDLE, "AssignVariableOp", "ResourceApplyKerasMomentum"}
 
 
-def finiteness_guards(nodes: Sequence[Node], variables: Mapping[str, Any]) -> set[tuple[str, ...]]:
-    """The inputs of each branch that writes variables, hangs on a test for NaN, and can do without being a branch."""
-    tests: set[str] = set()
+def finiteness_guards(nodes: Sequence[Node], variables: Mapping[Value, Any]) -> set[OpRecord]:
+    """The branches that write variables, depend on a test for NaN, and can do without being branches."""
+    tests: set[Value] = set()
     guards = set()
     for node in nodes:
-        if node.type in BRANCHES and node.inputs[0] in tests:
-            written = [variables[name] for name in written_handles(node) if name in variables]
-            if are_on_one_card(written) and can_idle([node], variables):
-                guards.add(node.inputs)
+        if node.op and node.type in BRANCHES and node.inputs[0] in tests:
+            written = [variables[value] for value in written_handles(node) if value in variables]
+            if _are_on_one_gpu(written) and _can_idle([node], variables):
+                guards.add(node.op)
         is_logic = node.op is not None and all(tensor.dtype == tf.bool for tensor in node.op.source.outputs)
         if node.type in ("IsFinite", "IsInf", "IsNan") or (is_logic and not tests.isdisjoint(node.inputs)):
             tests.update(node.outputs)
     return guards
 
 
-def are_on_one_card(variables: Iterable[Any]) -> bool:
+def _are_on_one_gpu(variables: Iterable[Any]) -> bool:
     """Anywhere else, the condition has to go to the host in any case."""
     homes = set(map(home_of, variables))
     return len(homes) == 1 and are_gpus(homes)
 
 
-def can_idle(nodes: Sequence[Node], variables: Mapping[str, Any]) -> bool:
+def _can_idle(nodes: Sequence[Node], variables: Mapping[Value, Any]) -> bool:
     """Whether these nodes can run without changing anything, and cost little more than an update."""
 
     def can(node: Node) -> bool:
@@ -66,7 +67,7 @@ def can_idle(nodes: Sequence[Node], variables: Mapping[str, Any]) -> bool:
             are_plain = (
                 x.shape.is_fully_defined() and (x.dtype.is_numeric or x.dtype.is_bool) for x in node.op.source.outputs
             )
-            return all(are_plain) and all(can_idle(side, variables) for side, _ in sides_of(node))
+            return all(are_plain) and all(_can_idle(side, variables) for side, _ in sides_of(node))
         if node.type in _WRITES:
             return node.inputs[0] in variables and tf.TensorShape(variables[node.inputs[0]].shape).is_fully_defined()
         return not (node.has_effect or node.place == HOST or node.op.inner_types())
@@ -74,46 +75,39 @@ def can_idle(nodes: Sequence[Node], variables: Mapping[str, Any]) -> bool:
     return all(map(can, nodes))
 
 
-def without_guards(nodes: Sequence[Node], guards: Collection[tuple[str, ...]], results: Collection[str]) -> list[Node]:
+def without_guards(nodes: Sequence[Node], guards: Collection[OpRecord], results: Collection[Value]) -> list[Node]:
     if not guards:
         return list(nodes)
     idling = _Idling()
     for node in nodes:
-        if node.type in BRANCHES and node.inputs in guards:
+        if node.op in guards:
             idling.add_both_sides(node, None)
         else:
             idling.add(node)
     return prune(idling.nodes, results)
 
 
-def only_if(condition: str, nodes: Sequence[Node]) -> list[Node]:
-    """Nodes that `can_idle`, as they are while the condition holds."""
-    idling = _Idling()
-    idling.add_under(condition, nodes)
-    return prune(idling.nodes, ())
-
-
 class _Idling:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._makers: dict[str, Node] = {}
-        self._numbers = itertools.count()
+        self._makers: dict[Value, Node] = {}
+        self._changes: dict[tuple[Value, Hashable], Value] = {}
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
         self._makers |= dict.fromkeys(node.outputs, node)
 
-    def add_both_sides(self, node: Node, outer: str | None) -> None:
-        prefix, test, place = f"guard/{next(self._numbers)}/", node.inputs[0], node.place
-        sides = list(sides_of(node))
+    def add_both_sides(self, node: Node, outer: Value | None) -> None:
+        test, place = node.inputs[0], node.place
+        sides = sides_of(node)
         for (nodes, _), wanted in zip(sides, (True, False), strict=True):
-            condition = f"{prefix}is_{wanted}"
+            condition = Value()
             self.add(compute(condition, functools.partial(_holds, wanted), test, *filter(None, [outer]), place=place))
             self.add_under(condition, [dataclasses.replace(each, place=place) for each in nodes])
         for output, one, other in zip(node.outputs, *(results for _, results in sides), strict=True):
             self.add(compute(output, _chosen, test, one, other, place=place))
 
-    def add_under(self, condition: str, nodes: Sequence[Node]) -> None:
+    def add_under(self, condition: Value, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if node.type in BRANCHES:
                 self.add_both_sides(node, condition)
@@ -122,11 +116,11 @@ class _Idling:
             else:
                 self.add(node)
 
-    def _idle_write(self, condition: str, node: Node) -> Node:
+    def _idle_write(self, condition: Value, node: Node) -> Node:
         assert node.op is not None
         op, inputs = node.op, list(node.inputs)
 
-        def idle(position: int, value: float, *factors: str) -> str:
+        def idle(position: int, value: float, *factors: Value) -> Value:
             return self._changed(inputs[position], functools.partial(_or, value), (condition, *factors), node.place)
 
         def assign(test: tf.Tensor, handle: tf.Tensor, new: tf.Tensor) -> list[tf.Tensor]:
@@ -150,20 +144,24 @@ class _Idling:
             node, inputs=tuple(idle(at, own[at]) if at in own else n for at, n in enumerate(inputs))
         )
 
-    def _changed(self, name: str, change: Callable[..., tf.Tensor], given: Sequence[str], place: str | None) -> str:
-        """The name of `change(value, *given)`. For a part of a bucket, the whole bucket is changed, once."""
-        suffix = f"|{getattr(change, 'args', None) or change.__name__}{tuple(given)}"
-        maker = self._makers.get(name)
-        if name + suffix in self._makers:
-            return name + suffix
+    def _changed(
+        self, value: Value, change: Callable[..., tf.Tensor], given: Sequence[Value], place: str | None
+    ) -> Value:
+        """`change(value, *given)`. For an item of a bucket, the whole bucket is changed, once."""
+        kind, maker = (getattr(change, "args", change), *given), self._makers.get(value)
+        if (value, kind) in self._changes:
+            return self._changes[value, kind]
         if maker and (maker.is_alias or maker.type in _MOVES or isinstance(maker, Unpacking)):
-            source = self._changed(maker.inputs[0], change, given, place)
-            outputs = tuple(output + suffix for output in maker.outputs)
-            copy = alias(outputs[0], source) if maker.is_alias else maker
-            self.add(dataclasses.replace(copy, inputs=(source, *maker.inputs[1:]), outputs=outputs, place=place))
+            source, outputs = (
+                self._changed(maker.inputs[0], change, given, place),
+                tuple(Value() for _ in maker.outputs),
+            )
+            self._changes |= {(old, kind): new for old, new in zip(maker.outputs, outputs, strict=True)}
+            self.add(dataclasses.replace(maker, inputs=(source, *maker.inputs[1:]), outputs=outputs, place=place))
         else:
-            self.add(compute(name + suffix, change, name, *given, place=place))
-        return name + suffix
+            self._changes[value, kind] = Value()
+            self.add(compute(self._changes[value, kind], change, value, *given, place=place))
+        return self._changes[value, kind]
 
 
 def _holds(wanted: bool, test: tf.Tensor, *outer: tf.Tensor) -> tf.Tensor:

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from towers.compiler.ir.nodes import TOWER, Node, alias, compute
+from towers.compiler.ir.values import Value, Values
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES
-from towers.compiler.xla.stages import CUT
+from towers.compiler.xla.stages import END_OF_STAGE
 
 BUCKETS = 8
 """Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
@@ -23,13 +24,13 @@ _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """A named tensor, and the device that it comes from or goes to. One that `is_compressed` is so between workers."""
+    """A tensor in a bucket, and the device that it comes from or goes to. Gradients get buckets of their own."""
 
-    name: str
+    value: Value
     shape: tf.TensorShape
     dtype: tf.DType
     home: str
-    is_compressed: bool = False
+    is_gradient: bool = False
 
     @property
     def bytes(self) -> int:
@@ -46,24 +47,24 @@ class Unpacking(Node):
     """Gives the items of a bucket."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Bucket:
-    """Items of one dtype and home. One that is alone keeps its shape, and is never copied."""
+    """Items of one dtype and home, as one flat `value`. An item that is alone keeps its shape, and is never copied."""
 
-    name: str
     items: tuple[Item, ...]
+    value: Value = dataclasses.field(default_factory=Value)
 
     @property
     def home(self) -> str:
         return self.items[0].home
 
     @property
-    def is_compressed(self) -> bool:
-        return self.items[0].is_compressed
+    def is_gradient(self) -> bool:
+        return self.items[0].is_gradient
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(item.name for item in self.items)
+    def values(self) -> tuple[Value, ...]:
+        return tuple(item.value for item in self.items)
 
     @property
     def spec(self) -> tf.TensorSpec:
@@ -91,11 +92,11 @@ class Bucket:
 
     def packing_node(self) -> Node:
         if len(self.items) == 1:
-            return alias(self.name, self.names[0])
-        return Node(lambda *tensors: [self.pack(*tensors)], self.names, (self.name,))
+            return alias(self.value, self.values[0])
+        return Node(lambda *tensors: [self.pack(*tensors)], self.values, (self.value,), label="pack")
 
     def unpacking_node(self) -> Node:
-        return Unpacking(self.unpack, (self.name,), self.names, place=self.home)
+        return Unpacking(self.unpack, (self.value,), self.values, place=self.home, label="unpack")
 
     def _sizes(self) -> list[int]:
         return [item.shape.num_elements() for item in self.items]
@@ -108,7 +109,7 @@ def _split(flat: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
     return [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
+def make_buckets(items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
     """Fills buckets in the items' order."""
     full = _full(items)
     groups: list[list[Item]] = []
@@ -117,14 +118,14 @@ def make_buckets(name: str, items: Sequence[Item], pack_large: bool) -> tuple[Bu
         if not 0 < item.bytes < (full if pack_large else LARGE_BYTES):
             groups.append([item])
             continue
-        group, size = filling.pop(kind := (item.home, item.dtype, item.is_compressed), ([], 0))
+        group, size = filling.pop(kind := (item.home, item.dtype, item.is_gradient), ([], 0))
         if not group:
             groups.append(group)
         group.append(item)
         if size + item.bytes < full and len(group) < _MAX_ITEMS:
             filling[kind] = group, size + item.bytes
     aligned_first = (sorted(group, key=lambda item: not item.is_aligned) for group in groups)
-    return tuple(Bucket(f"{name}_{number}", tuple(group)) for number, group in enumerate(aligned_first))
+    return tuple(Bucket(tuple(group)) for group in aligned_first)
 
 
 def _full(items: Iterable[Item]) -> int:
@@ -136,39 +137,41 @@ def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, ov
 
     Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
     """
-    positions: dict[str, int] = {}
+    positions: dict[Value, int] = {}
     for position, node in enumerate(nodes):
         positions |= dict.fromkeys(node.outputs, positions.get(node.inputs[0], 0) if node.is_alias else position)
-    complete = {bucket.name: max(positions.get(name, 0) for name in bucket.names) for bucket in buckets}
+    complete = {bucket.value: max(positions.get(value, 0) for value in bucket.values) for bucket in buckets}
     placed = [((positions[node.outputs[0]] if node.is_alias else at, 0), node) for at, node in enumerate(nodes)]
     full, waiting = _full(item for bucket in buckets for item in bucket.items), 0
-    in_order = sorted(buckets, key=lambda bucket: complete[bucket.name])
+    in_order = sorted(buckets, key=lambda bucket: complete[bucket.value])
     for bucket in in_order:
         placed.append(
-            ((complete[bucket.name], 1), dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None))
+            ((complete[bucket.value], 1), dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None))
         )
         waiting += sum(item.bytes for item in bucket.items)
         if overlaps and waiting >= full and bucket is not in_order[-1]:
-            placed.append(((complete[bucket.name], 2), CUT))
+            placed.append(((complete[bucket.value], 2), END_OF_STAGE))
             waiting = 0
     return [node for _, node in sorted(placed, key=lambda pair: pair[0])]
 
 
-def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: Collection[str]) -> list[Node]:
+def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: Collection[Value]) -> list[Node]:
     """Where the squares of all items are added up, as for a global norm, takes those of the buckets instead."""
     sources = {node.outputs[0]: node.inputs[0] for node in nodes if node.is_alias}
     squared = {node.outputs[0]: sources.get(node.inputs[0]) for node in nodes if node.type == "L2Loss"}
     places = {node.outputs[0]: node.place for node in nodes if node.type == "L2Loss"}
-    readers = collections.Counter([*needed, *(name for node in nodes for name in node.inputs)])
-    replaced: dict[str, Node | None] = {}
+    readers = collections.Counter([*needed, *(value for node in nodes for value in node.inputs)])
+    replaced: dict[Value, Node | None] = {}
     for node in (node for node in nodes if node.type == "AddN"):
-        terms = {squared[name]: name for name in node.inputs if name in squared and readers[name] == 1}
-        for bucket in (bucket for bucket in buckets if terms.keys() >= set(bucket.names)):
-            first, *others = (terms[name] for name in bucket.names)
-            replaced |= dict.fromkeys(others) | {first: compute(first, tf.nn.l2_loss, bucket.name, place=places[first])}
+        terms = {squared[value]: value for value in node.inputs if value in squared and readers[value] == 1}
+        for bucket in (bucket for bucket in buckets if terms.keys() >= set(bucket.values)):
+            first, *others = (terms[value] for value in bucket.values)
+            replaced |= dict.fromkeys(others) | {
+                first: compute(first, tf.nn.l2_loss, bucket.value, place=places[first])
+            }
 
     def rewritten(node: Node) -> Node | None:
-        if node.type == "AddN" and (kept := [name for name in node.inputs if replaced.get(name, node)]) != list(
+        if node.type == "AddN" and (kept := [value for value in node.inputs if replaced.get(value, node)]) != list(
             node.inputs
         ):
             return compute(node.outputs[0], lambda *terms: tf.add_n(terms), *kept, place=node.place)
@@ -177,10 +180,10 @@ def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: C
     return list(filter(None, map(rewritten, nodes)))
 
 
-def unpack_all(buckets: Iterable[Bucket], flat: Mapping[str, tf.Tensor], at_home: bool = True) -> dict[str, tf.Tensor]:
-    """Every item of the buckets by name, each on its home device or else on the current one."""
-    items: dict[str, tf.Tensor] = {}
+def unpack_all(buckets: Iterable[Bucket], flat: Mapping[Value, tf.Tensor], at_home: bool = True) -> Values:
+    """Every item of the buckets, each on its home device or else on the current one."""
+    items: Values = {}
     for bucket in buckets:
         with tf.device(bucket.home if at_home else ""):
-            items.update(zip(bucket.names, bucket.unpack(flat[bucket.name]), strict=True))
+            items.update(zip(bucket.values, bucket.unpack(flat[bucket.value]), strict=True))
     return items

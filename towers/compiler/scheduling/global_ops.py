@@ -1,129 +1,132 @@
-"""The pass over a step's whole work: the device of each node, and which nodes replicated towers repeat."""
+"""The ops of a step that are not sharded, such as the update: their devices, and what they are in one phase."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.keras.variables import backend_variable
-from towers.compiler.ir.effects import only_uses_variables, written_handles
-from towers.compiler.ir.nodes import HOST, TOWER, Node, ancestors, read_function
-from towers.compiler.manual.collectives import GATHER
+from towers.compiler.ir.branches import sides_of
+from towers.compiler.ir.effects import written_handles
+from towers.compiler.ir.nodes import HOST, TOWER, Node, ancestors, free_values
+from towers.compiler.ir.spmd import AllGather, Collective, CrossTowerControlFlow, SingleDeviceNode
+from towers.compiler.ir.values import Value
 from towers.compiler.rules.products import HEAVY
-from towers.compiler.scheduling.tower_program import Target, home_of
-from towers.compiler.sharding.partitioning import Once, Spanning
+from towers.compiler.scheduling.branchless import finiteness_guards, without_guards
+from towers.compiler.scheduling.buckets import norms_of_buckets
+from towers.compiler.scheduling.colocation import colocated_inside
+from towers.compiler.scheduling.replicated_update import ReplicatedUpdate
+from towers.compiler.scheduling.tower_program import Target, TowerIO
+from towers.core.pinning import home_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Work:
-    """One round's whole nodes, each with its device. Later rounds, or the caller, read the `results`.
+class GlobalOps:
+    """What follows one phase's collectives. It starts by unpacking their buckets.
 
-    The `mirrored` ones lead to writes of weights, and have no device. They use the `mirrored_variables`, by the name
-    of their handle, among which the `settings` are only read. `variables` are all of the step's.
+    Attributes:
+        nodes: Each with its device.
+        results: What later phases, or the caller, read.
+        variables: All of the step's, by handle.
+        written: The variables that the nodes write.
+        replica_nodes: What a replica runs to make the same update on its own copies. They have no device.
+        replica_variables: The variables that those use, by handle.
     """
 
     nodes: list[Node]
-    results: dict[str, tf.TensorSpec | None]
-    written: list[Any]
-    mirrored: list[Node]
-    mirrored_variables: dict[str, Any]
-    settings: list[Any]
-    variables: Mapping[str, Any]
+    results: dict[Value, tf.TensorSpec | None]
+    variables: Mapping[Value, Any]
+    written: Sequence[Any] = ()
+    replica_nodes: Sequence[Node] = ()
+    replica_variables: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
 
-    def without_effects(self) -> "Work":
-        """The nodes that lead to the results, for work in which no effect does."""
-        nodes = ancestors(self.nodes, self.results)
-        return Work(nodes, self.results, [], [], {}, [], self.variables)
+    @classmethod
+    def of(
+        cls,
+        devices: Mapping[Node, str],
+        io: TowerIO,
+        needed: Collection[Value],
+        specs: Mapping[Value, tf.TensorSpec],
+        update: ReplicatedUpdate | None,
+        variables: Mapping[Value, Any],
+        target: Target,
+    ) -> "GlobalOps":
+        """`devices` has the phase's nodes. Its collectives have been made by then, and are left as aliases."""
+        nodes = sorted(devices, key=lambda node: not isinstance(node, Collective))
+        placed = [bucket.unpacking_node() for bucket in io.buckets]
+        placed += [dataclasses.replace(node, place=devices[node]) for node in nodes]
 
+        repeated, summed = update.nodes if update else {}, {value for b in io.for_replicas for value in b.values}
+        chosen = [repeated.get(node, node) for node in nodes if node in repeated or not summed.isdisjoint(node.inputs)]
+        unpacking = (bucket.unpacking_node() for bucket in io.for_replicas)
+        on_replicas = [dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)]
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Mirrored:
-    """The `weights` that a step's towers read and it trains, the `nodes` that do that, and all their `variables`."""
+        wanted = {*needed, *free_values(on_replicas)}
+        results = {value: specs.get(value) for node in nodes for value in node.outputs if value in wanted}
+        guards = finiteness_guards(placed, variables)
+        placed = without_guards(norms_of_buckets(placed, io.buckets, results), guards, results)
+        if target.streams_weights:
+            placed = [colocated_inside(node, variables) for node in placed]
+        on_replicas = norms_of_buckets(on_replicas, io.buckets, results)
+        on_replicas = without_guards(
+            on_replicas, guards, [v for node in on_replicas for v in node.outputs if v in needed]
+        )
 
-    weights: list[Any]
-    variables: list[Any]
-    nodes: frozenset[Node]
+        written = {
+            handle: variables[handle] for node in nodes for handle in written_handles(node) if handle in variables
+        }
+        used = {value: variables[value] for node in chosen for value in node.inputs if value in variables}
+        return cls(placed, results, variables, list(written.values()), on_replicas, used)
 
+    @property
+    def hyperparameters(self) -> list[Any]:
+        """The variables that a replica only reads, such as the learning rate."""
+        written = set(map(id, self.written))
+        return [variable for variable in self.replica_variables.values() if id(variable) not in written]
 
-def mirrored_work(nodes: Sequence[Node], read: Iterable[str], variables: Mapping[str, Any]) -> Mirrored | None:
-    """`read` are the handles whose values go to the towers. Nothing, if some write cannot be made twice."""
-    nodes = [node for node in nodes if not isinstance(node, Spanning)]
-    writes = {node: written_handles(node) for node in nodes}
-    written = {handle for handles in writes.values() for handle in handles if handle in variables}
-    weights = [name for name in dict.fromkeys(read) if name in written and is_weight(variables[name])]
-    handles, chosen = set(weights), set[Node]()
-    while True:
-        count, needed = len(handles), set[str]()
-        for node in reversed(nodes):
-            is_needed = not needed.isdisjoint(node.outputs) and _is_worth_repeating(node, written, variables)
-            if is_needed or not handles.isdisjoint(writes[node]):
-                chosen.add(node)
-                needed.update(node.inputs)
-                handles.update(name for name in node.inputs if name in variables)
-        if len(handles) == count:
-            break
-    if not weights or not all(_can_be_repeated(node, variables) for node in chosen):
-        return None
-    used = [variable for name, variable in variables.items() if name in handles]
-    return Mirrored([variables[name] for name in weights], used, frozenset(chosen))
-
-
-def is_weight(variable: Any) -> bool:
-    own = backend_variable(variable)
-    return own.trainable and own.dtype.is_floating and own.shape.is_fully_defined()
-
-
-def _is_worth_repeating(node: Node, written: set[str], variables: Mapping[str, Any]) -> bool:
-    """Work on joined rows is done once, since kernels that add rows up need not round alike twice."""
-    if node.exchange or node.has_effect or isinstance(node, Once) or not _can_be_repeated(node, variables):
-        return False
-    return all(name in written for name in node.inputs if name in variables)
-
-
-def _can_be_repeated(node: Node, variables: Mapping[str, Any]) -> bool:
-    pairs = zip(node.inputs, node.op.source.inputs, strict=False) if node.op else ()
-    has_own_handles = all(name in variables for name, tensor in pairs if tensor.dtype == tf.resource)
-    return has_own_handles and only_uses_variables(node) and (node.place != HOST or node.has_effect)
+    def without_effects(self) -> "GlobalOps":
+        """Only the nodes that lead to the results, for a step in which no effect does."""
+        return GlobalOps(ancestors(self.nodes, self.results), self.results, self.variables)
 
 
 def devices_of(
-    nodes: Sequence[Node], read_by_towers: Iterable[str], variables: Mapping[str, Any], target: Target
+    nodes: Sequence[Node], read_by_towers: Iterable[Value], variables: Mapping[Value, Any], target: Target
 ) -> dict[Node, str]:
     """A node runs with its variable, or else with the first node that reads it.
 
-    Work on joined rows is for the first tower's device, unless it is light and leads to a variable. Results are
-    made at the hub, but rows are joined for the caller on the host.
+    An op on all-gathered values is for the first tower's device, unless it is light and leads to a variable. The step's
+    results are made on the primary device, or on the host if they grow with the batch.
     """
     first_tower, host = target.first_tower, target.host
-    wanted, at_homes, devices = dict.fromkeys(read_by_towers, first_tower), set[str](), {}
+    wanted, near_variables, devices = dict.fromkeys(read_by_towers, first_tower), set[Value](), {}
     for node in reversed(nodes):
-        homes = [home_of(variables[name]) for name in written_handles(node) or node.inputs if name in variables]
-        is_at_home = bool(homes) or (node.type not in HEAVY and not at_homes.isdisjoint(node.outputs))
-        asked = next((wanted[name] for name in node.outputs if name in wanted), host if _has_rows(node) else target.hub)
-        if isinstance(node, Spanning):
-            device, is_at_home = first_tower, False
+        homes = [home_of(variables[value]) for value in written_handles(node) or node.inputs if value in variables]
+        is_near_variable = bool(homes) or (node.type not in HEAVY and not near_variables.isdisjoint(node.outputs))
+        default = host if isinstance(node, AllGather | SingleDeviceNode) else target.primary
+        asked = next((wanted[value] for value in node.outputs if value in wanted), default)
+        if isinstance(node, CrossTowerControlFlow):
+            device, is_near_variable = first_tower, False
         elif homes:
             device = max(homes, key=homes.count)
         elif node.place not in (None, TOWER):
             device = host if node.place == HOST else node.place
         else:
-            device = first_tower if node.op and isinstance(node, Once) and not is_at_home else asked
+            device = first_tower if node.op and isinstance(node, SingleDeviceNode) and not is_near_variable else asked
         devices[node] = device
-        wanted |= dict.fromkeys(node.inputs, device)
-        if len(set(homes)) > 1 and node.type == "If":  # An update under a condition, of variables that are spread.
-            wanted |= _wanted_by_branches(node, variables, target)
-        at_homes.update(node.inputs if is_at_home else ())
-    return devices
+        wanted |= {value: device for value in node.inputs if not (_is_free_norm(node) and value in wanted)}
+        if len(set(homes)) > 1 and node.type == "If":  # An update under a condition, of variables on several devices.
+            inner = [each for side in sides_of(node) for each in side.nodes]
+            inside = devices_of(inner, (), variables, target)
+            wanted |= {value: inside[each] for each in inner for value in each.inputs if value in node.inputs}
+        near_variables.update(node.inputs if is_near_variable else ())
+    return devices | _norms_at_their_inputs(nodes, devices)
 
 
-def _has_rows(node: Node) -> bool:
-    return node.exchange == GATHER or isinstance(node, Once)
+def _norms_at_their_inputs(nodes: Sequence[Node], devices: Mapping[Node, str]) -> dict[Node, str]:
+    """So that a scalar travels for a gradient's norm, and not the gradient."""
+    sources = {value: devices[node] for node in nodes for value in node.outputs}
+    return {node: sources[node.inputs[0]] for node in nodes if _is_free_norm(node) and node.inputs[0] in sources}
 
 
-def _wanted_by_branches(node: Node, variables: Mapping[str, Any], target: Target) -> dict[str, str]:
-    assert node.op is not None
-    graphs = (graph for attribute in ("then_branch", "else_branch") for graph in node.op.function_graphs(attribute))
-    inner = [each for at, graph in enumerate(graphs) for each in read_function(graph, node.inputs[1:], f"{at}/")[0]]
-    devices = devices_of(inner, (), variables, target)
-    return {name: devices[each] for each in inner for name in each.inputs if name in node.inputs}
+def _is_free_norm(node: Node) -> bool:
+    return node.type == "L2Loss" and node.place is None

@@ -1,59 +1,64 @@
-"""The pass for towers that cannot hold all weights. It cuts a program into stretches, with a `Relay` before each.
+"""Weight prefetch, as in FSDP, for towers that cannot hold all weights. It divides a program into layer groups.
 
-A stretch gets the large weights that it reads, and lets them go. So the backward pass fetches them a second time, and
-makes again what the forward pass had made of them alone, such as a cast to half precision.
+A `Prefetch` before each group fetches the large weights that it reads, which are freed after it. So the backward pass
+fetches them a second time, and recomputes what the forward pass had made of them alone, such as a cast to float16.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.keras.variables import backend_variable
 from towers.compiler.ir.nodes import TOWER, Node, constant
+from towers.compiler.ir.values import Value, VariableHandle, VariableValue
+from towers.compiler.xla.stages import Barrier
 
-RELAY = "relay"
 LARGE_BYTES = 32 << 10
 """A smaller tensor takes as long to send as an empty one."""
-_STRETCHES = 64
-_MIN_STRETCH_BYTES, _MAX_STRETCH_BYTES = 1 << 20, 128 << 20
+_GROUPS = 64
+_MIN_GROUP_BYTES, _MAX_GROUP_BYTES = 1 << 20, 128 << 20
 _MAX_REMADE = 16
 """How many ops may lie between the weights and a value that is made again."""
 _SPREADING = frozenset({"BroadcastTo", "Fill", "Tile"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Relay(Node):
-    """Its inputs leave the towers, as the sums named in `leaving`. Its outputs are the values named in `fetched`."""
+class Prefetch(Barrier):
+    """Its inputs are reduced to their homes, as the buckets that are `leaving`. Its outputs are the weights `fetched`."""
 
-    leaving: tuple[str, ...] = ()
-    fetched: tuple[str, ...] = ()
+    leaving: tuple[Value, ...] = ()
+    fetched: tuple[VariableValue, ...] = ()
 
 
-def with_relays(
-    nodes: Sequence[Node], weights: Mapping[str, int], leaving: Mapping[str, int], results: Collection[str]
+def with_prefetches(
+    nodes: Sequence[Node], weights: Mapping[Value, int], leaving: Mapping[Value, int], results: Collection[Value]
 ) -> list[Node]:
     """`weights` and `leaving` give the bytes of the values that are fetched, and of the sums that leave early."""
-    nodes = [_without_measure(node) for node in nodes]
-    remade = {name: node for name, node in made_of_weights(nodes, weights).items() if name not in results}
-    remade = {name: node for name, node in remade.items() if remade.keys() >= set(node.outputs)}
-    stretches = _Stretches(weights, leaving, remade)
+    nodes = [_with_static_shape(node) for node in nodes]
+    remade = {value: node for value, node in made_of_weights(nodes, weights).items() if value not in results}
+    remade = {value: node for value, node in remade.items() if remade.keys() >= set(node.outputs)}
+    groups = _Grouper(weights, leaving, remade)
     waiting = {node.outputs[0]: node for node in nodes if _is_temporary(node)}
     for node in nodes:
-        if not (_is_temporary(node) or any(name in remade for name in node.outputs)):
-            for each in (*(waiting.pop(name) for name in node.inputs if name in waiting), node):
-                stretches.add(each)
-    return stretches.nodes()
+        if not (_is_temporary(node) or any(value in remade for value in node.outputs)):
+            for each in (*(waiting.pop(value) for value in node.inputs if value in waiting), node):
+                groups.add(each)
+    return groups.nodes()
 
 
-def made_of_weights(nodes: Iterable[Node], weights: Collection[str], small: Collection[str] = ()) -> dict[str, Node]:
+def made_of_weights(
+    nodes: Iterable[Node], weights: Collection[Value], small: Collection[Value] = ()
+) -> dict[Value, Node]:
     """The large values that follow from large `weights`, `small` ones and scalars, by name.
 
     A scalar that is spread to a weight's shape counts too: a penalty's gradient starts so, for all weights at once.
     """
-    costs, known, found = dict.fromkeys(weights, 0), set(small), dict[str, Node]()
+    costs, known, found = dict.fromkeys(weights, 0), set(small), dict[Value, Node]()
     for node in nodes:
-        sources = [costs[name] for name in node.inputs if name in costs]
+        sources = [costs[value] for value in node.inputs if value in costs]
         if node.is_alias and sources:
             cost = sources[0]
         elif node.is_constant or (node.is_alias and _is_known(node.inputs[0], known)):
@@ -73,17 +78,24 @@ def made_of_weights(nodes: Iterable[Node], weights: Collection[str], small: Coll
     return found
 
 
-def _reads_only(node: Node, large: Collection[str], known: Collection[str]) -> bool:
+def _reads_only(node: Node, large: Collection[Value], known: Collection[Value]) -> bool:
     assert node.op is not None
     tensors = node.op.source.inputs
     return len(tensors) == len(node.inputs) and all(
-        name in large or _is_known(name, known) or tensor.shape.num_elements() == 1
-        for name, tensor in zip(node.inputs, tensors, strict=True)
+        value in large or _is_known(value, known) or tensor.shape.num_elements() == 1
+        for value, tensor in zip(node.inputs, tensors, strict=True)
     )
 
 
-def _is_known(name: str, known: Collection[str]) -> bool:
-    return name in known or name.startswith("value/")
+def _is_known(value: Value, known: Collection[Value]) -> bool:
+    return value in known or isinstance(value, VariableValue)
+
+
+def large_bytes(variable: Any) -> int:
+    """The bytes of a variable that is worth prefetching, or else 0."""
+    own = backend_variable(variable)
+    size = (own.shape.num_elements() or 0) * own.dtype.size if own.dtype.is_numeric else 0
+    return size if size >= LARGE_BYTES else 0
 
 
 def is_large(tensor: tf.Tensor | tf.TensorSpec) -> bool:
@@ -93,12 +105,10 @@ def is_large(tensor: tf.Tensor | tf.TensorSpec) -> bool:
 
 def _is_temporary(node: Node) -> bool:
     """A tower's own variable, for a loop or a branch. It is made where it is first used, and then kept."""
-    return (
-        node.op is None and len(node.inputs) == 1 and node.outputs == (node.inputs[0].replace("value/", "variable/"),)
-    )
+    return bool(node.outputs) and isinstance(node.outputs[0], VariableHandle)
 
 
-def _without_measure(node: Node) -> Node:
+def _with_static_shape(node: Node) -> Node:
     """Nothing is fetched only for its shape."""
     if node.op and node.type == "Shape" and (shape := node.op.source.inputs[0].shape).is_fully_defined():
         return constant(node.outputs[0], shape.as_list(), node.op.source.outputs[0].dtype)
@@ -106,60 +116,62 @@ def _without_measure(node: Node) -> Node:
 
 
 @dataclasses.dataclass(eq=False)
-class _Stretch:
-    """`names` are those under which it has weights, and what is made of them."""
+class _LayerGroup:
+    """`values` has the group's own ids for the weights that it holds, and for what is computed from them."""
 
     nodes: list[Node] = dataclasses.field(default_factory=list)
-    fetched: dict[str, str] = dataclasses.field(default_factory=dict)
-    leaving: list[str] = dataclasses.field(default_factory=list)
-    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    fetched: dict[VariableValue, Value] = dataclasses.field(default_factory=dict)
+    leaving: list[Value] = dataclasses.field(default_factory=list)
+    values: dict[Value, Value] = dataclasses.field(default_factory=dict)
     bytes: int = 0
 
 
-class _Stretches:
-    def __init__(self, weights: Mapping[str, int], leaving: Mapping[str, int], remade: Mapping[str, Node]) -> None:
+class _Grouper:
+    def __init__(
+        self, weights: Mapping[Value, int], leaving: Mapping[Value, int], remade: Mapping[Value, Node]
+    ) -> None:
         self._weights, self._leaving, self._remade = weights, leaving, remade
-        self._full = min(max(sum(weights.values()) // _STRETCHES, _MIN_STRETCH_BYTES), _MAX_STRETCH_BYTES)
-        self._all = [_Stretch(), _Stretch()]
+        self._full = min(max(sum(weights.values()) // _GROUPS, _MIN_GROUP_BYTES), _MAX_GROUP_BYTES)
+        self._all = [_LayerGroup(), _LayerGroup()]
 
     def add(self, node: Node) -> None:
         if self._all[-1].bytes >= self._full and any(map(self._needs_a_fetch, node.inputs)):
-            self._all.append(_Stretch())
-        stretch, inputs = self._all[-1], tuple(map(self._here, node.inputs))
-        stretch.nodes.append(node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs))
-        for name in (name for name in node.outputs if name in self._leaving):
-            stretch.leaving.append(name)
-            stretch.bytes += self._leaving[name]
+            self._all.append(_LayerGroup())
+        group, inputs = self._all[-1], tuple(map(self._here, node.inputs))
+        group.nodes.append(node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs))
+        for value in (value for value in node.outputs if value in self._leaving):
+            group.leaving.append(value)
+            group.bytes += self._leaving[value]
 
     def nodes(self) -> list[Node]:
         nodes: list[Node] = []
-        for before, stretch in itertools.pairwise([*self._all, _Stretch()]):
-            leaving, fetched = tuple(before.leaving), tuple(stretch.fetched)
-            relay = Relay(list, leaving, tuple(stretch.fetched.values()), None, TOWER, False, RELAY, leaving, fetched)
-            nodes += [relay, *stretch.nodes]
+        for before, group in itertools.pairwise([*self._all, _LayerGroup()]):
+            leaving, fetched = tuple(before.leaving), tuple(group.fetched)
+            outputs = tuple(group.fetched.values())
+            nodes += [Prefetch(list, leaving, outputs, place=TOWER, leaving=leaving, fetched=fetched), *group.nodes]
         return nodes
 
-    def _held(self, name: str) -> str | None:
-        """What the stretch before has read is still there."""
-        return self._all[-1].names.get(name) or self._all[-2].names.get(name)
+    def _held(self, value: Value) -> Value | None:
+        """What the group before has read is still there."""
+        return self._all[-1].values.get(value) or self._all[-2].values.get(value)
 
-    def _needs_a_fetch(self, name: str) -> bool:
-        if self._held(name):
+    def _needs_a_fetch(self, value: Value) -> bool:
+        if self._held(value):
             return False
-        return name in self._weights or (
-            name in self._remade and any(map(self._needs_a_fetch, self._remade[name].inputs))
+        return value in self._weights or (
+            value in self._remade and any(map(self._needs_a_fetch, self._remade[value].inputs))
         )
 
-    def _here(self, name: str) -> str:
-        """The name under which this stretch has the value, with what it takes to get it."""
-        stretch, suffix = self._all[-1], f"#{len(self._all)}"
-        if held := self._held(name):
-            stretch.names[name] = held
-        elif name in self._weights:
-            stretch.names[name] = stretch.fetched[name] = name + suffix
-            stretch.bytes += self._weights[name]
-        elif node := self._remade.get(name):
-            inputs, outputs = tuple(map(self._here, node.inputs)), tuple(each + suffix for each in node.outputs)
-            stretch.nodes.append(dataclasses.replace(node, inputs=inputs, outputs=outputs))
-            stretch.names |= zip(node.outputs, outputs, strict=True)
-        return stretch.names.get(name, name)
+    def _here(self, value: Value) -> Value:
+        """The id under which the current group has the value. Adds what it takes to get it."""
+        group = self._all[-1]
+        if held := self._held(value):
+            group.values[value] = held
+        elif isinstance(value, VariableValue) and value in self._weights:
+            group.values[value] = group.fetched[value] = Value(is_local=True)
+            group.bytes += self._weights[value]
+        elif node := self._remade.get(value):
+            inputs, outputs = tuple(map(self._here, node.inputs)), tuple(Value(is_local=True) for _ in node.outputs)
+            group.nodes.append(dataclasses.replace(node, inputs=inputs, outputs=outputs))
+            group.values |= zip(node.outputs, outputs, strict=True)
+        return group.values.get(value, value)

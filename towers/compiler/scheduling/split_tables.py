@@ -16,10 +16,13 @@ import tensorflow as tf
 from towers.compat.keras.variables import backend_variable, is_split
 from towers.compat.tensorflow.graphs import temporary_variable
 from towers.compat.tensorflow.split_variables import HOST, RowSplit, SplitVariable
+from towers.compiler.ir.branches import Side, sides_of, with_sides
 from towers.compiler.ir.effects import written_handles
-from towers.compiler.ir.nodes import Node, compute, constant, gathers_rows, prune
+from towers.compiler.ir.nodes import BRANCHES, Node, compute, constant, gathers_rows, prune
+from towers.compiler.ir.spmd import Collective
+from towers.compiler.ir.values import Value
 from towers.compiler.rules.elementwise import ELEMENTWISE
-from towers.compiler.scheduling.colocation import BRANCHES, as_branch, at_their_homes, sides_of
+from towers.compiler.scheduling.colocation import colocated
 
 _BY_ELEMENT = frozenset({*ELEMENTWISE, "AddN", "ZerosLike"})
 _DENSE_WRITES = ("Assign", "ResourceApply")
@@ -35,9 +38,9 @@ _MERGES = {
 }
 
 
-def by_rows(nodes: Sequence[Node], variables: Mapping[str, Any], results: Iterable[str]) -> Sequence[Node]:
+def on_table_shards(nodes: Sequence[Node], variables: Mapping[Value, Any], results: Iterable[Value]) -> Sequence[Node]:
     """`variables` are given by the names of their handles."""
-    tables = {name: backend_variable(variable) for name, variable in variables.items() if is_split(variable)}
+    tables = {value: backend_variable(variable) for value, variable in variables.items() if is_split(variable)}
     return _Cutter(tables, variables).rewritten(nodes, results) if tables else nodes
 
 
@@ -45,21 +48,21 @@ def by_rows(nodes: Sequence[Node], variables: Mapping[str, Any], results: Iterab
 class _Cutter:
     """For one scope. `splits` has those of the values that are as large as a table, and `parts` those cut so far."""
 
-    tables: Mapping[str, SplitVariable]
-    variables: Mapping[str, Any]
-    makers: collections.ChainMap[str, Node] = dataclasses.field(default_factory=collections.ChainMap)
-    splits: collections.ChainMap[str, RowSplit] = dataclasses.field(default_factory=collections.ChainMap)
-    parts: collections.ChainMap[tuple[str, RowSplit], list[str]] = dataclasses.field(
+    tables: Mapping[Value, SplitVariable]
+    variables: Mapping[Value, Any]
+    makers: collections.ChainMap[Value, Node] = dataclasses.field(default_factory=collections.ChainMap)
+    splits: collections.ChainMap[Value, RowSplit] = dataclasses.field(default_factory=collections.ChainMap)
+    parts: collections.ChainMap[tuple[Value, RowSplit], list[Value]] = dataclasses.field(
         default_factory=collections.ChainMap
     )
     nodes: list[Node] = dataclasses.field(default_factory=list)
 
-    def rewritten(self, nodes: Sequence[Node], results: Iterable[str]) -> list[Node]:
+    def rewritten(self, nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
         for node in nodes:
             self.makers.update(dict.fromkeys(node.outputs, node))
-            if node.type in BRANCHES and any(name in self.tables or name in self.splits for name in node.inputs):
+            if node.type in BRANCHES and any(value in self.tables or value in self.splits for value in node.inputs):
                 self._add_branch(node)
-            elif tables := [self.tables[name] for name in node.inputs if name in self.tables]:
+            elif tables := [self.tables[value] for value in node.inputs if value in self.tables]:
                 self._add_use(node, tables)
             else:
                 self._add_arithmetic(node)
@@ -70,8 +73,8 @@ class _Cutter:
         for nodes, results in sides_of(node):
             scopes = self.makers.new_child(), self.splits.new_child(), self.parts.new_child()
             inside = _Cutter(self.tables, self.variables, *scopes)
-            sides.append((inside.rewritten(at_their_homes(nodes, self.variables), results), results))
-        self.nodes.append(as_branch(node, sides))
+            sides.append(Side(inside.rewritten(colocated(nodes, self.variables), results), results))
+        self.nodes.append(with_sides(node, sides))
 
     def _add_use(self, node: Node, tables: Sequence[SplitVariable]) -> None:
         table, split = tables[0], tables[0].split
@@ -95,15 +98,17 @@ class _Cutter:
             return False
         if node.type.startswith(_SPARSE_WRITES) and not _inputs(node)[_position(node, "updates", "grad")].shape.rank:
             return False
-        handles = (name for name, tensor in zip(node.inputs, _inputs(node), strict=True) if tensor.dtype == tf.resource)
-        return all(name in self.tables and self.tables[name].split == split for name in handles)
+        handles = (
+            value for value, tensor in zip(node.inputs, _inputs(node), strict=True) if tensor.dtype == tf.resource
+        )
+        return all(value in self.tables and self.tables[value].split == split for value in handles)
 
     def _add_arithmetic(self, node: Node) -> None:
         """The node itself is kept for those who need its result whole."""
-        split = next((self.splits[name] for name in node.inputs if name in self.splits), None)
+        split = next((self.splits[value] for value in node.inputs if value in self.splits), None)
         if split and node.type in _MERGES and _is_plain(node) and (axes := _axes(node)) is not None:
             if 0 in axes:
-                self._add_copies(node, split, partials := _names(f"{node.outputs[0]}/partial", split))
+                self._add_copies(node, split, partials := _new_values(split))
                 self._add_whole(node.outputs[0], functools.partial(_merge, node.type, split), partials)
             else:
                 self._add_joined(node, split)
@@ -125,23 +130,23 @@ class _Cutter:
         shapes = [tensor.shape for tensor in _outputs(node)]
         if len(shapes) != 1 or shapes[0].rank != 2 or not self.variables.keys().isdisjoint(node.inputs):
             return None
-        alike = (self.splits[name] for name in node.inputs if name in self.splits and _is_by_element(node))
+        alike = (self.splits[value] for value in node.inputs if value in self.splits and _is_by_element(node))
         return next(alike, None) or next((item.split for item in self.tables.values() if item.shape == shapes[0]), None)
 
-    def _parts_of(self, name: str, split: RowSplit) -> list[str]:
-        names, maker = _names(name, split), self.makers.get(name)
-        if (name, split) in self.parts:
-            return names
-        if name in self.tables:
-            self.nodes.append(Node(lambda: [part.handle for part in self.tables[name].parts], (), tuple(names)))
+    def _parts_of(self, value: Value, split: RowSplit) -> list[Value]:
+        if (value, split) in self.parts:
+            return self.parts[value, split]
+        names, maker = _new_values(split), self.makers.get(value)
+        if value in self.tables:
+            self.nodes.append(Node(lambda: [part.handle for part in self.tables[value].parts], (), tuple(names)))
         elif maker and _is_plain(maker) and (given := self._inputs_in_parts(maker, split)) is not None:
             self._add_copies(maker, split, names, given)
         else:
-            self.nodes.append(Node(functools.partial(_cut, split), (name,), tuple(names), place=HOST))
-        self.parts[name, split] = names
+            self.nodes.append(Node(functools.partial(_cut, split), (value,), tuple(names), place=HOST))
+        self.parts[value, split] = names
         return names
 
-    def _inputs_in_parts(self, node: Node, split: RowSplit) -> dict[int, list[str]] | None:
+    def _inputs_in_parts(self, node: Node, split: RowSplit) -> dict[int, list[Value]] | None:
         """What `_add_copies` must be given for arithmetic, or for an op that makes a sparse gradient dense.
 
         None for a node whose result cannot be made in parts.
@@ -151,7 +156,7 @@ class _Cutter:
         shape = _outputs(node)[0].shape
         if node.type == "UnsortedSegmentSum" and shape[0] == split.rows:
             indices, rows = self._routed(node, split, 1, 0)
-            counts = self._constants(node.outputs[0], split, lambda size: size, _inputs(node)[2].dtype)
+            counts = self._constants(split, lambda size: size, _inputs(node)[2].dtype)
             return {0: rows, 1: indices, 2: counts}
         if node.type == "UnsortedSegmentSum":
             return self._segments_in_parts(node, split)
@@ -159,10 +164,10 @@ class _Cutter:
             indices, rows = self._routed(node, split, 1, 2)
             return {0: self._parts_of(node.inputs[0], split), 1: indices, 2: rows}
         if node.type == "Fill" and shape.is_fully_defined():
-            return {0: self._constants(node.outputs[0], split, lambda size: [size, *shape[1:]], _inputs(node)[0].dtype)}
+            return {0: self._constants(split, lambda size: [size, *shape[1:]], _inputs(node)[0].dtype)}
         return None
 
-    def _segments_in_parts(self, node: Node, split: RowSplit) -> dict[int, list[str]]:
+    def _segments_in_parts(self, node: Node, split: RowSplit) -> dict[int, list[Value]]:
         """For a number of segments that is not known yet. If it is 1, every part gets that one row."""
 
         def route(items: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
@@ -173,25 +178,25 @@ class _Cutter:
             counts = [tf.shape(part, rows.dtype)[0] for part in split.cut_or_repeat(tf.zeros([rows, 0]))]
             return [*found, *(tf.cast(each, indices.dtype) for each in own), *counts]
 
-        names = [_names(f"{node.outputs[0]}/input/{at}", split) for at in range(3)]
+        names = [_new_values(split) for at in range(3)]
         self.nodes.append(Node(route, node.inputs, (*names[0], *names[1], *names[2]), place=HOST))
         return dict(enumerate(names))
 
     def _add_copies(
-        self, node: Node, split: RowSplit, results: Sequence[str] = (), given: Mapping[int, list[str]] | None = None
+        self, node: Node, split: RowSplit, results: Sequence[Value] = (), given: Mapping[int, list[Value]] | None = None
     ) -> None:
         """A copy of the node on each card. Inputs with the table's rows are cut, unless parts are `given`."""
         assert node.op is not None
         rank = max(tensor.shape.rank or 0 for tensor in _inputs(node))
         columns = []
-        for at, (name, tensor) in enumerate(zip(node.inputs, _inputs(node), strict=True)):
+        for at, (value, tensor) in enumerate(zip(node.inputs, _inputs(node), strict=True)):
             has_rows = not given and rank and tensor.shape.rank == rank and tensor.shape[0] != 1
             if given and at in given:
                 columns.append(given[at])
-            elif name in self.tables or (has_rows and not (at and node.type in _MERGES)):
-                columns.append(self._parts_of(name, split))
+            elif value in self.tables or (has_rows and not (at and node.type in _MERGES)):
+                columns.append(self._parts_of(value, split))
             else:
-                columns.append([name] * len(split.sizes))
+                columns.append([value] * len(split.sizes))
         is_of_flags = node.type == "TensorScatterUpdate" and _inputs(node)[0].dtype == tf.bool
         for at, (device, inputs) in enumerate(zip(split.devices, zip(*columns, strict=True), strict=True)):
             op = node.op.with_shapes([_shape_of_part(node, split, at)] * len(node.outputs))
@@ -200,14 +205,14 @@ class _Cutter:
 
     def _add_joined(self, node: Node, split: RowSplit) -> None:
         """For a node whose copies give the rows of its result."""
-        names = self.parts[node.outputs[0], split] = _names(node.outputs[0], split)
+        names = self.parts[node.outputs[0], split] = _new_values(split)
         self._add_copies(node, split, names)
         self._add_whole(node.outputs[0], _join, names)
 
-    def _add_whole(self, name: str, function: Callable[..., tf.Tensor], inputs: Sequence[str]) -> None:
-        self.nodes.append(compute(name, function, *inputs, place=HOST))
+    def _add_whole(self, value: Value, function: Callable[..., tf.Tensor], inputs: Sequence[Value]) -> None:
+        self.nodes.append(compute(value, function, *inputs, place=HOST))
 
-    def _routed(self, node: Node, split: RowSplit, indices: int, items: int) -> list[list[str]]:
+    def _routed(self, node: Node, split: RowSplit, indices: int, items: int) -> list[list[Value]]:
         """The parts of the inputs at two positions."""
         is_nd = node.type.startswith("TensorScatter")
 
@@ -215,23 +220,23 @@ class _Cutter:
             own, items = zip(*split.route(indices[..., 0] if is_nd else indices, items), strict=True)
             return [*(tf.cast(each[:, None] if is_nd else each, indices.dtype) for each in own), *items]
 
-        names = [_names(f"{node.inputs[at]}/for/{id(node)}/{at}", split) for at in (indices, items)]
+        names = [_new_values(split) for at in (indices, items)]
         self.nodes.append(Node(route, (node.inputs[indices], node.inputs[items]), (*names[0], *names[1]), place=HOST))
         return names
 
-    def _constants(self, name: str, split: RowSplit, of_size: Callable[[int], object], dtype: tf.DType) -> list[str]:
-        names = _names(f"{name}/size", split)
+    def _constants(self, split: RowSplit, of_size: Callable[[int], object], dtype: tf.DType) -> list[Value]:
+        names = _new_values(split)
         self.nodes += [constant(own, of_size(size), dtype) for own, size in zip(names, split.sizes, strict=True)]
         return names
 
     def _on_joined_tables(self, node: Node) -> Callable[..., Sequence[tf.Tensor]]:
-        tables = {name: self.tables[name] for name in node.inputs if name in self.tables}
+        tables = {value: self.tables[value] for value in node.inputs if value in self.tables}
 
         def build(*given: tf.Tensor) -> Sequence[tf.Tensor]:
-            joined = {name: temporary_variable(table.joined()) for name, table in tables.items()}
+            joined = {value: temporary_variable(table.joined()) for value, table in tables.items()}
             outputs = node.build(*map(joined.get, node.inputs, given))
-            for name in (name for name in tables if name in written_handles(node)):
-                tables[name].store(tf.raw_ops.ReadVariableOp(resource=joined[name], dtype=tables[name].dtype))
+            for value in (value for value in tables if value in written_handles(node)):
+                tables[value].store(tf.raw_ops.ReadVariableOp(resource=joined[value], dtype=tables[value].dtype))
             return outputs
 
         return build
@@ -277,8 +282,8 @@ def _merge(kind: str, split: RowSplit, *parts: tf.Tensor) -> tf.Tensor:
     return _MERGES[kind](tf.stack(parts), 0)
 
 
-def _names(name: str, split: RowSplit) -> list[str]:
-    return [f"{name}/rows/{hash(split)}/{at}" for at in range(len(split.sizes))]
+def _new_values(split: RowSplit) -> list[Value]:
+    return [Value() for _ in split.sizes]
 
 
 def _position(node: Node, *names: str) -> int:
@@ -288,7 +293,7 @@ def _position(node: Node, *names: str) -> int:
 
 def _is_plain(node: Node) -> bool:
     """Whether the node is just its op, on inputs whose ranks are known."""
-    is_op = node.op is not None and node.build == node.op.copy and not node.exchange
+    is_op = node.op is not None and node.build == node.op.copy and not isinstance(node, Collective)
     return is_op and all(tensor.shape.rank is not None for tensor in _inputs(node) if tensor.dtype != tf.resource)
 
 

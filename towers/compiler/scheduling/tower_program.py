@@ -1,38 +1,42 @@
-"""What the passes make of a trace: the program that every tower runs, and the layout of what it takes and gives."""
+"""What a tower runs in one phase, and what crosses between it and the other devices."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from towers.compat.keras.variables import backend_variable
 from towers.compiler.ir.effects import only_uses_variables
 from towers.compiler.ir.nodes import Node
-from towers.compiler.manual.trace import Trace
-from towers.compiler.scheduling.buckets import Bucket, Item, make_buckets
-from towers.compiler.scheduling.layer_groups import LARGE_BYTES, with_relays
-from towers.compiler.scheduling.localize import state_dtype
+from towers.compiler.ir.values import InputShard, Value, VariableValue
+from towers.compiler.scheduling.buckets import Bucket, with_packing
+from towers.compiler.scheduling.layer_groups import LARGE_BYTES, with_prefetches
 from towers.compiler.xla.stages import into_stages
-from towers.devices.names import canonical, parse_device
+from towers.devices.names import parse_device
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What the passes must know of the step that they are for.
+    """What the passes must know of the devices and the options.
 
-    The `hub` is where losses and other small sums are merged. `xla` is the type of device to compile for, if any.
-    Towers to which the mode `streams` get large weights only for as long as they need them.
+    Attributes:
+        first_tower: Its device, on which unsharded ops run.
+        primary: The device on which losses and other small sums end up.
+        has_peers: Whether there are other towers, in this process or in another.
+        has_micro_batches: Whether a tower accumulates its gradients over several.
+        xla: The type of device to compile for, if any.
+        packed: Whether large tensors share buckets, as small ones always do.
+        streams_weights: Whether a tower holds a large weight only for as long as it needs it, as in FSDP.
+        compresses: Whether gradients are compressed between workers.
     """
 
     first_tower: str
-    hub: str
+    primary: str
     has_peers: bool
     has_micro_batches: bool
     xla: str | None
     packed: bool
-    streams: bool = False
+    streams_weights: bool = False
     compresses: bool = False
 
     @property
@@ -41,124 +45,74 @@ class Target:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a stage should end where a bucket is complete, so that it is summed while the towers go on."""
-        return self.has_peers and not self.has_micro_batches and not self.streams
+        """Whether a stage should end where a bucket is complete, so that it is reduced while the towers go on."""
+        return self.has_peers and not self.has_micro_batches and not self.streams_weights
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """What crosses between a tower and the variables' devices.
+class Gather:
+    """An all-gather's `spec`, and the `device` that gets the result."""
 
-    The values of the variables numbered in `reads` go in. Out come the buckets `gradients` and `totals` (losses,
-    outputs and state), which are summed over the towers, and `rows`, which are joined, each on the device given.
-    The `carried` values stay on the tower, for its next program.
-    """
-
-    variables: tuple[Any, ...] = dataclasses.field(compare=False)
-    reads: tuple[int, ...]
-    gradients: tuple[Bucket, ...]
-    totals: tuple[Bucket, ...]
-    rows: dict[str, str]
-    packed: bool
-    row_specs: Mapping[str, tf.TensorSpec] = dataclasses.field(compare=False)
-    carried: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, trace: Trace, reads: list[int], states: list[str], target: Target) -> "Layout":
-        variables, host, packed = tuple(trace.variables), target.host, target.packed
-        gradients = [
-            item_of(name, variables, spec.dtype) for name, spec in trace.sums.items() if name.startswith("gradient/")
-        ]
-        gradients = [dataclasses.replace(item, is_compressed=target.compresses) for item in gradients]
-        totals = [
-            Item(name, trace.sums[name].shape, trace.sums[name].dtype, target.hub) for name in trace.returned.sums
-        ]
-        totals += [item_of(name, variables, state_dtype(variables[number_in(name)])) for name in states]
-        rows = {name: host if name in trace.returned.rows else item_of(name, variables).home for name in trace.rows}
-        buckets = make_buckets("gradients", gradients, packed), make_buckets("totals", totals, packed)
-        return cls(variables, tuple(reads), *buckets, rows, packed, trace.rows)
-
-    @property
-    def sums(self) -> tuple[Bucket, ...]:
-        return self.totals + self.gradients
-
-    @property
-    def results(self) -> list[str]:
-        return [*(bucket.name for bucket in self.sums), *self.rows]
-
-    @functools.cached_property
-    def large(self) -> dict[int, int]:
-        """The bytes of the variables that are worth streaming, by number."""
-        return large_among(self.variables)
-
-    @property
-    def written(self) -> list[int]:
-        """The numbers of the variables that the forward pass writes."""
-        names = (name for bucket in self.totals for name in bucket.names)
-        return [number_in(name) for name in names if name.startswith(("added/", "state/", "summed/"))]
-
-    @property
-    def dense(self) -> list[int]:
-        """The numbers of the variables that have a dense gradient."""
-        return sorted(number_in(name) for bucket in self.gradients for name in bucket.names)
-
-    @property
-    def sparse(self) -> list[int]:
-        return sorted({number_in(name) for name in self.rows if name.startswith("gradient/")})
-
-    @property
-    def trained(self) -> list[int]:
-        return sorted(self.dense + self.sparse + self.ranges)
-
-    @property
-    def ranges(self) -> list[int]:
-        """The numbers of the float8 ranges, whose new values take the place of gradients."""
-        return sorted(number_in(name) for name in self.rows if name.startswith("largest/"))
+    spec: tf.TensorSpec
+    device: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Program:
-    """`weighing`, if there is one, gives the shard's `weight`. All towers run it first, and get the `total_weight`.
+class TowerIO:
+    """The variable mode's work in one phase. It is the same for any size of shard.
 
-    One that `acts_outside`, by printing for instance, does so on one tower after another. The sums that are `leaving`
-    do so at its relays, and are not among its results.
+    Attributes:
+        reads: The variables' values that go to the towers, in buckets that are `packed` or not.
+        packed: As in `Target`.
+        for_replicas: Buckets to sum that the update reads, and so every replica of it: mostly gradients.
+        others: Buckets to sum that only one device needs.
+        gathers: The towers' values to concatenate.
+    """
+
+    reads: Sequence[VariableValue]
+    packed: bool
+    for_replicas: Sequence[Bucket]
+    others: Sequence[Bucket]
+    gathers: Mapping[Value, Gather]
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return [*self.others, *self.for_replicas]
+
+    @property
+    def results(self) -> list[Value]:
+        return [*(bucket.value for bucket in self.buckets), *self.gathers]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TowerProgram:
+    """The `carried` values stay on the tower for a later phase.
+
+    A program that `acts_outside`, by printing for instance, does so on one tower after another. The buckets that are
+    `reduced_early` leave at its `Prefetch` nodes, and are not among its results.
     """
 
     nodes: list[Node]
-    layout: Layout
-    captures: Mapping[str, tf.Tensor]
+    io: TowerIO
+    carried: Sequence[Value]
     acts_outside: bool
-    leaving: dict[str, Bucket]
-    weighing: "Program | None" = None
+    reduced_early: dict[Value, Bucket]
 
     @classmethod
-    def of(cls, nodes: Sequence[Node], layout: Layout, captures: Mapping[str, tf.Tensor], target: Target) -> "Program":
+    def of(
+        cls, nodes: Sequence[Node], io: TowerIO, carried: Sequence[Value], streamed: Mapping[Value, int], target: Target
+    ) -> "TowerProgram":
+        """Packs the results into buckets, and groups the nodes into stages. `streamed` weights come with their bytes."""
+        nodes = with_packing(nodes, io.buckets, target.xla is not None, target.overlaps)
         acts_outside = not all(only_uses_variables(node) for node in nodes if node.has_effect)
-        results, leaving = [*layout.results, *layout.carried], {}
-        if target.streams:
-            leaving = {b.name: b for b in layout.sums if len(b.items) == 1 and b.items[0].bytes >= LARGE_BYTES}
-            weights = {f"value/{number}": size for number, size in layout.large.items()}
-            nodes = with_relays(nodes, weights, {name: b.items[0].bytes for name, b in leaving.items()}, results)
-        staged = into_stages(nodes, [name for name in results if name not in leaving], target.xla)
-        return cls(staged, layout, captures, acts_outside, leaving)
+        results, early = [*io.results, *carried], {}
+        if target.streams_weights:
+            early = {b.value: b for b in io.buckets if len(b.items) == 1 and b.items[0].bytes >= LARGE_BYTES}
+            nodes = with_prefetches(nodes, streamed, {value: b.items[0].bytes for value, b in early.items()}, results)
+        staged = into_stages(nodes, [value for value in results if value not in early], target.xla)
+        return cls(staged, io, carried, acts_outside, early)
 
-
-def large_among(variables: Sequence[Any]) -> dict[int, int]:
-    owns = enumerate(map(backend_variable, variables))
-    sizes = {number: (own.shape.num_elements() or 0) * own.dtype.size for number, own in owns if own.dtype.is_numeric}
-    return {number: size for number, size in sizes.items() if size >= LARGE_BYTES}
-
-
-def number_in(name: str) -> int:
-    """The variable that a name such as `gradient/3` speaks of."""
-    return int(name.split("/")[1])
-
-
-def home_of(variable: Any) -> str:
-    return canonical(backend_variable(variable).device)
-
-
-def item_of(name: str, variables: Sequence[Any], dtype: tf.DType | None = None) -> Item:
-    """A tensor with the shape and the home of the variable in its name."""
-    variable = variables[number_in(name)]
-    return Item(name, tf.TensorShape(variable.shape), dtype or tf.as_dtype(variable.dtype), home_of(variable))
+    @functools.cached_property
+    def input_shards(self) -> list[InputShard]:
+        read = dict.fromkeys(value for node in self.nodes for value in node.inputs)
+        return [value for value in read if isinstance(value, InputShard)]

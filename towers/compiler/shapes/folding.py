@@ -8,30 +8,42 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.compiler.ir.abstract import BATCH, Number, Open, broadcast, holds_rows, plus, product, quotient, times
-from towers.compiler.rules.op_sharding import Use
-from towers.compiler.rules.reductions import Perhaps
+from towers.compiler.ir.abstract import (
+    BATCH,
+    Dim,
+    Number,
+    SymbolicDim,
+    broadcast,
+    is_multiple_of,
+    plus,
+    product,
+    quotient,
+    times,
+)
+from towers.compiler.rules.op_sharding import OpInfo
+from towers.compiler.rules.reductions import MaybeReduced
 
 MAX_NUMBERS = 32
 """A longer tensor is data, not a shape."""
 
 
-def numbers_of(use: Use) -> list[np.ndarray] | None:
+def numbers_of(info: OpInfo, batch: Dim) -> list[np.ndarray] | None:
     """The op's outputs as arrays of `Number`s, where it is one that shapes are made with."""
-    outputs = use.op.source.outputs
+    outputs = info.op.source.outputs
     if (
         not outputs
         or outputs[0].dtype not in (tf.int32, tf.int64)
         or (outputs[0].shape.num_elements() or 0) > MAX_NUMBERS
     ):
         return None
-    if use.op.type in _FROM_SHAPES:
-        has_ranks = all(fact.shape is not None for fact in use.inputs)
-        found = _FROM_SHAPES[use.op.type](use) if has_ranks else None
-    elif use.op.type in _FROM_VALUES:
-        values = [_array(fact.value, fact.static_shape) for fact in use.inputs]
+    if info.op.type in _FROM_SHAPES:
+        has_ranks = all(aval.shape is not None for aval in info.inputs)
+        found = _FROM_SHAPES[info.op.type](info) if has_ranks else None
+    elif info.op.type in _FROM_VALUES or info.op.type in _BROADCASTS:
+        fold = _FROM_VALUES.get(info.op.type) or functools.partial(_BROADCASTS[info.op.type], batch)
+        values = [_array(aval.value, aval.static_shape) for aval in info.inputs]
         try:
-            found = None if any(value is None for value in values) else _FROM_VALUES[use.op.type](use, *values)
+            found = None if any(value is None for value in values) else fold(info, *values)
         except (TypeError, ValueError, IndexError):  # An index is not fixed, or the op will fail when it runs.
             found = None
     else:
@@ -42,13 +54,13 @@ def numbers_of(use: Use) -> list[np.ndarray] | None:
 
 def _fits(array: np.ndarray, dtype: tf.DType) -> bool:
     """TensorFlow's integers wrap around, and Python's do not."""
-    factors = (item.factor if isinstance(item, Open) else item for item in array.flat)
+    factors = (item.factor if isinstance(item, SymbolicDim) else item for item in array.flat)
     return array.size <= MAX_NUMBERS and all(dtype.min <= n <= dtype.max for n in factors if isinstance(n, int))
 
 
 def _array(value: np.ndarray | None, shape: tf.TensorShape) -> np.ndarray | None:
     """A few numbers of which nothing is known can still be packed beside others."""
-    if value is not None and not any(isinstance(item, Perhaps) for item in value.flat):
+    if value is not None and not any(isinstance(item, MaybeReduced) for item in value.flat):
         return value
     is_small = shape.is_fully_defined() and shape.num_elements() <= MAX_NUMBERS
     return np.full(shape.as_list(), None) if is_small else None
@@ -60,12 +72,12 @@ def _each(fixed: Callable[[int, int], int | None], open_: Callable[[Number, Numb
             return fixed(one, other)
         return open_(one, other) if open_ else None
 
-    return lambda use, *values: [np.frompyfunc(apply, 2, 1)(*values)]
+    return lambda info, *values: [np.frompyfunc(apply, 2, 1)(*values)]
 
 
 def _at_least_one(one: Number, other: Number) -> Number:
     """Gradients guard their divisions by a length with this. Only the batch is sure not to be empty."""
-    is_positive = isinstance(one, Open) and set(one.symbols) == set(BATCH.symbols)
+    is_positive = isinstance(one, SymbolicDim) and set(one.symbols) == set(BATCH.symbols)
     return one if one == other or (is_positive and other == 1) else None
 
 
@@ -74,42 +86,42 @@ def _fixed(value: np.ndarray) -> Any:
     return value.astype(int).tolist()
 
 
-def _strided_slice(use: Use, value: np.ndarray, *bounds: np.ndarray) -> list[Any] | None:
-    if value.ndim != 1 or use.attr("ellipsis_mask") or use.attr("new_axis_mask"):
+def _strided_slice(info: OpInfo, value: np.ndarray, *bounds: np.ndarray) -> list[Any] | None:
+    if value.ndim != 1 or info.attr("ellipsis_mask") or info.attr("new_axis_mask"):
         return None
     (begin,), (end,), (stride,) = map(_fixed, bounds)
-    if use.attr("shrink_axis_mask") & 1:
+    if info.attr("shrink_axis_mask") & 1:
         return [value[begin]]
-    return [value[None if use.attr("begin_mask") & 1 else begin : None if use.attr("end_mask") & 1 else end : stride]]
+    return [value[None if info.attr("begin_mask") & 1 else begin : None if info.attr("end_mask") & 1 else end : stride]]
 
 
-def _slice(use: Use, value: np.ndarray, begin: np.ndarray, size: np.ndarray) -> list[Any]:
+def _slice(info: OpInfo, value: np.ndarray, begin: np.ndarray, size: np.ndarray) -> list[Any]:
     bounds = zip(_fixed(begin), _fixed(size), strict=True)
     return [value[tuple(slice(start, None if count < 0 else start + count) for start, count in bounds)]]
 
 
-def _range(use: Use, *bounds: np.ndarray) -> list[Any] | None:
+def _range(info: OpInfo, *bounds: np.ndarray) -> list[Any] | None:
     numbers = range(*map(_fixed, bounds))
     return [list(numbers)] if len(numbers) <= MAX_NUMBERS else None
 
 
-def _fill(use: Use, shape: np.ndarray, value: np.ndarray) -> list[Any] | None:
+def _fill(info: OpInfo, shape: np.ndarray, value: np.ndarray) -> list[Any] | None:
     return [np.full(_fixed(shape), value.item(), object)] if np.prod(_fixed(shape)) <= MAX_NUMBERS else None
 
 
-def _stitch(use: Use, *values: np.ndarray) -> list[Any] | None:
+def _stitch(info: OpInfo, *values: np.ndarray) -> list[Any] | None:
     placed: dict[int, Number] = {}
     for indices, data in zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True):
         placed |= dict(zip(_fixed(indices.reshape(-1)), data.reshape(-1), strict=True))
     return [[placed.get(index) for index in range(max(placed, default=-1) + 1)]]
 
 
-def _difference(use: Use, one: np.ndarray, other: np.ndarray) -> list[Any]:
+def _difference(info: OpInfo, one: np.ndarray, other: np.ndarray) -> list[Any]:
     kept = [at for at, number in enumerate(_fixed(one)) if number not in _fixed(other)]
     return [one[kept], kept]
 
 
-def _concat_offsets(use: Use, axis: np.ndarray, *shapes: np.ndarray) -> list[Any]:
+def _concat_offsets(info: OpInfo, axis: np.ndarray, *shapes: np.ndarray) -> list[Any]:
     along = _fixed(axis) % len(shapes[0])
     starts = itertools.accumulate((shape[along] for shape in shapes[:-1]), plus, initial=0)
     return [[start if at == along else 0 for at in range(len(shapes[0]))] for start in starts]
@@ -120,44 +132,44 @@ def _aligned(*shapes: np.ndarray) -> list[list[Any]]:
     return [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
 
 
-def _summed_axes(use: Use, *shapes: np.ndarray) -> list[Any]:
+def _summed_axes(batch: Dim, info: OpInfo, *shapes: np.ndarray) -> list[Any]:
     """The axes along which each of two inputs was stretched. Summing an axis of length 1 does no harm."""
 
-    def axes(own: list[Number], others: list[Number]) -> list[int | Perhaps]:
+    def axes(own: list[Number], others: list[Number]) -> list[int | MaybeReduced]:
         return [
-            axis if length == 1 else Perhaps(axis)
+            axis if length == 1 else MaybeReduced(axis)
             for axis, (length, other) in enumerate(zip(own, others, strict=True))
-            if length == 1 or not (isinstance(length, int) or other == 1 or _is_never_stretched(length, other, use))
+            if length == 1 or not (isinstance(length, int) or other == 1 or _is_never_stretched(length, other, batch))
         ]
 
     one, other = _aligned(*shapes)
     return [axes(one, other), axes(other, one)]
 
 
-def _is_never_stretched(length: Number, other: Number, use: Use) -> bool:
-    return length is not None and (length == other or holds_rows(length, use.batch))
+def _is_never_stretched(length: Number, other: Number, batch: Dim) -> bool:
+    return length is not None and (length == other or is_multiple_of(length, batch))
 
 
-def _broadcast_shape(use: Use, *shapes: np.ndarray) -> list[Any]:
+def _broadcast_shape(batch: Dim, info: OpInfo, *shapes: np.ndarray) -> list[Any]:
     pairs = zip(*_aligned(*shapes), strict=True)
-    return [[None if None in pair else broadcast(pair[0], pair[1], use.batch) for pair in pairs]]
+    return [[None if None in pair else broadcast(pair[0], pair[1], batch) for pair in pairs]]
 
 
 def _reduced(combine: Callable[[Any], Number]) -> Any:
-    def apply(use: Use, value: np.ndarray, axes: np.ndarray) -> list[Any] | None:
+    def apply(info: OpInfo, value: np.ndarray, axes: np.ndarray) -> list[Any] | None:
         if value.ndim != 1 or np.size(_fixed(axes)) != 1:
             return None
-        return [[combine(value)] if use.attr("keep_dims") else combine(value)]
+        return [[combine(value)] if info.attr("keep_dims") else combine(value)]
 
     return apply
 
 
-_FROM_SHAPES: dict[str, Callable[[Use], list[Any]]] = {
-    "Const": lambda use: [tf.make_ndarray(use.op.attrs["value"].tensor).astype(object)],
-    "Shape": lambda use: [list(use.shape())],
-    "ShapeN": lambda use: [list(use.shape(position)) for position in range(len(use.inputs))],
-    "Size": lambda use: [product(use.shape())],
-    "Rank": lambda use: [use.rank()],
+_FROM_SHAPES: dict[str, Callable[[OpInfo], list[Any]]] = {
+    "Const": lambda info: [tf.make_ndarray(info.op.attrs["value"].tensor).astype(object)],
+    "Shape": lambda info: [list(info.shape())],
+    "ShapeN": lambda info: [list(info.shape(position)) for position in range(len(info.inputs))],
+    "Size": lambda info: [product(info.shape())],
+    "Rank": lambda info: [info.rank()],
 }
 _FROM_VALUES: dict[str, Callable[..., list[Any] | None]] = {
     **dict.fromkeys(["Add", "AddV2"], _each(plus, plus)),
@@ -167,25 +179,24 @@ _FROM_VALUES: dict[str, Callable[..., list[Any] | None]] = {
     "FloorMod": _each(lambda one, other: one % other if other else None),
     "Maximum": _each(max, _at_least_one),
     "Minimum": _each(min),
-    "Cast": lambda use, value: [value],
+    "Cast": lambda info, value: [value],
     "StridedSlice": _strided_slice,
     "Slice": _slice,
-    "Pack": lambda use, *values: [np.stack(values, use.attr("axis"))],
-    "Unpack": lambda use, value: list(np.moveaxis(value, use.attr("axis"), 0)),
-    "ConcatV2": lambda use, *values: [np.concatenate(values[:-1], _fixed(values[-1]))],
-    "Reshape": lambda use, value, shape: [value.reshape(_fixed(shape))],
-    "Transpose": lambda use, value, order: [value.transpose(_fixed(order))],
-    "ExpandDims": lambda use, value, axis: [np.expand_dims(value, _fixed(axis))],
-    "Squeeze": lambda use, value: [value.squeeze(tuple(use.attr("squeeze_dims")) or None)],
-    "GatherV2": lambda use, value, at, axis: [value[_fixed(at)]] if value.ndim == 1 and min(at.flat) >= 0 else None,
+    "Pack": lambda info, *values: [np.stack(values, info.attr("axis"))],
+    "Unpack": lambda info, value: list(np.moveaxis(value, info.attr("axis"), 0)),
+    "ConcatV2": lambda info, *values: [np.concatenate(values[:-1], _fixed(values[-1]))],
+    "Reshape": lambda info, value, shape: [value.reshape(_fixed(shape))],
+    "Transpose": lambda info, value, order: [value.transpose(_fixed(order))],
+    "ExpandDims": lambda info, value, axis: [np.expand_dims(value, _fixed(axis))],
+    "Squeeze": lambda info, value: [value.squeeze(tuple(info.attr("squeeze_dims")) or None)],
+    "GatherV2": lambda info, value, at, axis: [value[_fixed(at)]] if value.ndim == 1 and min(at.flat) >= 0 else None,
     "Prod": _reduced(product),
     "Sum": _reduced(lambda value: functools.reduce(plus, value, 0)),
     "Range": _range,
     "Fill": _fill,
     "DynamicStitch": _stitch,
     "ListDiff": _difference,
-    "InvertPermutation": lambda use, order: [np.argsort(_fixed(order)).tolist()],
+    "InvertPermutation": lambda info, order: [np.argsort(_fixed(order)).tolist()],
     "ConcatOffset": _concat_offsets,
-    "BroadcastGradientArgs": _summed_axes,
-    "BroadcastArgs": _broadcast_shape,
 }
+_BROADCASTS = {"BroadcastGradientArgs": _summed_axes, "BroadcastArgs": _broadcast_shape}

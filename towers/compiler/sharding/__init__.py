@@ -1,1 +1,1 @@
-"""Finds the rows: which values of a whole batch's trace are split over the towers, and which ops run on the parts."""
+"""Chooses a sharding for every value of a trace, and rewrites the trace for one shard, with collectives."""

@@ -1,7 +1,4 @@
-"""Turns a whole batch's trace, and the analysis of it, into nodes that say where they run.
-
-A value keeps its name where it is whole. A tower's part of it is `name@form`.
-"""
+"""Rewrites a trace of the global batch, by its sharding plan, as the program that each tower runs on its shard."""
 
 import dataclasses
 import functools
@@ -11,388 +8,242 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.compiler.ir.abstract import BATCH, Fact, Length, Number, Open, quotient
-from towers.compiler.ir.nodes import HOST, LOOPS, TOWER, Node, Values, alias, compute, constant, emit, prune
-from towers.compiler.manual.collectives import GATHER, SUM
-from towers.compiler.rules.op_sharding import ADDED, WHOLE, Form, Rows, Way
-from towers.compiler.rules.reductions import ACCUMULATING, MERGES
-from towers.compiler.rules.registry import MEASURES
-from towers.compiler.shapes.inference import Survey, arguments_of
-from towers.compiler.sharding.propagation import Division, Nested
-from towers.core.averaging import accumulator_dtype, widened
+from towers.compiler.ir.abstract import BATCH, AbstractValue, Dim, Number, SymbolicDim, quotient
+from towers.compiler.ir.nodes import LOOPS, SHAPE_OPS, TOWER, Node, compute, constant, emit, prune
+from towers.compiler.ir.shardings import PARTIAL_SUM, REPLICATED, Sharded
+from towers.compiler.ir.spmd import CrossTowerControlFlow, ShardedNode, SingleDeviceNode, SpmdProgram, for_size
+from towers.compiler.ir.values import BATCH_SIZE, Value, Values
+from towers.compiler.rules.op_sharding import OpSharding, Shard
+from towers.compiler.rules.reductions import ACCUMULATING
+from towers.compiler.shapes.inference import ShapeAnalysis, arguments_of
+from towers.compiler.sharding.plan import ControlFlowSharding, ShardingPlan
+from towers.compiler.sharding.resharding import SHARD_VALUES, SpmdBuilder, with_shape
 from towers.core.splitting import Count
 
-_ROWS = ("offset", "size", "batch_size")
+
+def partition(plan: ShardingPlan, analysis: ShapeAnalysis) -> SpmdProgram:
+    """Every global value, a shape too, keeps the meaning that it has on one device."""
+    return _Partitioner(plan, analysis).program()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Part(Node):
-    """Row work. Its `build` takes the shard's static size, or `None`, before its inputs. A cut reads a whole value."""
+class _Partitioner(SpmdBuilder):
+    def __init__(self, plan: ShardingPlan, analysis: ShapeAnalysis) -> None:
+        super().__init__(analysis, plan.shardings)
+        self._plan = plan
+        self._shard_shapes: dict[tuple[Value, int], Value] = {}
 
-    is_cut: bool = False
+    def program(self) -> SpmdProgram:
+        plan, region = self._plan, self._plan.region
+        given = [(value, plan.shardings[value]) for value in region.inputs]
+        inputs = [self.id_of(*pair) for pair in given]
+        self.available.update(inputs)
+        for node in region.nodes:
+            self._add_node(node)
+        outputs = list(map(self.reshard, region.outputs, plan.results))
+        replicated = (pair for pair in plan.shardings.items() if pair[1] == REPLICATED)
+        for value, sharding in (*given, *zip(region.outputs, plan.results, strict=True), *replicated):
+            self.specs[self.id_of(value, sharding)] = self.spec_of(value, sharding)
+        return SpmdProgram(prune(self.nodes, outputs), inputs, outputs, self.specs)
 
-    def for_size(self, size: int | None) -> Node:
-        build = functools.partial(self.build, size)
-        return Node(build, self.inputs, self.outputs, self.op, self.place, self.has_effect)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Once(Node):
-    """Whole work on what grows with the batch. Any other whole node is cheap enough to run wherever it is needed."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Spanning(Once):
-    """A loop or a branch inside which the towers meet. It is one op, with all of the towers in its `bodies`."""
-
-    bodies: Sequence["ShardedScope"] = ()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ShardedScope:
-    """A scope's nodes: `Part`s, exchanges from parts to a whole, and whole ones. `specs` are those of what crosses."""
-
-    nodes: list[Node]
-    inputs: list[str]
-    outputs: list[str]
-    specs: dict[str, tf.TensorSpec]
-
-
-def is_part(name: str) -> bool:
-    return "@" in name
-
-
-def named(name: str, form: Form) -> str:
-    return name if form is WHOLE else f"{name}@{form}"
-
-
-def for_size(nodes: Sequence[Node], size: int | None) -> list[Node]:
-    return [node.for_size(size) if isinstance(node, Part) else node for node in nodes]
-
-
-def shard(division: Division, survey: Survey) -> ShardedScope:
-    return _Sharder(division, survey).sharded()
-
-
-class _Sharder:
-    def __init__(self, division: Division, survey: Survey) -> None:
-        self._division, self._survey = division, survey
-        self._nodes: list[Node] = []
-        self._specs: dict[str, tf.TensorSpec] = {}
-        self._made: set[str] = set()
-
-    def sharded(self) -> ShardedScope:
-        division, scope = self._division, self._division.scope
-        inputs = [named(name, division.forms[name]) for name in scope.inputs]
-        self._made.update(inputs)
-        for node in scope.nodes:
-            self._lower(node)
-        outputs = list(map(self._as, scope.outputs, division.results))
-        for name, form in [
-            *zip(scope.inputs, map(division.forms.get, scope.inputs), strict=True),
-            *zip(scope.outputs, division.results, strict=True),
-        ]:
-            self._specs[named(name, form)] = self._spec(name, form, None)
-        for name, form in division.forms.items():
-            if form is WHOLE:
-                self._specs[name] = self._spec(name, form, None)
-        return ShardedScope(prune(self._nodes, outputs), inputs, outputs, self._specs)
-
-    def _add(self, node: Node) -> None:
-        self._nodes.append(node)
-        self._made.update(node.outputs)
-
-    def _lower(self, node: Node) -> None:
-        division, way = self._division, self._division.ways.get(node)
-        if node.type != "Const" and not node.has_effect and way is None and self._add_formulas(node):
+    def _add_node(self, node: Node) -> None:
+        chosen = self._plan.op_shardings.get(node)
+        if node.type != "Const" and not node.has_effect and chosen is None and self._add_known_shapes(node):
             return
-        if node.type in MEASURES:
-            for name, output in zip(node.inputs, node.outputs, strict=True):
-                self._add_measure(node, name, output)
-        elif isinstance(way, Nested):
-            self._add_nested(node, way)
+        if node.type in SHAPE_OPS:
+            for value, output in zip(node.inputs, node.outputs, strict=True):
+                self._add_shape_op(node, value, output)
+        elif isinstance(chosen, ControlFlowSharding):
+            self._add_control_flow(node, chosen)
+        elif chosen is None:
+            self._add_unsharded(node)
         else:
-            if way:
-                self._add_part(node, way)
-            if way is None or division.free.intersection(node.outputs):
-                self._add_whole(node, is_second=way is not None)
+            self._add_sharded(node, chosen)
+            if self._plan.recomputable.intersection(node.outputs):  # Whichever copy is not read is pruned.
+                self._add_unsharded(dataclasses.replace(node, has_effect=False))
 
-    def _add_formulas(self, node: Node) -> bool:
-        """A shape that the batch's size decides needs none of the tensors that it was taken from."""
-        facts = [self._survey.facts[name] for name in node.outputs]
-        if not facts or any(self._survey.dtypes[name] == tf.variant for name in node.outputs):
-            return False
-        if not all(fact.numbers is not None and all(map(_is_formula, fact.numbers)) for fact in facts):
-            return False
-        for name, fact in zip(node.outputs, facts, strict=True):
-            assert fact.value is not None
-            dtype = self._survey.dtypes[name]
-            if fact.integers is not None:
-                self._add(constant(name, fact.value.astype(dtype.as_numpy_dtype), dtype))
-            else:
-                self._add(compute(name, functools.partial(_formula, fact, dtype), "batch_size"))
-        return True
+    def _add_unsharded(self, node: Node) -> None:
+        for value in node.inputs:
+            self.reshard(value, REPLICATED)
+        grows = any(map(self._plan.grows_with_batch, (*node.inputs, *node.outputs)))
+        self.add(node.converted(SingleDeviceNode) if grows else node)
 
-    def _add_whole(self, node: Node, is_second: bool) -> None:
-        division = self._division
-        for name in node.inputs:
-            self._as(name, WHOLE)
-        grows = any(name in division.batched or division.is_cut(name) for name in (*node.inputs, *node.outputs))
-        if is_second:
-            node = dataclasses.replace(node, has_effect=False)
-        self._add(Once(*(getattr(node, field.name) for field in dataclasses.fields(Node))) if grows else node)
-
-    def _add_measure(self, node: Node, name: str, output: str) -> None:
-        form, dtype = self._division.forms[name], self._survey.dtypes[output]
-        measures: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
-            "Size": functools.partial(tf.size, out_type=dtype),
-            "TensorListElementShape": lambda value: tf.raw_ops.TensorListElementShape(
-                input_handle=value, shape_type=dtype
-            ),
-        }
-        measure = measures.get(node.type, functools.partial(tf.shape, out_type=dtype))
-        if form is WHOLE:
-            kind = Once if name in self._division.batched else Node
-            self._add(kind(lambda value: [measure(value)], (name,), (output,), place=node.place))
-            return
-
-        def build(size: int | None, rows: Rows, part: tf.Tensor) -> list[tf.Tensor]:
-            if not isinstance(form, int):
-                return [measure(part)]
-            return [_rescaled(measure(part), 0 if node.type == "Size" else form, rows.size, rows.batch_size)]
-
-        self._add_with_rows(build, [named(name, form)], [output], place=node.place)
-
-    def _add_part(self, node: Node, way: Way) -> None:
+    def _add_sharded(self, node: Node, chosen: OpSharding) -> None:
         assert node.op is not None
-        op, inputs = node.op, [self._as(name, way.inputs.get(at)) for at, name in enumerate(node.inputs)]
-        for position, element in way.lengths.items():
-            inputs[position] = self._own_shape(node.inputs[position], element)
+        inputs = [self.reshard(value, chosen.input(at)) for at, value in enumerate(node.inputs)]
+        for at, element in chosen.shape_inputs.items():
+            inputs[at] = self._shape_of_shard(node.inputs[at], element)
+        outputs = tuple(map(self.id_of, node.outputs, chosen.outputs))
+        self._add_copy(node, chosen, node.op, inputs, outputs)
 
-        self._add_copy(node, way, op, inputs, tuple(map(named, node.outputs, way.outputs)))
-        if node.outputs and self._is_widened(node.outputs[0], way.outputs[0]):
-            self._add_wide_copy(node, way, op, inputs)
+        # From a reduction to its all-reduce, half precision is also computed in float32. A matrix product or a
+        # convolution is not: it would be slower, and its kernel accumulates in float32.
+        is_accumulating = node.type in ACCUMULATING or PARTIAL_SUM in chosen.inputs.values()
+        if is_accumulating and self.is_accumulated_in_float32(node.outputs[0], chosen.outputs[0]):
+            dtypes, half = self._analysis.dtypes, self._analysis.dtypes[node.outputs[0]]
+            pairs = zip(node.inputs, inputs, strict=True)
+            wide = [self.in_float32(local) if dtypes[value] == half else local for value, local in pairs]
+            op = node.op.with_dtype(half, tf.float32)
+            self._add_copy(node, chosen, op, wide, tuple(map(self.float32_id_of, outputs)))
 
-    def _add_wide_copy(self, node: Node, way: Way, op: OpRecord, inputs: Sequence[str]) -> None:
-        """The op again in float32, from a reduction to the all-reduce. Whichever copy is not read is pruned.
+    def _add_copy(
+        self, node: Node, chosen: OpSharding, op: OpRecord, inputs: Sequence[Value], outputs: tuple[Value, ...]
+    ) -> None:
+        def resized(size: int | None) -> OpRecord:
+            return op.with_shapes(self._output_shapes(node, chosen, size))
 
-        A matrix product or a convolution stays in half precision for its speed. Its kernel accumulates in float32.
-        """
-        if node.type not in ACCUMULATING and ADDED not in way.inputs.values():
+        if (replacement := chosen.build) is None:
+            copy = lambda size, *given: resized(size).copy(*given)  # noqa: E731
+            self.add(
+                node.converted(ShardedNode, build=copy, inputs=tuple(inputs), outputs=outputs, op=op, takes_size=True)
+            )
             return
-        half = self._survey.dtypes[node.outputs[0]]
-        given = [
-            self._wide(part) if self._survey.dtypes[name] == half else part
-            for name, part in zip(node.inputs, inputs, strict=True)
-        ]
-        outputs = tuple(_wide_name(named(*pair)) for pair in zip(node.outputs, way.outputs, strict=True))
-        self._add_copy(node, way, op.with_dtype(half, tf.float32), given, outputs)
+        pairs = (
+            *((node.inputs[at], own) for at, own in chosen.inputs.items()),
+            *zip(node.outputs, chosen.outputs, strict=True),
+        )
+        length = next(self._analysis.length(value, own.dim) for value, own in pairs if isinstance(own, Sharded))
 
-    def _wide(self, part: str) -> str:
-        if (wide := _wide_name(part)) not in self._made:
-            self._add(Part(lambda size, value: [widened(value)], (part,), (wide,)))
-        return wide
+        def build(size: int | None, shard: Shard, *given: tf.Tensor) -> Sequence[tf.Tensor]:
+            return replacement(resized(size), shard.of(length), *given)
 
-    def _is_widened(self, name: str, form: Form) -> bool:
-        return form in (ADDED, "Prod") and accumulator_dtype(self._survey.dtypes[name]) != self._survey.dtypes[name]
+        self.add_with_shard(build, inputs, outputs, op=op, place=node.place)
 
-    def _add_copy(self, node: Node, way: Way, op: OpRecord, inputs: Sequence[str], outputs: tuple[str, ...]) -> None:
-        def own(size: int | None) -> OpRecord:
-            return op.with_shapes(
-                [self._spec(*pair, size).shape for pair in zip(node.outputs, way.outputs, strict=True)]
-            )
+    def _output_shapes(self, node: Node, chosen: OpSharding, size: int | None) -> list[tf.TensorShape]:
+        return [self.spec_of(*pair, size).shape for pair in zip(node.outputs, chosen.outputs, strict=True)]
 
-        if (rule := way.build) is None:
-            self._add(
-                Part(
-                    lambda size, *parts: own(size).copy(*parts), tuple(inputs), outputs, op, node.place, node.has_effect
-                )
-            )
-        else:
-            self._add_with_rows(lambda size, *given: rule(own(size), *given), inputs, outputs, op=op, place=node.place)
-
-    def _add_nested(self, node: Node, way: Nested) -> None:
+    def _add_control_flow(self, node: Node, chosen: ControlFlowSharding) -> None:
         assert node.op is not None
-        op, bodies = node.op, [shard(body, self._survey) for body in way.bodies]
-        inputs = [self._as(name, way.inputs.get(at)) for at, name in enumerate(node.inputs)]
-        outputs = tuple(map(named, node.outputs, way.outputs))
-        if way.spans:
-            self._add(Spanning(op.copy, tuple(inputs), outputs, op, node.place, node.has_effect, bodies=bodies))
+        op, bodies = node.op, [partition(body, self._analysis) for body in chosen.bodies]
+        inputs = tuple(self.reshard(value, chosen.input(at)) for at, value in enumerate(node.inputs))
+        outputs = tuple(map(self.id_of, node.outputs, chosen.outputs))
+        if chosen.spans_towers:
+            self.add(
+                node.converted(CrossTowerControlFlow, build=op.copy, inputs=inputs, outputs=outputs, bodies=bodies)
+            )
             return
-        forms = [way.inputs.get(at) for at in arguments_of(node)]
+        regions, shardings = [body.region for body in chosen.bodies], list(map(chosen.input, arguments_of(node)))
 
         @functools.cache
         def function(name: str, size: int | None) -> Any:
-            number = next(
-                at for at, body in enumerate(way.bodies) if body.scope.graph and body.scope.graph.name == name
-            )
-            scope = way.bodies[number].scope
-            specs = [self._spec(*pair, size) for pair in zip(scope.inputs, forms, strict=True)]
-            return _local_function(bodies[number], specs, size, passes_rows_on=node.type in LOOPS and number == 0)
+            number = next(at for at, region in enumerate(regions) if region.graph and region.graph.name == name)
+            specs = [self.spec_of(*pair, size) for pair in zip(regions[number].inputs, shardings, strict=True)]
+            return _per_tower_function(bodies[number], specs, size, returns_shard=node.type in LOOPS and number == 0)
 
-        def build(size: int | None, rows: Rows, *parts: tf.Tensor) -> list[tf.Tensor]:
-            shapes = [self._spec(*pair, size).shape for pair in zip(node.outputs, way.outputs, strict=True)]
-            own = op.with_shapes(shapes)
-            return own.copy_with_extra_input(parts, tf.stack(rows), lambda _, graph: function(graph.name, size))
+        def build(size: int | None, shard: Shard, *given: tf.Tensor) -> list[tf.Tensor]:
+            own = op.with_shapes(self._output_shapes(node, chosen, size))
+            return own.copy_with_extra_input(given, tf.stack(shard), lambda _, graph: function(graph.name, size))
 
         has_checks = node.has_effect and not op.inner_types().isdisjoint({"Assert", "CheckNumerics"})
-        self._add_with_rows(build, inputs, outputs, op=op, place=node.op.device or TOWER, has_effect=has_checks)
+        self.add_with_shard(build, inputs, outputs, op=op, place=op.device or TOWER, has_effect=has_checks)
 
-    def _add_with_rows(
-        self, build: Callable[..., Any], inputs: Sequence[str], outputs: Sequence[str], **more: Any
-    ) -> None:
-        """`build` gets the shard's `Rows` after its size. They are numbers, as far as they are static."""
-        batch, count = self._survey.batch, len(inputs)
+    # Shapes.
 
-        def with_rows(size: int | None, *values: tf.Tensor) -> Any:
-            rows = Rows(values[count], size, batch) if isinstance(batch, int) and size else Rows(*values[count:])
-            return build(size, rows, *values[:count])
+    def _add_known_shapes(self, node: Node) -> bool:
+        """A shape that follows from the batch's size needs none of the tensors that it was taken from."""
+        avals = [self._analysis.avals[value] for value in node.outputs]
+        if not avals or any(self._analysis.dtypes[value] == tf.variant for value in node.outputs):
+            return False
+        if not all(aval.numbers is not None and all(map(_follows_from_batch_size, aval.numbers)) for aval in avals):
+            return False
+        for value, aval in zip(node.outputs, avals, strict=True):
+            assert aval.value is not None
+            dtype = self._analysis.dtypes[value]
+            if aval.integers is not None:
+                self.add(constant(value, aval.value.astype(dtype.as_numpy_dtype), dtype))
+            else:
+                self.add(compute(value, functools.partial(_evaluated, aval, dtype), BATCH_SIZE, label=node.type))
+        return True
 
-        self._add(Part(with_rows, (*inputs, *_ROWS[: 1 if isinstance(batch, int) else 3]), tuple(outputs), **more))
+    def _add_shape_op(self, node: Node, value: Value, output: Value) -> None:
+        """Any tower can work out a global shape from that of its shard."""
+        sharding, dtype = self._plan.shardings[value], self._analysis.dtypes[output]
 
-    def _as(self, name: str, form: Form) -> str:
-        """The value in this form, with the nodes that it takes to get there."""
-        result = named(name, form)
-        if result in self._made:
-            return result
-        if form is WHOLE:
-            self._add_merge(name, self._division.forms[name])
-        elif isinstance(form, int):
+        def measure(tensor: tf.Tensor) -> tf.Tensor:
+            if node.type == "TensorListElementShape":
+                return tf.raw_ops.TensorListElementShape(input_handle=tensor, shape_type=dtype)
+            return tf.size(tensor, dtype) if node.type == "Size" else tf.shape(tensor, dtype)
 
-            def cut(size: int | None, rows: Rows, whole: tf.Tensor) -> list[tf.Tensor]:
-                part = _cut(whole, self._survey.facts[name], form, rows)
-                part.set_shape(self._spec(name, form, size).shape)
-                return [part]
+        def build(size: int | None, shard: Shard, local: tf.Tensor) -> list[tf.Tensor]:
+            if not isinstance(sharding, Sharded):
+                return [measure(local)]
+            shard = shard.of(self._analysis.length(value, sharding.dim))
+            return [_rescaled(measure(local), 0 if node.type == "Size" else sharding.dim, shard.size, shard.total)]
 
-            self._add_with_rows(cut, [self._as(name, WHOLE)], [result], is_cut=True)
-        else:  # The first shard holds all of it.
-            first = lambda size, rows, whole: [tf.where(tf.equal(rows.offset, 0), whole, tf.zeros_like(whole))]  # noqa: E731
-            self._add_with_rows(first, [self._as(name, WHOLE)], [result])
+        if sharding == REPLICATED:
+            plain = compute(output, measure, value, place=node.place, label=node.type)
+            self.add(plain.converted(SingleDeviceNode) if value in self._plan.batch_sized else plain)
+        else:
+            self.add_with_shard(build, [self.id_of(value, sharding)], [output], place=node.place, label=node.type)
+
+    def _shape_of_shard(self, shape: Value, element: int) -> Value:
+        """An op's shape argument, with the shard's length at this element."""
+        if (shape, element) in self._shard_shapes:
+            return self._shard_shapes[shape, element]
+        result = self._shard_shapes[shape, element] = Value(is_local=True)
+        aval, dtype = self._analysis.avals[shape], self._analysis.dtypes[shape]
+        numbers = aval.numbers or []
+
+        def rescaled(size: int | None, shard: Shard, full: tf.Tensor) -> list[tf.Tensor]:
+            shard = shard.of(numbers[element] if element < len(numbers) and numbers[element] != -1 else None)
+            return [_rescaled(full, element, shard.total, shard.size)]
+
+        if numbers == [-1]:  # A list's items may have any shape, which TensorFlow must see as a constant.
+            self.add(
+                compute(result, lambda: tf.constant(-1, dtype, aval.static_shape), label="Const").converted(ShardedNode)
+            )
+        elif aval.rank == 1 and (lengths := _lengths_by_size(numbers, element, self._analysis.batch)):
+            self.add_with_shard(
+                lambda size, shard: [_stacked(lengths(shard.size), dtype)], [], [result], label="shard_shape"
+            )
+        else:
+            self.add_with_shard(rescaled, [self.reshard(shape, REPLICATED)], [result], label="shard_shape")
         return result
 
-    def _add_merge(self, name: str, form: Form) -> None:
-        """A sum in half precision is rounded once, when it is complete, as it is on one device."""
-        part, spec = named(name, form), self._spec(name, WHOLE, None)
-        if not self._is_widened(name, form):
-            self._add_collective(name, part, form, spec)
-            return
-        total = f"{name}/wide"
-        self._specs[total] = tf.TensorSpec(spec.shape, tf.float32)
-        self._add_collective(total, self._wide(part), form, self._specs[total])
-        self._add(compute(name, lambda value: tf.cast(value, spec.dtype), total))
 
-    def _add_collective(self, name: str, part: str, form: Form, spec: tf.TensorSpec) -> None:
-        """Only fixed shapes are summed in buckets. All else is joined along its first axis."""
-        if form == ADDED and spec.shape.is_fully_defined():
-            self._specs[part] = spec
-            self._add(Node(alias(name, part).build, (part,), (name,), exchange=SUM))
-            return
-        axis, rank, sent, joined = form, spec.shape.rank or 0, f"{part}/sent", f"{name}/joined"
-        if isinstance(axis, int):
-            order = [axis, *(other for other in range(rank) if other != axis)]
-            back = [order.index(other) for other in range(rank)]
-            send, receive = (lambda x: _transposed(x, order)), (lambda x: _transposed(x, back))
-            self._specs[sent] = tf.TensorSpec([None, *(spec.shape.as_list()[other] for other in order[1:])], spec.dtype)
-        else:
-            send, receive = (lambda x: x[None]), (lambda x: MERGES[str(form)](x, 0))
-            self._specs[sent] = tf.TensorSpec(tf.TensorShape([None]).concatenate(spec.shape), spec.dtype)
-        place = HOST if spec.dtype == tf.string else None
-        self._add(Part(lambda size, value: [send(value)], (part,), (sent,), place=place))
-        self._add(Node(alias(joined, sent).build, (sent,), (joined,), exchange=GATHER))
-        self._add(Once(lambda value: [_shaped(receive(value), spec.shape)], (joined,), (name,), place=place))
-
-    def _own_shape(self, name: str, element: int) -> str:
-        """A shape argument for the tower's part."""
-        result, fact, dtype = f"{name}@length{element}", self._survey.facts[name], self._survey.dtypes[name]
-        if result in self._made:
-            return result
-        if fact.numbers == [-1]:  # A list's items may have any shape, which TensorFlow must see as a constant.
-            self._add(Part(lambda size: [tf.constant(-1, dtype, fact.static_shape)], (), (result,)))
-        elif fact.rank == 1 and (lengths := _of_shard(fact.numbers or [], element, self._survey.batch)):
-            self._add_with_rows(lambda size, rows: [_packed(lengths(rows.size), dtype)], [], [result])
-        else:
-            rescaled = lambda size, rows, whole: [_rescaled(whole, element, rows.batch_size, rows.size)]  # noqa: E731
-            self._add_with_rows(rescaled, [self._as(name, WHOLE)], [result])
-        return result
-
-    def _spec(self, name: str, form: Form, size: int | None) -> tf.TensorSpec:
-        dtype, fact, batch = self._survey.dtypes[name], self._survey.facts[name], self._survey.batch
-        if dtype in (tf.variant, tf.resource):
-            return tf.TensorSpec(None, dtype)
-        if not isinstance(form, int) or fact.shape is None:
-            return tf.TensorSpec(fact.static_shape, dtype)
-        lengths, per_row = fact.static_shape.as_list(), quotient(fact.shape[form], batch)
-        lengths[form] = per_row * size if size and isinstance(per_row, int) else None
-        return tf.TensorSpec(lengths, dtype)
-
-
-def _local_function(body: ShardedScope, specs: Sequence[tf.TensorSpec], size: int | None, passes_rows_on: bool) -> Any:
-    """A loop's body or a branch, for one tower. It takes the shard's `Rows` as one more argument."""
+def _per_tower_function(
+    body: SpmdProgram, specs: Sequence[tf.TensorSpec], size: int | None, returns_shard: bool
+) -> Any:
+    """A loop's body or a branch, for one tower. It takes the tower's `Shard` as one more argument."""
 
     def local(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        *given, rows = arguments
-        values: Values = dict(zip([*body.inputs, *_ROWS], [*given, *tf.unstack(rows)], strict=True))
+        *given, shard = arguments
+        values: Values = dict(zip([*body.inputs, *SHARD_VALUES], [*given, *tf.unstack(shard)], strict=True))
         emit(for_size(body.nodes, size), values)
-        return [*(values[name] for name in body.outputs), *[rows] * passes_rows_on]
+        return [*(values[output] for output in body.outputs), *[shard] * returns_shard]
 
     with tf.device(None):
         return tf.function(local, autograph=False).get_concrete_function(*specs, tf.TensorSpec([3], tf.int32))
 
 
-def _wide_name(name: str) -> str:
-    return f"{name}@wide"
+def _follows_from_batch_size(number: object) -> bool:
+    return isinstance(number, int) or (isinstance(number, SymbolicDim) and number.symbols == BATCH.symbols)
 
 
-def _is_formula(number: object) -> bool:
-    return isinstance(number, int) or (isinstance(number, Open) and number.symbols == BATCH.symbols)
+def _evaluated(aval: AbstractValue, dtype: tf.DType, batch_size: tf.Tensor) -> tf.Tensor:
+    assert aval.value is not None and aval.numbers is not None
+    fixed = tf.constant([n if isinstance(n, int) else 0 for n in aval.numbers], dtype, aval.value.shape)
+    per_example = tf.constant([0 if isinstance(n, int) else n.factor for n in aval.numbers], dtype, aval.value.shape)
+    return fixed + per_example * tf.cast(batch_size, dtype)
 
 
-def _formula(fact: Fact, dtype: tf.DType, batch_size: tf.Tensor) -> tf.Tensor:
-    assert fact.value is not None and fact.numbers is not None
-    fixed = tf.constant([n if isinstance(n, int) else 0 for n in fact.numbers], dtype, fact.value.shape)
-    per_row = tf.constant([0 if isinstance(n, int) else n.factor for n in fact.numbers], dtype, fact.value.shape)
-    return fixed + per_row * tf.cast(batch_size, dtype)
-
-
-def _of_shard(numbers: Sequence[Number], element: int, batch: Length) -> Callable[[Count], list[Any]] | None:
+def _lengths_by_size(numbers: Sequence[Number], element: int, batch: Dim) -> Callable[[Count], list[Any]] | None:
     """A shape as a function of the shard's size, if it depends on nothing else."""
     before, after = numbers[:element], numbers[element + 1 :]
     if element >= len(numbers) or not all(isinstance(number, int) for number in (*before, *after)):
         return None
     if numbers[element] == -1:
         return lambda size: list(numbers)
-    per_row = quotient(numbers[element], batch)
-    return (lambda size: [*before, per_row * size, *after]) if isinstance(per_row, int) else None
+    per_example = quotient(numbers[element], batch)
+    return (lambda size: [*before, per_example * size, *after]) if isinstance(per_example, int) else None
 
 
-def _packed(lengths: Sequence[Count], dtype: tf.DType) -> tf.Tensor:
-    """In this form, TensorFlow's shape inference sees the fixed ones."""
+def _stacked(lengths: Sequence[Count], dtype: tf.DType) -> tf.Tensor:
+    """Built like this, TensorFlow's shape inference sees the fixed ones."""
     return tf.convert_to_tensor([tf.cast(n, dtype) if tf.is_tensor(n) else n for n in lengths], dtype)
 
 
 def _rescaled(lengths: tf.Tensor, element: int, before: Any, after: Any) -> tf.Tensor:
-    """A shape with one length changed from that for `before` rows. A negative one, which means "any", stays."""
+    """A shape with one length multiplied by `after / before`. A negative one, which means "any", stays."""
     is_it = tf.reshape(tf.equal(tf.range(tf.size(lengths)), element), tf.shape(lengths))
     changed = lengths // tf.cast(before, lengths.dtype) * tf.cast(after, lengths.dtype)
-    return _shaped(tf.where(is_it & (lengths > 0), changed, lengths), lengths.shape)
-
-
-def _cut(whole: tf.Tensor, fact: Fact, axis: int, rows: Rows) -> tf.Tensor:
-    """An open length may turn out to be 1, and be stretched. Any other that does not fit the batch fails here."""
-    assert fact.shape is not None
-    before, after = [0] * axis, [0] * (len(fact.shape) - axis - 1)
-    length: Any = fact.shape[axis] if isinstance(fact.shape[axis], int) else tf.shape(whole)[axis]
-    per_row = length // rows.batch_size
-    start, count = rows.offset * per_row, rows.size * per_row
-    if not isinstance(count, int):
-        count = tf.where(tf.equal(length % rows.batch_size, 0), count, tf.where(tf.equal(length, 1), 1, length + 1))
-    return tf.slice(whole, [*before, start, *after], [*[-1] * len(before), count, *[-1] * len(after)])
-
-
-def _transposed(value: tf.Tensor, order: list[int]) -> tf.Tensor:
-    return value if order == sorted(order) else tf.transpose(value, order)
-
-
-def _shaped(value: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-    value.set_shape(shape)
-    return value
+    return with_shape(tf.where(is_it & (lengths > 0), changed, lengths), lengths.shape)

@@ -1,308 +1,326 @@
-"""Chooses, for each op of a whole batch's trace, whether it runs on shards and along which axis.
+"""Sharding propagation: chooses for each op whether it runs on shards, and along which dimension.
 
-Any choice gives the right result, since an op only ever runs in a `Way` of the table, and its inputs are brought into
-the forms that this asks for. The choice decides what has to travel.
+Any choice gives the right result, since an op only ever runs in an `OpSharding` of its rule, and its inputs are
+resharded as that asks. The choice decides only what has to travel.
 """
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from towers.compiler.ir.abstract import Open, holds_rows
+from towers.compiler.ir.abstract import SymbolicDim
 from towers.compiler.ir.effects import acts_outside
-from towers.compiler.ir.nodes import LOOPS, Node
-from towers.compiler.rules.op_sharding import ADDED, WHOLE, Form, Way
+from towers.compiler.ir.inlining import Region
+from towers.compiler.ir.nodes import LOOPS, SHAPE_OPS, Node
+from towers.compiler.ir.shardings import PARTIAL_SUM, REPLICATED, Partial, Sharded, Sharding
+from towers.compiler.ir.values import Value
+from towers.compiler.rules.op_sharding import OpSharding
 from towers.compiler.rules.products import HEAVY
 from towers.compiler.rules.reductions import LINEAR
-from towers.compiler.rules.registry import MEASURES
-from towers.compiler.shapes.inference import Region, Survey, arguments_of
-from towers.compiler.sharding.deferred_sums import narrowing
+from towers.compiler.shapes.inference import ShapeAnalysis, arguments_of
+from towers.compiler.sharding.deferred_sums import deferred_sums
+from towers.compiler.sharding.plan import ControlFlowSharding, ShardingPlan
 
-_MAX_PULLS = 4
-_KEEPING_PARTS = frozenset({"AddN", "AddV2", "ExpandDims", "Reshape", "Squeeze", "Sum", "Transpose"})
-"""Outside a loop, parts are added as soon as anything but these reads them, as a gradient's are on one device."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Nested(Way):
-    """The way of a loop or a branch. Each tower runs one of its own, unless it `spans` them, and they meet inside."""
-
-    bodies: Sequence["Division"] = ()
-    spans: bool = False
+_MAX_BACKWARD_PASSES = 4
+_LINEAR_SHAPE_OPS = frozenset({"AddN", "AddV2", "ExpandDims", "Reshape", "Squeeze", "Sum", "Transpose"})
+"""Outside a per-tower loop, a partial sum is all-reduced as soon as any other op reads it."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Division:
-    """The choices for one scope. A node without a way runs whole. `results` are the forms that its outputs must have.
-
-    A `free` value is cut, but can also be computed whole without a join. A `batched` one is whole, but grows with
-    the batch, as a joined one does.
-    """
-
-    scope: Region
-    forms: dict[str, Form]
-    batched: set[str]
-    ways: dict[Node, Way] = dataclasses.field(default_factory=dict)
-    free: set[str] = dataclasses.field(default_factory=set)
-    results: Sequence[Form] = ()
-
-    def needs(self) -> Iterator[tuple[Node | None, str, Form]]:
-        """Each value that is read, with its reader and the form that this needs. The scope's results have no reader."""
-        for node in self.scope.nodes:
-            if node.type not in MEASURES:
-                asked = self.ways[node].inputs if node in self.ways else {}
-                yield from ((node, name, asked.get(position)) for position, name in enumerate(node.inputs))
-        yield from ((None, name, form) for name, form in zip(self.scope.outputs, self.results, strict=False))
-
-    def meetings(self) -> Iterator[tuple[Node | None, str]]:
-        """The reads for which the towers' parts of a value have to be joined or merged."""
-        return (
-            (node, name) for node, name, form in self.needs() if form != self.forms[name] and not self.is_whole(name)
-        )
-
-    def is_whole(self, name: str) -> bool:
-        return self.forms[name] is WHOLE or name in self.free
-
-    def is_cut(self, name: str) -> bool:
-        return isinstance(self.forms[name], int)
+def plan_sharding(
+    analysis: ShapeAnalysis, sharded: Collection[Value], batch_sized: Collection[Value], may_span_towers: bool
+) -> ShardingPlan:
+    """The inputs that are `sharded` arrive so on dimension 0. The `batch_sized` ones may grow with the batch too."""
+    region = analysis.region
+    shardings: dict[Value, Sharding] = {
+        value: Sharded(0) if value in sharded else REPLICATED for value in region.inputs
+    }
+    propagation = Propagation(analysis, may_span_towers, deferred_sums(analysis, sharded))
+    return propagation.plan(region, shardings, set(batch_sized), False, [REPLICATED] * len(region.outputs))
 
 
-def divide(survey: Survey, rows: Collection[str], data: Collection[str], may_span: bool) -> Division:
-    """`rows` are the inputs that the towers have parts of, and `data` the others that may grow with the batch."""
-    forms: dict[str, Form] = {name: 0 if name in rows else WHOLE for name in survey.scope.inputs}
-    divider = _Divider(survey, may_span, narrowing(survey, rows))
-    return divider.divide(survey.scope, forms, set(data), False, [WHOLE] * len(survey.scope.outputs))
+class Propagation:
+    """A region that `is_per_tower` is a loop's body or a branch that each tower runs by itself, with no collective."""
 
+    def __init__(self, analysis: ShapeAnalysis, may_span_towers: bool, deferred_sums: Mapping[Node, int]) -> None:
+        self._analysis, self._may_span_towers, self._deferred_sums = analysis, may_span_towers, deferred_sums
+        self._of_control_flow = functools.cache(self._control_flow_sharding)
+        self._body_plans: dict[Hashable, ShardingPlan] = {}
 
-class _Divider:
-    def __init__(self, survey: Survey, may_span: bool, narrowing: Mapping[Node, int]) -> None:
-        self._survey, self._may_span, self._narrowing = survey, may_span, narrowing
-        self._nested = functools.cache(self._nested_way)
-        self._bodies: dict[Hashable, Division] = {}
-
-    def divide(
-        self, scope: Region, forms: Mapping[str, Form], batched: set[str], is_local: bool, results: Sequence[Form] = ()
-    ) -> Division:
-        """Forward, rows lead to rows. Backward, what row work cuts is made on shards: a mask, or a mean's gradient.
-
-        In a scope that `is_local` to a tower, parts stay parts for as long as they can.
-        """
-        pulled: dict[Node, Way] = {}
-        refused: set[Node] = set()
-        pulls = 0
+    def plan(
+        self,
+        region: Region,
+        shardings: Mapping[Value, Sharding],
+        batch_sized: set[Value],
+        is_per_tower: bool,
+        results: Sequence[Sharding] = (),
+    ) -> ShardingPlan:
+        """Propagates from inputs to outputs, and then backward, so that masks and fills are created already sharded."""
+        from_readers: dict[Node, OpSharding] = {}
+        unsharded: set[Node] = set()
+        passes = 0
         while True:
-            division = Division(scope, dict(forms), set(batched), results=results)
-            self._forward(division, pulled, refused, is_local)
-            if pulls < _MAX_PULLS and (more := self._backward(division, refused)):
-                pulled, pulls = pulled | more, pulls + 1
-            elif stuck := self._stuck(division) - refused:
-                refused, pulled, pulls = refused | stuck, {}, 0
+            plan = ShardingPlan(region, dict(shardings), set(batch_sized), results=results)
+            self._forward(plan, from_readers, unsharded, is_per_tower)
+            if passes < _MAX_BACKWARD_PASSES and (more := self._backward(plan, unsharded)):
+                from_readers, passes = from_readers | more, passes + 1
+            elif found := self._ops_that_cannot_be_sharded(plan) - unsharded:
+                unsharded, from_readers, passes = unsharded | found, {}, 0
             else:
-                return division
+                return plan
 
-    def _forward(self, division: Division, pulled: Mapping[Node, Way], refused: set[Node], is_local: bool) -> None:
-        for node in division.scope.nodes:
-            way = None if node in refused else self._way(node, division, pulled, is_local)
-            division.forms.update(zip(node.outputs, way.outputs if way else [WHOLE] * len(node.outputs), strict=True))
-            if way:
-                division.ways[node] = way
-                if node.type not in HEAVY and not isinstance(way, Nested) and all(map(division.is_whole, node.inputs)):
-                    division.free.update(filter(division.is_cut, node.outputs))
-            if node.type not in MEASURES and (_is_draw(node) or any(self._grows(n, division) for n in node.inputs)):
-                division.batched.update(name for name in node.outputs if self._is_long(name, division))
+    # From inputs to outputs.
 
-    def _way(self, node: Node, division: Division, pulled: Mapping[Node, Way], is_local: bool) -> Way | None:
-        if node in self._survey.bodies:
-            arguments = [node.inputs[position] for position in arguments_of(node)]
-            forms = tuple(division.forms[name] if division.is_cut(name) else WHOLE for name in arguments)
-            return self._nested(node, forms, tuple(name in division.batched for name in arguments))
+    def _forward(
+        self, plan: ShardingPlan, from_readers: Mapping[Node, OpSharding], unsharded: set[Node], is_per_tower: bool
+    ) -> None:
+        for node in plan.region.nodes:
+            if node in unsharded:
+                chosen = None
+            elif node in self._analysis.bodies:
+                arguments = [node.inputs[at] for at in arguments_of(node)]
+                given = tuple(_reduced(plan.shardings[value]) for value in arguments)
+                chosen = self._of_control_flow(node, given, tuple(value in plan.batch_sized for value in arguments))
+            else:
+                chosen = self._choose(node, plan, from_readers, is_per_tower)
+            outputs = chosen.outputs if chosen else [REPLICATED] * len(node.outputs)
+            plan.shardings.update(zip(node.outputs, outputs, strict=True))
+            if chosen:
+                plan.op_shardings[node] = chosen
+                is_cheap = node.type not in HEAVY and not isinstance(chosen, ControlFlowSharding)
+                if is_cheap and all(map(plan.is_available_in_full, node.inputs)):
+                    plan.recomputable.update(filter(plan.is_sharded, node.outputs))
+            if node.type not in SHAPE_OPS and (_is_random(node) or any(map(plan.grows_with_batch, node.inputs))):
+                plan.batch_sized.update(value for value in node.outputs if self._may_be_batch_sized(value, plan))
+
+    def _choose(
+        self, node: Node, plan: ShardingPlan, from_readers: Mapping[Node, OpSharding], is_per_tower: bool
+    ) -> OpSharding | None:
         return (
-            self._following_rows(node, division)
-            or pulled.get(node)
-            or self._keeping_parts(node, division, is_local)
-            or self._starting_rows(node, division)
+            self._following_inputs(node, plan)
+            or from_readers.get(node)
+            or self._on_partial_sums(node, plan, is_per_tower)
+            or self._sharding_again(node, plan)
         )
 
-    def _following_rows(self, node: Node, division: Division) -> Way | None:
-        """Of the ways that use some input as it is cut, the one that moves the fewest bytes."""
-        cuts = {position: division.forms[name] for position, name in enumerate(node.inputs) if division.is_cut(name)}
-
-        def traffic(way: Way) -> int:
-            joined = {node.inputs[at] for at, axis in cuts.items() if way.inputs.get(at) != axis} - division.free
-            merged = {name for name, form in zip(node.outputs, way.outputs, strict=True) if isinstance(form, str)}
-            return sum(map(self._survey.bytes, joined | merged))
-
-        fitting = (way for way in self._survey.ways[node] if any(way.inputs.get(at) == cut for at, cut in cuts.items()))
-        return min(fitting, key=traffic, default=None) if cuts else None
-
-    def _keeping_parts(self, node: Node, division: Division, is_local: bool) -> Way | None:
-        """A linear op on parts gives parts. So a loop adds up a weight's gradient with no tower waiting."""
-        parts = [position for position, name in enumerate(node.inputs) if division.forms[name] == ADDED]
-        if not parts or any(map(division.is_cut, node.inputs)):
+    def _following_inputs(self, node: Node, plan: ShardingPlan) -> OpSharding | None:
+        """Of the op shardings that take some input as it is sharded, the one that moves the fewest bytes."""
+        sharded = {at: plan.shardings[value] for at, value in enumerate(node.inputs) if plan.is_sharded(value)}
+        if not sharded:
             return None
-        if parts == [self._narrowing.get(node)]:
-            return Way({parts[0]: ADDED}, [ADDED])
-        if not (is_local or node.type in _KEEPING_PARTS):
+
+        def traffic(option: OpSharding) -> int:
+            gathered = {node.inputs[at] for at in sharded if option.input(at) != sharded[at]} - plan.recomputable
+            reduced = {
+                value for value, own in zip(node.outputs, option.outputs, strict=True) if isinstance(own, Partial)
+            }
+            return sum(map(self._analysis.bytes, gathered | reduced))
+
+        options = (
+            each for each in self._analysis.op_shardings[node] if any(each.input(at) == sharded[at] for at in sharded)
+        )
+        return min(options, key=traffic, default=None)
+
+    def _on_partial_sums(self, node: Node, plan: ShardingPlan, is_per_tower: bool) -> OpSharding | None:
+        """A linear op on partial sums gives partial sums. So a loop adds up a gradient with no tower waiting."""
+        partial = [at for at, value in enumerate(node.inputs) if plan.shardings[value] == PARTIAL_SUM]
+        if not partial or any(map(plan.is_sharded, node.inputs)):
             return None
-        linear = parts[:1] if node.type == "Mul" else list(range(len(node.inputs))[LINEAR.get(node.type, slice(0))])
-        dtypes = (self._survey.dtypes[name] for name in (node.inputs[0], node.outputs[0]))
+        if partial == [self._deferred_sums.get(node)]:
+            return OpSharding({partial[0]: PARTIAL_SUM}, [PARTIAL_SUM])
+        if not (is_per_tower or node.type in _LINEAR_SHAPE_OPS):
+            return None
+        linear = partial[:1] if node.type == "Mul" else list(range(len(node.inputs))[LINEAR.get(node.type, slice(0))])
+        dtypes = (self._analysis.dtypes[value] for value in (node.inputs[0], node.outputs[0]))
         is_rounded = node.type in ("Cast", "Mean", "RealDiv") and not all(dtype.is_floating for dtype in dtypes)
-        if is_rounded or not (set(parts) <= set(linear) if is_local else parts == linear):
+        if is_rounded or not (set(partial) <= set(linear) if is_per_tower else partial == linear):
             return None
-        return Way(dict.fromkeys(linear, ADDED), [ADDED] * len(node.outputs))
+        return OpSharding(dict.fromkeys(linear, PARTIAL_SUM), [PARTIAL_SUM] * len(node.outputs))
 
-    def _starting_rows(self, node: Node, division: Division) -> Way | None:
-        """Heavy work on what has been joined, drawn or padded is shared out again."""
+    def _sharding_again(self, node: Node, plan: ShardingPlan) -> OpSharding | None:
+        """Heavy ops on values that were all-gathered, drawn or padded go back to the towers."""
         if node.type not in HEAVY:
             return None
+        analysis = self._analysis
 
-        def order(way: Way) -> Iterator[tuple[bool, int]]:
-            for position, axis in way.inputs.items():
-                if isinstance(axis, int) and node.inputs[position] in division.batched:
-                    length = self._survey.use(node).shape(position)[axis]
-                    if holds_rows(length, self._survey.batch):
-                        yield axis > 0 and length != self._survey.batch, axis
+        def preferences(option: OpSharding) -> Iterator[tuple[bool, int]]:
+            for at, dim in option.input_dims.items():
+                length = analysis.length(node.inputs[at], dim)
+                if node.inputs[at] in plan.batch_sized and analysis.is_batch_multiple(length):
+                    yield dim > 0 and length != analysis.batch, dim
 
-        ways = [way for way in self._survey.ways[node] if ADDED not in way.outputs and any(order(way))]
-        return min(ways, key=lambda way: min(order(way)), default=None)
+        options = [
+            each for each in analysis.op_shardings[node] if PARTIAL_SUM not in each.outputs and any(preferences(each))
+        ]
+        return min(options, key=lambda option: min(preferences(option)), default=None)
 
-    def _backward(self, division: Division, refused: set[Node]) -> dict[Node, Way]:
-        wanted, pulled = self._to_cut(((name, form) for _, name, form in division.needs()), division), {}
-        for node in reversed(division.scope.nodes):
-            if node in division.ways or node in refused or node.has_effect:
+    def _may_be_batch_sized(self, value: Value, plan: ShardingPlan) -> bool:
+        analysis, shape = self._analysis, self._analysis.avals[value].shape
+        is_long = shape is None or any(isinstance(dim, SymbolicDim) or analysis.is_batch_multiple(dim) for dim in shape)
+        return is_long and not isinstance(plan.shardings[value], Partial) and analysis.dtypes[value] != tf.resource
+
+    # From readers back to the ops that make their inputs.
+
+    def _backward(self, plan: ShardingPlan, unsharded: set[Node]) -> dict[Node, OpSharding]:
+        wanted, found = self._only_sliced(((value, needed) for _, value, needed in plan.reads()), plan), {}
+        for node in reversed(plan.region.nodes):
+            if node in plan.op_shardings or node in unsharded or node.has_effect:
                 continue
-            asked = [(port, wanted[name]) for port, name in enumerate(node.outputs) if name in wanted]
-            for way in self._survey.ways[node] if asked else ():
-                if way.outputs[asked[0][0]] == asked[0][1] and all(isinstance(form, int) for form in way.outputs):
-                    pulled[node] = way
-                    needs = ((node.inputs[position], form) for position, form in way.inputs.items())
-                    wanted |= {name: axis for name, axis in self._to_cut(needs, division).items() if name not in wanted}
+            asked = [(port, wanted[value]) for port, value in enumerate(node.outputs) if value in wanted]
+            for option in self._analysis.op_shardings[node] if asked else ():
+                if option.outputs[asked[0][0]] == asked[0][1] and all(isinstance(x, Sharded) for x in option.outputs):
+                    found[node] = option
+                    reads = ((node.inputs[at], needed) for at, needed in option.inputs.items())
+                    wanted |= {
+                        value: own for value, own in self._only_sliced(reads, plan).items() if value not in wanted
+                    }
                     break
-        return pulled
+        return found
 
-    def _to_cut(self, needs: Iterator[tuple[str, Form]], division: Division) -> dict[str, int]:
-        """The whole values that these needs would cut, and that could be made in parts instead."""
+    def _only_sliced(self, reads: Iterable[tuple[Value, Sharding]], plan: ShardingPlan) -> dict[Value, Sharding]:
+        """The replicated values that these reads would slice, and that could be made sharded instead."""
         return {
-            name: form
-            for name, form in needs
-            if isinstance(form, int) and division.forms[name] is WHOLE and self._can_be_cut(name, form)
+            value: needed
+            for value, needed in reads
+            if isinstance(needed, Sharded) and plan.shardings[value] == REPLICATED and self._suits(value, needed)
         }
 
-    def _can_be_cut(self, name: str, axis: int) -> bool:
-        return self._is_opaque(name) or self._survey.facts[name].has_rows(axis, self._survey.batch)
+    def _suits(self, value: Value, sharding: Sharding) -> bool:
+        """Plans shard only dimensions of which each example has a whole number of slices."""
+        if not isinstance(sharding, Sharded) or self._is_list(value):
+            return True
+        return self._analysis.is_batch_multiple(self._analysis.length(value, sharding.dim))
 
-    def _stuck(self, division: Division) -> set[Node]:
-        """The ops that must run whole after all, since a list or private state is neither cut nor joined."""
-        makers = {name: node for node in division.scope.nodes for name in node.outputs}
-        private = {node.outputs[port] for node, way in division.ways.items() for port in way.private}
-        stuck = set()
-        for reader, name, form in division.needs():
-            if division.scope.graph and (reader is None or name not in makers):
+    def _ops_that_cannot_be_sharded(self, plan: ShardingPlan) -> set[Node]:
+        """A list or an op's private state cannot be resharded, so its maker and its readers must agree."""
+        makers = {value: node for node in plan.region.nodes for value in node.outputs}
+        private = {node.outputs[port] for node, chosen in plan.op_shardings.items() for port in chosen.private}
+        found = set()
+        for reader, value, needed in plan.reads():
+            if plan.region.graph and (reader is None or value not in makers):
                 continue  # What goes in and out is for the loop or the branch to settle.
-            if form != division.forms[name] and (self._is_opaque(name) or name in private):
-                if form is not WHOLE:
-                    stuck.add(reader)
-                elif name not in division.free:
-                    stuck.add(makers.get(name))
-        return {node for node in stuck if node is not None}
+            if needed != plan.shardings[value] and (self._is_list(value) or value in private):
+                if needed != REPLICATED:
+                    found.add(reader)
+                elif value not in plan.recomputable:
+                    found.add(makers.get(value))
+        return {node for node in found if node is not None}
 
-    def _nested_way(self, node: Node, forms: tuple[Form, ...], batched: tuple[bool, ...]) -> Way | None:
-        if not any(batched) and all(form is WHOLE for form in forms) and not _draws_inside(node):
+    def _is_list(self, value: Value) -> bool:
+        return self._analysis.dtypes[value] == tf.variant
+
+    # Loops and branches.
+
+    def _control_flow_sharding(
+        self, node: Node, shardings: tuple[Sharding, ...], batch_sized: tuple[bool, ...]
+    ) -> OpSharding | None:
+        """One for each tower if that needs no collective, or else one around all towers."""
+        if not any(batch_sized) and all(each == REPLICATED for each in shardings) and not _has_random_inside(node):
             return None
-        settle = self._loop if node.type in LOOPS else self._branches
-        for is_local in [True] * (not acts_outside(node)) + [False] * self._may_span:
-            given, results, bodies = settle(node, list(forms), batched, is_local)
-            if any(body.ways for body in bodies) and all(self._can_run(body, is_local) for body in bodies):
-                inputs = {at: form for at, form in zip(arguments_of(node), given, strict=True) if form is not WHOLE}
-                return Nested(inputs, results, bodies=bodies, spans=not is_local)
+        for is_per_tower in [True] * (not acts_outside(node)) + [False] * self._may_span_towers:
+            found = self._with_planned_bodies(node, shardings, batch_sized, is_per_tower)
+            bodies = found.bodies
+            if any(body.op_shardings for body in bodies) and all(self._can_run(body, is_per_tower) for body in bodies):
+                return found
         return None
 
-    def _loop(
-        self, node: Node, forms: list[Form], batched: Sequence[bool], is_local: bool
-    ) -> tuple[list[Form], list[Form], list[Division]]:
-        """A loop's variable keeps one form. It is whole only if no round gives it another, or would cut it."""
-        body, condition = self._survey.bodies[node]
-        forms, batched = list(map(self._lasting, body.inputs, forms)), list(batched)
+    def _with_planned_bodies(
+        self, node: Node, shardings: Sequence[Sharding], batch_sized: Sequence[bool], is_per_tower: bool
+    ) -> ControlFlowSharding:
+        plan_bodies = self._plan_loop if node.type in LOOPS else self._plan_branches
+        given, results, bodies = plan_bodies(node, list(shardings), batch_sized, is_per_tower)
+        inputs = {
+            at: sharding for at, sharding in zip(arguments_of(node), given, strict=True) if sharding != REPLICATED
+        }
+        return ControlFlowSharding(inputs, results, bodies=bodies, spans_towers=not is_per_tower)
+
+    def _plan_loop(
+        self, node: Node, shardings: list[Sharding], batch_sized: Sequence[bool], is_per_tower: bool
+    ) -> tuple[list[Sharding], list[Sharding], list[ShardingPlan]]:
+        """A loop's variable keeps one sharding. It is replicated only if no iteration shards it, or would slice it."""
+        body, condition = self._analysis.bodies[node]
+        shardings, batch_sized = list(map(self._first_that_suits, body.inputs, shardings)), list(batch_sized)
         while True:
-            asked = [form if isinstance(form, int) else WHOLE for form in forms]
-            division = self._inside(body, forms, batched, is_local, asked)
-            kept = [self._kept(division.forms[name], is_local) for name in body.outputs]
-            found = list(map(self._lasting, body.inputs, forms, kept, self._wanted_inputs(division)))
-            grown = [was or name in division.batched for was, name in zip(batched, body.outputs, strict=True)]
-            if (found, grown) == (forms, batched):
-                division = dataclasses.replace(division, results=forms)
-                return forms, forms, [division, self._inside(condition, forms, batched, is_local, [WHOLE])]
-            forms, batched = found, grown
+            plan = self._plan_body(body, shardings, batch_sized, is_per_tower, list(map(_reduced, shardings)))
+            leaving = [_leaving(plan.shardings[value], is_per_tower) for value in body.outputs]
+            found = list(map(self._first_that_suits, body.inputs, shardings, leaving, self._wanted_inputs(plan)))
+            grown = [was or value in plan.batch_sized for was, value in zip(batch_sized, body.outputs, strict=True)]
+            if (found, grown) == (shardings, batch_sized):
+                test = self._plan_body(condition, shardings, batch_sized, is_per_tower, [REPLICATED])
+                return shardings, shardings, [dataclasses.replace(plan, results=shardings), test]
+            shardings, batch_sized = found, grown
 
-    def _branches(
-        self, node: Node, forms: list[Form], batched: Sequence[bool], is_local: bool
-    ) -> tuple[list[Form], list[Form], list[Division]]:
-        scopes = self._survey.bodies[node]
-        bodies = [self._inside(scope, forms, batched, is_local) for scope in scopes]
-        forms = [_first(*each) for each in zip(forms, *map(self._wanted_inputs, bodies), strict=True)]
-        bodies = [self._inside(scope, forms, batched, is_local) for scope in scopes]
-        kept = ([self._kept(body.forms[name], is_local) for name in body.scope.outputs] for body in bodies)
-        results = list(map(self._lasting, node.outputs, *kept))
-        return forms, results, [self._inside(scope, forms, batched, is_local, results) for scope in scopes]
+    def _plan_branches(
+        self, node: Node, shardings: list[Sharding], batch_sized: Sequence[bool], is_per_tower: bool
+    ) -> tuple[list[Sharding], list[Sharding], list[ShardingPlan]]:
+        def plans(given: Sequence[Sharding], results: Sequence[Sharding] = ()) -> list[ShardingPlan]:
+            return [
+                self._plan_body(side, given, batch_sized, is_per_tower, results) for side in self._analysis.bodies[node]
+            ]
 
-    def _inside(
+        wanted = map(self._wanted_inputs, plans(shardings))
+        shardings = [_first_not_replicated(each) for each in zip(shardings, *wanted, strict=True)]
+        leaving = (
+            [_leaving(plan.shardings[value], is_per_tower) for value in plan.region.outputs]
+            for plan in plans(shardings)
+        )
+        results = list(map(self._first_that_suits, node.outputs, *leaving))
+        return shardings, results, plans(shardings, results)
+
+    def _plan_body(
         self,
-        scope: Region,
-        forms: Sequence[Form],
-        batched: Sequence[bool],
-        is_local: bool,
-        results: Sequence[Form] = (),
-    ) -> Division:
-        if (key := (scope, tuple(forms), tuple(batched), is_local, tuple(results))) not in self._bodies:
-            names = {name for name, grows in zip(scope.inputs, batched, strict=True) if grows}
-            given = dict(zip(scope.inputs, forms, strict=True))
-            self._bodies[key] = self.divide(scope, given, names, is_local, results)
-        return self._bodies[key]
+        region: Region,
+        shardings: Sequence[Sharding],
+        batch_sized: Sequence[bool],
+        is_per_tower: bool,
+        results: Sequence[Sharding],
+    ) -> ShardingPlan:
+        key = region, tuple(shardings), tuple(batch_sized), is_per_tower, tuple(results)
+        if key not in self._body_plans:
+            growing = {value for value, grows in zip(region.inputs, batch_sized, strict=True) if grows}
+            given = dict(zip(region.inputs, shardings, strict=True))
+            self._body_plans[key] = self.plan(region, given, growing, is_per_tower, results)
+        return self._body_plans[key]
 
-    def _wanted_inputs(self, body: Division) -> list[Form]:
-        """The axis of each whole input that the body reads only in parts."""
-        needs = [(name, form) for reader, name, form in body.needs() if reader]
-        read_whole = {name for name, form in needs if form is WHOLE}
-        wanted = self._to_cut((need for need in needs if need[0] not in read_whole), body)
-        return [wanted.get(name) for name in body.scope.inputs]
+    def _wanted_inputs(self, body: ShardingPlan) -> list[Sharding]:
+        """A replicated input that the body only ever slices had better arrive sharded."""
+        reads = [(value, needed) for reader, value, needed in body.reads() if reader]
+        read_in_full = {value for value, needed in reads if needed == REPLICATED}
+        wanted = self._only_sliced((read for read in reads if read[0] not in read_in_full), body)
+        return [wanted.get(value, REPLICATED) for value in body.region.inputs]
 
-    def _kept(self, form: Form, is_local: bool) -> Form:
-        """The form in which a value leaves a scope."""
-        return form if isinstance(form, int) or (is_local and form == ADDED) else WHOLE
+    def _first_that_suits(self, value: Value, *shardings: Sharding) -> Sharding:
+        """For a value whose length may differ between iterations, or between the sides of a branch."""
+        return _first_not_replicated(sharding for sharding in shardings if self._suits(value, sharding))
 
-    def _lasting(self, name: str, *forms: Form) -> Form:
-        """The first of these forms that suits a value in every round or branch, where its length may be another."""
-        return _first(*(form for form in forms if not isinstance(form, int) or self._can_be_cut(name, form)))
-
-    def _can_run(self, body: Division, is_local: bool) -> bool:
-        if is_local:
-            spans = any(isinstance(way, Nested) and way.spans for way in body.ways.values())
-            if spans or any(body.meetings()):
+    def _can_run(self, body: ShardingPlan, is_per_tower: bool) -> bool:
+        if is_per_tower:
+            inner = (each for each in body.op_shardings.values() if isinstance(each, ControlFlowSharding))
+            if any(each.spans_towers for each in inner) or any(body.collectives()):
                 return False
-        unmet = ((name, form) for _, name, form in body.needs() if form != body.forms[name] and self._is_opaque(name))
-        return all(form is WHOLE and name in body.free for name, form in unmet)
-
-    def _grows(self, name: str, division: Division) -> bool:
-        return name in division.batched or division.is_cut(name)
-
-    def _is_long(self, name: str, division: Division) -> bool:
-        shape, batch = self._survey.facts[name].shape, self._survey.batch
-        is_long = shape is None or any(isinstance(length, Open) or holds_rows(length, batch) for length in shape)
-        return is_long and not isinstance(division.forms[name], str) and self._survey.dtypes[name] != tf.resource
-
-    def _is_opaque(self, name: str) -> bool:
-        return self._survey.dtypes[name] == tf.variant
+        resharded_lists = (
+            (v, needed) for _, v, needed in body.reads() if needed != body.shardings[v] and self._is_list(v)
+        )
+        return all(needed == REPLICATED and value in body.recomputable for value, needed in resharded_lists)
 
 
-def _first(*forms: Form) -> Form:
-    return next((form for form in forms if form is not WHOLE), WHOLE)
+def _reduced(sharding: Sharding) -> Sharding:
+    return REPLICATED if isinstance(sharding, Partial) else sharding
 
 
-def _is_draw(node: Node) -> bool:
+def _leaving(sharding: Sharding, is_per_tower: bool) -> Sharding:
+    """The sharding in which a value leaves a body. Only a per-tower one hands on partial sums."""
+    return sharding if is_per_tower and sharding == PARTIAL_SUM else _reduced(sharding)
+
+
+def _first_not_replicated(shardings: Iterable[Sharding]) -> Sharding:
+    return next((sharding for sharding in shardings if sharding != REPLICATED), REPLICATED)
+
+
+def _is_random(node: Node) -> bool:
     return node.type.startswith("Stateless") and ("Random" in node.type or "Normal" in node.type)
 
 
-def _draws_inside(node: Node) -> bool:
+def _has_random_inside(node: Node) -> bool:
     return node.op is not None and any(kind.startswith("StatelessRandom") for kind in node.op.inner_types())

@@ -1,1 +1,1 @@
-"""The user's function, traced with its backward pass and read into nodes."""
+"""Has `tf.function` trace a step on the global batch, and says which of its arguments are the batch."""

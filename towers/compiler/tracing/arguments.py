@@ -21,8 +21,8 @@ class Arguments:
     """A call's arguments, as `tf.function` binds them. The caller gave the first `by_position` of `args` that way.
 
     The batch is the dense positional tensors that are as long as the first, and has `batch_size` examples. Of those,
-    this process computes its `own_rows`. Among several workers it is `given` either those alone, or the whole batch.
-    `shares` are every worker's numbers of examples, where they have been compared. `traced_as` has shapes for
+    this process computes its `local_batch_size`. Among several workers it is `given` either those alone, or the whole
+    batch. `shares` are every worker's numbers of examples, where they have been compared. `traced_as` has shapes for
     `tf.function` to see in place of some tensors' own, by the tensors' `id`.
     """
 
@@ -30,7 +30,7 @@ class Arguments:
     kwargs: dict[str, Any]
     by_position: int
     batch_size: int | None
-    own_rows: int | None
+    local_batch_size: int | None
     given: Given = "alone"
     shares: tuple[int, ...] = ()
     traced_as: Mapping[int, tf.TensorShape] = dataclasses.field(default_factory=dict)
@@ -68,8 +68,10 @@ class Arguments:
         return shapes | {id(leaf): tf.TensorShape([self.batch_size, *leaf.shape[1:]]) for leaf in self.batch}
 
     def as_share_of(self, batch_size: int | None, shares: tuple[int, ...] = (), given: Given = "share") -> "Arguments":
-        own_rows = batch_size and self.own_rows
-        return dataclasses.replace(self, batch_size=batch_size, own_rows=own_rows, given=given, shares=shares)
+        local_batch_size = batch_size and self.local_batch_size
+        return dataclasses.replace(
+            self, batch_size=batch_size, local_batch_size=local_batch_size, given=given, shares=shares
+        )
 
     def traced_for(self, specs: Any) -> "Arguments":
         """Has `tf.function` see the shapes of these specs, a nest with one for each leaf."""

@@ -29,7 +29,7 @@ class StepKey:
     given: Given
     is_size_known: bool
     batch_size: int | None = None
-    own_rows: int | None = None
+    local_batch_size: int | None = None
     shares: tuple[int, ...] = ()
 
     @property
@@ -97,8 +97,12 @@ class TracedCall:
         return None if narrow.is_open or (narrow.batch_size or 0) < 2 else narrow
 
     def _with_batch_size(self, key: StepKey) -> StepKey:
-        size, own_rows, shares = self.arguments.batch_size, self.arguments.own_rows, self.arguments.shares
-        return dataclasses.replace(key, batch_size=size, own_rows=own_rows, shares=shares)
+        size, local_batch_size, shares = (
+            self.arguments.batch_size,
+            self.arguments.local_batch_size,
+            self.arguments.shares,
+        )
+        return dataclasses.replace(key, batch_size=size, local_batch_size=local_batch_size, shares=shares)
 
 
 def _is_resource_variable(leaf: Any) -> bool:

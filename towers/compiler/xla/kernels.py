@@ -16,6 +16,7 @@ from towers.compat.tensorflow import philox, xla
 from towers.compiler.ir.effects import is_check, only_uses_variables
 from towers.compiler.ir.lines import is_towers_file, line_of
 from towers.compiler.ir.nodes import CALLS, TOWER, Node, ancestors
+from towers.compiler.ir.values import InputShard, Value
 from towers.devices.kernels import accepts
 
 _DRAWS = ("StatelessMultinomial", "StatelessParameterized", "StatelessRandom", "StatelessShuffle", "StatelessTrunc")
@@ -26,7 +27,7 @@ _TENSORFLOW = Path(tf.__file__).parent
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tentative(Node):
+class MaybeCompilable(Node):
     """A loop, or an op on a list or on a tower's own variable. Only trying tells whether XLA can compile it."""
 
 
@@ -35,14 +36,14 @@ def for_xla(nodes: Sequence[Node], device_type: str) -> list[Node]:
     left_out = set(_left_out(nodes, device_type))
     for node in (node for node in nodes if node in left_out or node.type.startswith("Rng")):
         before = ancestors(nodes, node.inputs) if _draws(node) or node not in left_out else []
-        if len(before) <= _FEW and not any(name.startswith("input/") for each in before for name in each.inputs):
+        if len(before) <= _FEW and not any(isinstance(value, InputShard) for each in before for value in each.inputs):
             left_out.update(each for each in before if each.place is None and not each.is_constant)
     nodes = [dataclasses.replace(node, place=TOWER) if node in left_out else node for node in nodes]
-    own = {name for node in nodes for name in node.outputs if name not in node.inputs}
+    own = {value for node in nodes for value in node.outputs if value not in node.inputs}
     opaque = {node for node in nodes if node.place == TOWER and _is_opaque(node)}
     if not all(_may_compile(node, own, device_type) for node in opaque):
         return nodes
-    return [Tentative(n.build, n.inputs, n.outputs, n.op, None, n.has_effect) if n in opaque else n for n in nodes]
+    return [n.converted(MaybeCompilable, place=None) if n in opaque else n for n in nodes]
 
 
 def draws_in_its_own_way(kind: str) -> bool:
@@ -99,16 +100,15 @@ def _has_stand_in(node: Node) -> bool:
 
 def _is_opaque(node: Node) -> bool:
     if node.op is None:
-        return any(name.startswith("variable/") and name.endswith("/final") for name in node.outputs)
+        return False
     tensors = itertools.chain(node.op.source.inputs, node.op.source.outputs)
-    return not node.exchange and (any(tensor.dtype in _OPAQUE for tensor in tensors) or bool(node.op.inner_types()))
+    return any(tensor.dtype in _OPAQUE for tensor in tensors) or bool(node.op.inner_types())
 
 
-def _may_compile(node: Node, own: set[str], device_type: str) -> bool:
+def _may_compile(node: Node, own: set[Value], device_type: str) -> bool:
     """XLA would drop an assertion."""
-    if node.op is None:
-        return True
+    assert node.op is not None
     inputs = node.inputs[-len(node.op.source.inputs) :] if node.op.replaced else node.inputs
-    handles = (name for name, item in zip(inputs, node.op.source.inputs, strict=False) if item.dtype == tf.resource)
+    handles = (value for value, item in zip(inputs, node.op.source.inputs, strict=False) if item.dtype == tf.resource)
     is_plain = only_uses_variables(node) and not is_check(node) and not node.op.device
     return is_plain and own.issuperset(handles) and _has_kernels(node, device_type)

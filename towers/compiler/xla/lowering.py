@@ -14,9 +14,10 @@ from absl import logging
 
 from towers.compat.tensorflow import xla
 from towers.compat.tensorflow.graphs import OpRecord, call, op_types
-from towers.compiler.ir.nodes import HOST, TOWER, Node, Values
+from towers.compiler.ir.nodes import HOST, TOWER, Node
+from towers.compiler.ir.values import Values
 from towers.compiler.xla import origins
-from towers.compiler.xla.kernels import Tentative, draws_in_its_own_way, log_left_out
+from towers.compiler.xla.kernels import MaybeCompilable, draws_in_its_own_way, log_left_out
 from towers.compiler.xla.origins import OPAQUE, is_fixed, origin_of
 
 _compilable: set[Hashable] = set()
@@ -43,7 +44,7 @@ class StageTrial:
             return {}
         if faulty := dict(self._faulty()):
             return faulty
-        if tentative := [node for node in self.nodes if isinstance(node, Tentative)]:
+        if tentative := [node for node in self.nodes if isinstance(node, MaybeCompilable)]:
             logging.info("XLA cannot compile a tower's loops, which are left out. The rest is compiled.")
             return dict.fromkeys(tentative, TOWER)
         if not self._is_refused:
@@ -86,7 +87,7 @@ class StageTrial:
 
     @functools.cached_property
     def _is_accepted(self) -> bool:
-        if any(isinstance(node, Tentative) for node in self.nodes) and not self._may_hold_loops():
+        if any(isinstance(node, MaybeCompilable) for node in self.nodes) and not self._may_hold_loops():
             return False
         return all(map(is_fixed, self.arguments)) and self._obstacle is None
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord, standing_in
 from towers.compat.tensorflow.xla import constant_value
-from towers.compiler.rules.registry import MEASURES
+from towers.compiler.ir.nodes import SHAPE_OPS
 
 OPAQUE = (tf.resource, tf.variant)
 _LOOKUPS = ("LookupTableFindV2", "ResourceGather")
@@ -112,7 +112,7 @@ def _of_outputs(op: tf.Operation, inputs: Sequence[Origin]) -> list[Origin]:
     if op.type == "Placeholder":
         return [_of_placeholder(op.outputs[0])]
     has_varying_length = any(origin.length_varies for origin in inputs)
-    if op.type in MEASURES:
+    if op.type in SHAPE_OPS:
         return [Origin(has_varying_length)] * len(op.outputs)
     varies = has_varying_length or op.op_def.is_stateful or any(origin.value_varies for origin in inputs)
     opens = varies and not all(map(is_fixed, op.outputs)) and (has_varying_length or _makes_a_length(op))

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.compiler.manual.collectives import SUM, combine
 from towers.core.splitting import Span
 from towers.devices.names import parse_device
 from towers.errors import TowersError
@@ -18,36 +17,42 @@ _LEAST_SLICE_BYTES = 64 << 10
 _ALIGNMENT = 64
 """In elements. TensorFlow then slices a bucket without copying it."""
 
-Parts = Mapping[int, tf.Tensor]
+Operands = Mapping[int, tf.Tensor]
 """A bucket from each tower that had work, by the tower's index."""
 
 
-def by_copies(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+def by_copies(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     """No tower receives more than twice the bucket's bytes. If one fails, TensorFlow cancels the others' copies."""
-    first = next(iter(parts.values()))
+    first = next(iter(operands.values()))
     count = first.shape.num_elements()
-    if len(parts) == 1 or count * first.dtype.size < len(devices) * _LEAST_SLICE_BYTES or count > tf.int32.max:
-        return _along_a_chain(parts, devices)
-    sums = _summed_slices(parts, devices)
+    if len(operands) == 1 or count * first.dtype.size < len(devices) * _LEAST_SLICE_BYTES or count > tf.int32.max:
+        return _along_a_chain(operands, devices)
+    sums = _summed_slices(operands, devices)
     return [_on(device, _joined, sums, first.shape) for device in devices]
+
+
+def added(operands: Sequence[tf.Tensor]) -> tf.Tensor:
+    return operands[0] if len(operands) == 1 else tf.add_n(list(operands))
 
 
 def is_worth_slicing(spec: tf.TensorSpec, devices: Sequence[str]) -> bool:
     """Whether a bucket should cross between the host and these towers in slices, one through each card."""
-    are_cards = len(set(devices)) > 1 and all(parse_device(device).kind == "GPU" for device in devices)
+    are_gpus = len(set(devices)) > 1 and all(parse_device(device).kind == "GPU" for device in devices)
     return (
-        are_cards and spec.dtype.is_floating and len(devices) * _ALIGNMENT <= spec.shape.num_elements() <= tf.int32.max
+        are_gpus
+        and spec.dtype.is_floating
+        and len(devices) * _ALIGNMENT <= (spec.shape.num_elements() or 0) <= tf.int32.max
     )
 
 
-def to_host(parts: Parts, devices: Sequence[str], uses_nccl: bool) -> tf.Tensor:
+def to_host(operands: Operands, devices: Sequence[str], uses_nccl: bool) -> tf.Tensor:
     """The cards sum among themselves, and each gives the host one slice."""
-    first = next(iter(parts.values()))
+    first = next(iter(operands.values()))
     if uses_nccl:
-        totals = enumerate(zip(devices, by_nccl(parts, devices), strict=True))
+        totals = enumerate(zip(devices, by_nccl(operands, devices), strict=True))
         sums = [_on(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
     else:
-        sums = _summed_slices(parts, devices)
+        sums = _summed_slices(operands, devices)
     return _on(str(parse_device(devices[0]).host), _joined, sums, first.shape)
 
 
@@ -61,10 +66,10 @@ def from_host(value: tf.Tensor, devices: Sequence[str]) -> list[tf.Tensor]:
     return [_on(device, _joined, arrived, value.shape) for device in devices]
 
 
-def _summed_slices(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+def _summed_slices(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     """One on each device."""
-    slices = [_on(devices[index], _slices, part, len(devices)) for index, part in parts.items()]
-    return [_on(device, combine, SUM, own) for device, own in zip(devices, zip(*slices, strict=True), strict=True)]
+    slices = [_on(devices[index], _slices, operand, len(devices)) for index, operand in operands.items()]
+    return [_on(device, added, own) for device, own in zip(devices, zip(*slices, strict=True), strict=True)]
 
 
 def _slices(value: tf.Tensor, count: int) -> list[tf.Tensor]:
@@ -77,37 +82,37 @@ def _joined(slices: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:
     return tf.reshape(tf.concat(slices, 0), shape)
 
 
-def _along_a_chain(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+def _along_a_chain(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     """Each tower adds its part to the sum so far. The first is the last to do so."""
-    *others, (_, total) = parts.items()
-    for index, part in reversed(others):
-        total = _on(devices[index], tf.add, total, part)
+    *others, (_, total) = operands.items()
+    for index, operand in reversed(others):
+        total = _on(devices[index], tf.add, total, operand)
     return [_on(device, tf.identity, total) for device in devices]
 
 
-def by_nccl(parts: Parts, devices: Sequence[str]) -> list[tf.Tensor]:
+def by_nccl(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     """NCCL's kernel cannot be cancelled: if one tower fails, the others wait for it for ever."""
-    first = next(iter(parts.values()))
+    first = next(iter(operands.values()))
     if first.dtype not in _NCCL_DTYPES:
-        return by_copies(parts, devices)
+        return by_copies(operands, devices)
     group, sums = f"towers_{next(_nccl_groups)}", []
     for index, device in enumerate(devices):
         with tf.device(device):
-            part = parts[index] if index in parts else tf.zeros(first.shape, first.dtype)
+            operand = operands[index] if index in operands else tf.zeros(first.shape, first.dtype)
             sums.append(
-                tf.raw_ops.NcclAllReduce(input=part, reduction="sum", num_devices=len(devices), shared_name=group)
+                tf.raw_ops.NcclAllReduce(input=operand, reduction="sum", num_devices=len(devices), shared_name=group)
             )
     with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.
         return [_on(device, tf.identity, total) for device, total in zip(devices, sums, strict=True)]
 
 
 def require_nccl(devices: Sequence[str]) -> None:
-    names, cards = [parse_device(device) for device in devices], tf.config.list_physical_devices("GPU")
+    names, gpus = [parse_device(device) for device in devices], tf.config.list_physical_devices("GPU")
     if not (
         len(set(names)) == len(names)
         and all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
-        and not any(len(tf.config.get_logical_device_configuration(card) or ()) > 1 for card in cards)
-        and (tf.test.is_built_with_cuda() or not cards)
+        and not any(len(tf.config.get_logical_device_configuration(card) or ()) > 1 for card in gpus)
+        and (tf.test.is_built_with_cuda() or not gpus)
     ):
         raise TowersError(
             "all_reduce='nccl' needs each tower on a whole NVIDIA card of its own, in this process, but the towers "

@@ -7,10 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
+from towers.compiler.ir.values import Values, VariableValue
 from towers.compiler.scheduling.buckets import Bucket, make_buckets
-from towers.compiler.scheduling.tower_program import home_of, item_of, number_in
+from towers.core.pinning import home_of
 from towers.devices.kernels import can_hold_variable
 from towers.devices.names import parse_device
+from towers.runtime.modes.central import item_of
 from towers.runtime.modes.copies import copy_on, devices_with_copies, refresh
 
 _WATCHED = (tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.int8, tf.int64, tf.uint8)
@@ -46,21 +48,21 @@ def refresh_what_differs(variables: Sequence[Any]) -> tf.Operation | None:
 
 
 def _are_equal(variables: Sequence[Any], home: str, devices: Sequence[str]) -> tf.Tensor:
-    items = [item_of(f"value/{at}", variables) for at in range(len(variables))]
-    buckets = make_buckets("", items, pack_large=True)
-    own = _fingerprint(buckets, list(map(backend_variable, variables)), home)
-    others = [_fingerprint(buckets, [copy_on(item, device) for item in variables], device) for device in devices]
+    values = list(map(VariableValue, variables))
+    buckets = make_buckets(list(map(item_of, values)), pack_large=True)
+    own = _fingerprint(buckets, {value: backend_variable(value.variable) for value in values}, home)
+    others = [_fingerprint(buckets, {v: copy_on(v.variable, device) for v in values}, device) for device in devices]
     with tf.device(str(parse_device(home).host)):
         return tf.reduce_all(tf.equal(others, own))
 
 
-def _fingerprint(buckets: Sequence[Bucket], variables: Sequence[tf.Variable], device: str) -> tf.Tensor:
+def _fingerprint(buckets: Sequence[Bucket], variables: Values, device: str) -> tf.Tensor:
     """The bits are laid out as a table, of which only the sums of the rows and of the columns are mixed."""
     with tf.device(device):
         total = tf.constant(0, tf.int64)
         for bucket in buckets:
             with tf.control_dependencies([total]):  # One bucket's words are held at a time.
-                table = _table([variables[number_in(name)].read_value() for name in bucket.names])
+                table = _table([variables[value].read_value() for value in bucket.values])
                 sums = tf.concat([tf.reduce_sum(table, 0), tf.reduce_sum(table, 1)], 0)
                 words = (sums + tf.range(sums.shape[0], dtype=tf.int64) * _ODD + total) * _ODD
                 total = tf.reduce_sum(tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, 29)) * words)

@@ -9,38 +9,40 @@ import tensorflow as tf
 from towers.compat.keras.variables import is_split
 from towers.compat.tensorflow import small_updates
 from towers.compat.tensorflow.handles import is_for_eager_calls_only
+from towers.compiler.ir.branches import sides_of
 from towers.compiler.ir.effects import only_uses_variables, written_handles
-from towers.compiler.ir.nodes import Node, Values, emit, prune, read_function
-from towers.compiler.scheduling.global_ops import Work
-from towers.compiler.scheduling.split_tables import by_rows
-from towers.compiler.scheduling.tower_program import home_of
-from towers.compiler.sharding.partitioning import Once
+from towers.compiler.ir.nodes import Node, emit, prune
+from towers.compiler.ir.spmd import SingleDeviceNode
+from towers.compiler.ir.values import Value, Values
+from towers.compiler.scheduling.global_ops import GlobalOps
+from towers.compiler.scheduling.split_tables import on_table_shards
+from towers.core.pinning import home_of
 from towers.devices.hardware import are_cpus
 from towers.devices.names import same_device
 
 
-def run_at_home(work: Work, values: Values) -> None:
-    if any(map(is_split, work.variables.values())):
-        emit(by_rows(work.nodes, work.variables, work.results), values)
-    elif not (is_for_eager_calls_only() and _is_small_work_for_a_cpu(work) and small_updates.PROBE.allows()):
-        emit(work.nodes, values)
-    elif guard := _guarded_update(work):
-        _run_around(guard, work, values)
+def run_at_home(ops: GlobalOps, values: Values) -> None:
+    if any(map(is_split, ops.variables.values())):
+        emit(on_table_shards(ops.nodes, ops.variables, ops.results), values)
+    elif not (is_for_eager_calls_only() and _is_small_work_for_a_cpu(ops) and small_updates.PROBE.allows()):
+        emit(ops.nodes, values)
+    elif guard := _guarded_update(ops):
+        _run_around(guard, ops, values)
     else:
-        function = _function(work.nodes, values, work.results)
-        with tf.device(work.nodes[0].place):
-            values.update(zip(work.results, small_updates.call_once(function), strict=True))
+        function = _function(ops.nodes, values, ops.results)
+        with tf.device(ops.nodes[0].place):
+            values.update(zip(ops.results, small_updates.call_once(function), strict=True))
 
 
-def _is_small_work_for_a_cpu(work: Work) -> bool:
-    places = {node.place or "" for node in work.nodes} | set(map(home_of, work.variables.values()))
+def _is_small_work_for_a_cpu(ops: GlobalOps) -> bool:
+    places = {node.place or "" for node in ops.nodes} | set(map(home_of, ops.variables.values()))
     return (
-        any(variable.trainable for variable in work.written)
-        and small_updates.are_small(work.written)
+        any(variable.trainable for variable in ops.written)
+        and small_updates.are_small(ops.written)
         and are_cpus(places)
         and all(same_device(place, min(places)) for place in places)
-        and all(only_uses_variables(node) and not isinstance(node, Once) for node in work.nodes)
-        and all(spec and _can_be_stacked(spec) for spec in work.results.values())
+        and all(only_uses_variables(node) and not isinstance(node, SingleDeviceNode) for node in ops.nodes)
+        and all(spec and _can_be_stacked(spec) for spec in ops.results.values())
     )
 
 
@@ -48,25 +50,23 @@ def _can_be_stacked(spec: tf.TensorSpec) -> bool:
     return spec.shape.is_fully_defined() and (spec.dtype.is_numeric or spec.dtype.is_bool)
 
 
-def _guarded_update(work: Work) -> Node | None:
+def _guarded_update(ops: GlobalOps) -> Node | None:
     """The branch that makes most of the writes, if its other side does nothing and nothing reads its results."""
-    node = max(work.nodes, key=lambda node: len(written_handles(node)))
-    used = {*work.results, *(name for each in work.nodes for name in each.inputs)}
-    if node.type != "If" or 2 * len(written_handles(node)) < len(work.written) or used.intersection(node.outputs):
+    node = max(ops.nodes, key=lambda node: len(written_handles(node)))
+    used = {*ops.results, *(value for each in ops.nodes for value in each.inputs)}
+    if node.type != "If" or 2 * len(written_handles(node)) < len(ops.written) or used.intersection(node.outputs):
         return None
-    return None if _branch(node, "else_branch") else node
+    return None if _effects_of(node, 1) else node
 
 
-def _run_around(guard: Node, work: Work, values: Values) -> None:
+def _run_around(guard: Node, ops: GlobalOps, values: Values) -> None:
     """The call itself is the branch, which saves passing every variable on to another function."""
-    position, others = work.nodes.index(guard), [node for node in work.nodes if node is not guard]
-    outside = set(prune(others, [*work.results, guard.inputs[0]]))
+    position, others = ops.nodes.index(guard), [node for node in ops.nodes if node is not guard]
+    outside = set(prune(others, [*ops.results, guard.inputs[0]]))
     # Only what has no variable among its inputs can wait until the call.
-    outside |= set(prune(others, [name for node in others if _reads_a_handle(node) for name in node.outputs]))
+    outside |= set(prune(others, [value for node in others if _reads_a_handle(node) for value in node.outputs]))
     emit([node for node in others[:position] if node in outside], values)
-    function = _function(
-        [*(n for n in others[:position] if n not in outside), *_branch(guard, "then_branch")], values, ()
-    )
+    function = _function([*(n for n in others[:position] if n not in outside), *_effects_of(guard, 0)], values, ())
     with tf.device(guard.place):
         small_updates.call_unless(tf.logical_not(values[guard.inputs[0]]), function, [tf.constant(0.0)])
     emit([node for node in others[position:] if node in outside], values)
@@ -76,17 +76,15 @@ def _reads_a_handle(node: Node) -> bool:
     return node.op is not None and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs)
 
 
-def _branch(node: Node, attribute: str) -> list[Node]:
-    """The nodes that lead to its effects."""
-    assert node.op is not None
-    return prune(read_function(node.op.function_graphs(attribute)[0], node.inputs[1:], "branch/")[0], ())
+def _effects_of(branch: Node, side: int) -> list[Node]:
+    return prune(sides_of(branch)[side].nodes, ())
 
 
-def _function(nodes: Sequence[Node], values: Values, results: Iterable[str]) -> Any:
+def _function(nodes: Sequence[Node], values: Values, results: Iterable[Value]) -> Any:
     def run(token: tf.Tensor) -> list[tf.Tensor]:
         own = dict(values)
         emit([dataclasses.replace(node, place=None) for node in nodes], own)
-        return [token, *(own[name] for name in results)]
+        return [token, *(own[value] for value in results)]
 
     with tf.device(None):
         return tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([]))

@@ -1,58 +1,48 @@
-"""What a variable mode does. No code outside this folder reads or writes a variable of the model's in a step.
+"""A variable mode owns where variables live, how their values reach the towers, and how gradients get back.
 
-To add a mode, put its class in a file of its name here, and the name among the choices in `options.py`.
+To add a mode `name`, put a class `NameMode` in a file `name.py` here, and the name among the choices in `StepOptions`.
 """
 
 import abc
 import dataclasses
 import importlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import tensorflow as tf
 
-from towers.compiler.ir.nodes import Values
-from towers.compiler.scheduling.buckets import Bucket
-from towers.compiler.scheduling.global_ops import Mirrored, Work
-from towers.compiler.scheduling.tower_program import Layout
+from towers.compiler.ir.values import Values
+from towers.compiler.scheduling.global_ops import GlobalOps
+from towers.compiler.scheduling.replicated_update import ReplicatedUpdate
+from towers.compiler.scheduling.tower_program import TowerIO
 from towers.core.options import StepOptions
-from towers.runtime.modes.update import Update
+from towers.runtime.workers import CrossWorker
 
 
-class OtherWorkers(Protocol):
-    def sum(self, buckets: Sequence[Bucket], own: Mapping[str, tf.Tensor]) -> Values: ...
+class Prefetcher(Protocol):
+    """Does the work of a program's `Prefetch` nodes, in their order."""
 
-    def join(self, own: Mapping[str, tf.Tensor]) -> Values: ...
+    def advance(self, made: Sequence[tf.Tensor]) -> None:
+        """The towers have come to the next prefetch, and have `made` these tensors since the last."""
 
-
-class Courier(Protocol):
-    """Does the work of a run of relays, in their order."""
-
-    def pass_on(self, made: Sequence[tf.Tensor]) -> None:
-        """The towers have come to the next relay, and have `made` these since the last."""
-
-    def sum(self, parts: Mapping[int, tf.Tensor], devices: Sequence[str], home: str) -> tf.Tensor:
-        """`parts` are given by the index of their tower."""
+    def reduce(self, operands: Mapping[int, tf.Tensor], devices: Sequence[str], home: str) -> tf.Tensor:
+        """The sum, at `home`, of the `operands`, which are given by the index of their tower."""
 
     def fetch(self, values: Sequence[tf.Tensor], homes: Sequence[str], devices: Sequence[str]) -> list[list[tf.Tensor]]:
         """The values on each of the devices."""
 
 
-class Reduced(NamedTuple):
-    """The whole batch's `totals` and joined outputs, and its `gradients`. `kept` is the mode's own, for its update."""
-
-    totals: Values
-    gradients: Values
-    kept: Any
-
-
 @dataclasses.dataclass(eq=False)
 class VariableMode(abc.ABC):
-    """The variables of one step. Its methods add ops to the current graph, and are called in the order below.
+    """The variables of one step. In each phase, the step calls `read`, `reduce` and `run`, which add ops to its graph.
 
-    A step of `tower_fn` has an `update`, and ends with `write` and `apply`. One of `function` has what may be
-    `mirrored`, and ends each of its rounds with `run`. Of the variables `read_by_towers`, the step never writes the
-    `frozen`. Unless the caller `calls_sync` after an assignment, the mode must notice one by itself.
+    Attributes:
+        devices: The towers'.
+        options: The step's.
+        read_by_towers: The variables whose values `read` is asked for.
+        frozen: Those of them that the step never writes.
+        calls_sync: Whether the caller promises to call `sync` after an assignment. Else the mode must notice one.
+        update: What each tower could repeat on copies of its own, if anything.
     """
 
     devices: Sequence[str]
@@ -60,13 +50,12 @@ class VariableMode(abc.ABC):
     read_by_towers: Sequence[Any]
     frozen: Sequence[Any]
     calls_sync: bool
-    update: Update | None = None
-    mirrored: Mirrored | None = None
+    update: ReplicatedUpdate | None
 
     has_copies: ClassVar[bool] = False
-    """Whether towers keep weights and slots between steps, and so see an `assign` only after `sync`."""
-    streams: ClassVar[bool] = False
-    """Whether `read` leaves large values at home, for a `courier` to fetch."""
+    """Whether towers keep weights and optimizer slots between steps."""
+    streams_weights: ClassVar[bool] = False
+    """Whether `read` leaves large values at home, for a `prefetcher` to fetch."""
 
     @property
     def copied(self) -> list[Any]:
@@ -86,39 +75,39 @@ class VariableMode(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def follow(variables: Sequence[Any]) -> None:
-        """Call it after ops that are no step's have written these variables."""
+        """Call it after ops outside `run` have written these variables."""
 
     @abc.abstractmethod
-    def read(self, layout: Layout) -> list[Values]:
-        """For each tower, `variable/N` for every variable, and `value/N` for those in the layout's `reads`."""
+    def read(self, io: TowerIO) -> list[Values]:
+        """For each tower, the values in `io.reads`."""
 
-    def courier(self) -> Courier | None:
-        """A new one, for a graph or a loop's body, if the mode `streams`."""
+    def prefetcher(self) -> Prefetcher | None:
+        """A new one, for a graph or a loop's body, if the mode `streams_weights`."""
         return None
 
     @abc.abstractmethod
-    def reduce(self, layout: Layout, towers: Mapping[int, Values], others: OtherWorkers | None) -> Reduced:
-        """Merges the results of the towers that had work, which are given by their index.
+    def reduce(
+        self,
+        io: TowerIO,
+        towers: Mapping[int, Values],
+        workers: CrossWorker | None,
+        values: Values,
+        replicas: dict[str, Values],
+    ) -> None:
+        """Makes the collectives of `io` over the results of the active `towers`, which are given by their index.
 
-        A sum that a courier has made is among the first tower's results alone.
+        It adds the buckets and the gathered tensors to `values`, and what a replica needs to `replicas`, by device.
+        A bucket that a prefetcher has reduced is among the first tower's results alone.
         """
 
     @abc.abstractmethod
-    def write(self, variable: Any, value: tf.Tensor, *, add: bool, only_if: tf.Tensor | None) -> None:
-        """Assigns, or adds, what the towers' forward passes wrote."""
-
-    @abc.abstractmethod
-    def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
-        """Makes the update from the gradients times `factor`, unless it is `skipped`. Returns whether it was."""
-
-    @abc.abstractmethod
-    def run(self, work: Work, values: Values, kept: Any) -> None:
-        """Runs whole nodes, and adds their results to `values`. `kept` has the mode's own, from all rounds so far."""
+    def run(self, ops: GlobalOps, values: Values, replicas: dict[str, Values]) -> None:
+        """Runs global ops, and adds their results to `values`."""
 
 
 def mode_of(options: StepOptions, devices: Sequence[str]) -> type[VariableMode]:
     name = options.mode_on(devices)
-    return getattr(importlib.import_module(f"{__package__}.{name}"), name.title())
+    return getattr(importlib.import_module(f"{__package__}.{name}"), f"{name.title()}Mode")
 
 
 def variable_home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:

@@ -1,6 +1,7 @@
-"""`sharded`: the variables are spread over the towers' own devices, and no tower ever has all of them.
+"""`sharded`, as in FSDP: the variables are spread over the towers' own devices, and no tower ever has all of them.
 
-Small variables are treated as in `central`. A large one stays at home until a stretch of the towers' program needs it.
+Small variables are treated as in `central`. A large one stays at home until a layer group of the towers' program needs
+it.
 """
 
 import collections
@@ -11,18 +12,19 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
-from towers.compiler.ir.nodes import Values
-from towers.compiler.scheduling.tower_program import Layout, home_of
+from towers.compiler.ir.values import Values
+from towers.compiler.scheduling.layer_groups import large_bytes
+from towers.compiler.scheduling.tower_program import TowerIO
 from towers.core.options import StepOptions
-from towers.core.pinning import was_spread
+from towers.core.pinning import home_of, was_spread
 from towers.devices.names import parse_device, same_device
 from towers.errors import TowersError
-from towers.runtime.modes.central import Central
+from towers.runtime.modes.central import CentralMode
 
 
 @dataclasses.dataclass(eq=False)
-class Sharded(Central):
-    streams = True
+class ShardedMode(CentralMode):
+    streams_weights = True
 
     def __post_init__(self) -> None:
         weights = [item for item in self.read_by_towers if backend_variable(item).shape.rank]
@@ -39,23 +41,19 @@ class Sharded(Central):
     def home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
         return list(dict.fromkeys(devices))
 
-    def read(self, layout: Layout) -> list[Values]:
-        large, at_home = layout.large, {}
-        for number in (number for number in layout.reads if number in large):
-            with tf.device(home_of(layout.variables[number])):
-                at_home[f"value/{number}"] = backend_variable(layout.variables[number]).read_value()
-        return [at_home | small for small in self._sent(layout, [n for n in layout.reads if n not in large])]
+    def read(self, io: TowerIO) -> list[Values]:
+        at_home: Values = {}
+        for value in (value for value in io.reads if large_bytes(value.variable)):
+            with tf.device(home_of(value.variable)):
+                at_home[value] = backend_variable(value.variable).read_value()
+        small = self._broadcast([value for value in io.reads if value not in at_home], io.packed)
+        return [at_home | values for values in small]
 
-    def courier(self) -> "_Courier":
-        return _Courier()
-
-    def apply(self, skipped: tf.Tensor, factor: tf.Tensor, gradients: Values, kept: Any) -> tf.Tensor:
-        assert self.update is not None
-        self.update.run_at_their_homes(skipped, factor, gradients)
-        return skipped
+    def prefetcher(self) -> "_LayerGroupPrefetcher":
+        return _LayerGroupPrefetcher()
 
 
-class _Courier:
+class _LayerGroupPrefetcher:
     """TensorFlow sends a tensor as soon as it exists. So each is made anew at its home, once the towers are near it.
 
     While the towers are in one stretch, the weights of the next arrive and the gradients of the last leave. Nothing
@@ -66,18 +64,18 @@ class _Courier:
         self._done: collections.deque[list[tf.Tensor]] = collections.deque([[], []], maxlen=2)
         self._summed: collections.deque[list[tf.Tensor]] = collections.deque([[], [], []], maxlen=3)
 
-    def pass_on(self, made: Sequence[tf.Tensor]) -> None:
+    def advance(self, made: Sequence[tf.Tensor]) -> None:
         self._done.append(list(made) or self._done[-1])
         self._summed.append([])
 
-    def sum(self, parts: Mapping[int, tf.Tensor], devices: Sequence[str], home: str) -> tf.Tensor:
+    def reduce(self, operands: Mapping[int, tf.Tensor], devices: Sequence[str], home: str) -> tf.Tensor:
         """Along a ring that ends at home, so that no device holds more than its own part and one other."""
         last = next((index for index, device in enumerate(devices) if same_device(device, home)), -1)
-        first, *others = sorted(parts, key=lambda index: (index - last - 1) % len(devices))
-        total = parts[first]
+        first, *others = sorted(operands, key=lambda index: (index - last - 1) % len(devices))
+        total = operands[first]
         for index in others:
             with tf.device(devices[index]):
-                total = tf.add(total, parts[index])
+                total = tf.add(total, operands[index])
         with tf.device(home):
             self._summed[-1].append(total := tf.identity(total))
         return total
@@ -96,7 +94,7 @@ class _Courier:
         return fetched
 
 
-def is_spread_over_cards(variables: Iterable[Any], devices: Sequence[str]) -> bool:
+def is_spread_over_gpus(variables: Iterable[Any], devices: Sequence[str]) -> bool:
     """Whether weights are on several of the towers' GPUs, so that no one card has a model to replicate."""
     homes = {home_of(item) for item in variables if was_spread(item)}
     cards = {device for device in devices if parse_device(device).kind == "GPU"}

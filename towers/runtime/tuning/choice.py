@@ -11,8 +11,9 @@ import tensorflow as tf
 from towers.cluster.joining import current_workers
 from towers.compat.hooks import hooked
 from towers.compat.tensorflow import xla
-from towers.compiler.scheduling.tower_program import Target, home_of
+from towers.compiler.scheduling.tower_program import Target
 from towers.core.options import StepOptions
+from towers.core.pinning import home_of
 from towers.devices.hardware import are_cpus, are_gpus
 from towers.devices.names import parse_device
 from towers.errors import TowersError
@@ -53,16 +54,16 @@ class Tuning:
     def target(self, devices: Sequence[str], options: StepOptions, variables: Iterable[Any]) -> Target:
         """Small sums stay on the cards if the variables do. Between workers, each bucket is a collective."""
         first, has_workers = parse_device(devices[0]), current_workers() is not None
-        streams = mode_of(options, devices).streams
+        streams = mode_of(options, devices).streams_weights
         is_on_gpus = are_gpus(devices[:1]) and any(are_gpus([home_of(item)]) for item in variables)
         return Target(
             first_tower=devices[0],
-            hub=devices[0] if is_on_gpus and not has_workers else str(first.host),
+            primary=devices[0] if is_on_gpus and not has_workers else str(first.host),
             has_peers=len(devices) > 1 or has_workers,
-            has_micro_batches=options.parts > 1,
+            has_micro_batches=options.num_micro_batches > 1,
             xla=("GPU" if are_gpus(devices[:1]) else "CPU") if self.xla else None,
             packed=(self.packed or has_workers) and not streams,
-            streams=streams,
+            streams_weights=streams,
             compresses=has_workers and options.compress != "none",
         )
 

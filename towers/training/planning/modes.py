@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from towers.compat.tensorflow.comparing import comparing_by_element
-from towers.compiler.memory.fitting import Fitting, too_large
+from towers.compiler.memory.fitting import MicroBatchSearch, too_large
 from towers.compiler.memory.peaks import Peak, predict_peaks
-from towers.core.options import NeedsWholeBatchError, StepOptions
+from towers.core.options import NeedsGlobalBatchError, StepOptions
 from towers.core.splitting import Span
 from towers.data.sources import Data
 from towers.devices.sizes import size
@@ -40,18 +40,18 @@ class Modes:
     data: Data
     memory: int | None
     workers: int = 1
-    _fittings: dict[str, Fitting] = dataclasses.field(default_factory=dict)
+    _fittings: dict[str, MicroBatchSearch] = dataclasses.field(default_factory=dict)
 
-    def fitting(self, mode: str) -> Fitting:
+    def fitting(self, mode: str) -> MicroBatchSearch:
         if mode not in self._fittings:
             config = with_step(self.config, self._options(mode, 1))
             graph, job = job_in_a_graph(config, self.devices, self.data, self.memory)
             shard = Span(0, self._rows).part(0, len(self.devices)).size
-            self._fittings[mode] = Fitting(functools.partial(self._predict, graph, job, mode), shard)
+            self._fittings[mode] = MicroBatchSearch(functools.partial(self._predict, graph, job, mode), shard)
         return self._fittings[mode]
 
     def fit(self, mode: str) -> ModeFit:
-        fitting, parts, memory = self.fitting(mode), self.config.step.parts, self.memory
+        fitting, parts, memory = self.fitting(mode), self.config.step.num_micro_batches, self.memory
         peak = fitting.peak(parts)
         assert peak is not None
         peaks = [each.total for each in fitting.peaks(parts) or ()]
@@ -64,7 +64,7 @@ class Modes:
         may_shard = step.variable_mode == "auto" and step.mode_on(self.devices) == "replicated"
         if memory is None or not may_shard or len(self.devices) == 1 or step.all_reduce == "nccl":
             return first
-        if self.fitting("replicated").has_room(first.step.parts, memory):
+        if self.fitting("replicated").has_room(first.step.num_micro_batches, memory):
             return first
         second = self._in_mode("sharded")
         why = f"{second.why} Replicas would need {size(first.peak.total)}."
@@ -80,7 +80,7 @@ class Modes:
 
     def _in_mode(self, mode: str) -> Decision:
         step, fitting, memory = self.config.step, self.fitting(mode), self.memory
-        parts = step.parts if memory is None else fitting.parts_for(step, memory)
+        parts = step.num_micro_batches if memory is None else fitting.micro_batches_for(step, memory)
         peak = fitting.peak(parts)
         assert peak is not None
         named = "sharded" if mode == "sharded" else step.variable_mode
@@ -101,8 +101,8 @@ class Modes:
         try:
             with graph.as_default(), comparing_by_element():
                 return predict_peaks(Learner(job, total_steps=2**31).step, specs, self.devices)
-        except NeedsWholeBatchError:
-            if parts == self.config.step.parts:
+        except NeedsGlobalBatchError:
+            if parts == self.config.step.num_micro_batches:
                 raise
             return None
 

@@ -63,7 +63,7 @@ def _plan_step(source: ConfigSource, gpus: int, soft: bool, limit: int | None) -
     found = plan_graph(graph_def, gpus, soft, _in_every_step)
     if not gpus:
         return dataclasses.replace(found, fits=None if limit is None else True)
-    peaks = modes.fitting(choice.step.mode_on(modes.devices)).peaks(choice.step.parts) or ()
+    peaks = modes.fitting(choice.step.mode_on(modes.devices)).peaks(choice.step.num_micro_batches) or ()
     problems = []
     if limit is not None and choice.peak.total > limit:
         problems.append(Problem("out_of_memory", "", *modes.refusal(choice, limit)))
@@ -96,7 +96,7 @@ def _memory(found: Plan, learner: Any, peak: "Peak") -> Memory:
     mode, slots, trained = learner.job.mode, learner.optimizer.variables, learner.job.trainable
     held = found.variable_bytes.get(peak.device, 0)
     state = min(_bytes_of(slots if mode.has_copies else at_home(slots)), held)
-    gradients = _bytes_of(at_home(trained) if mode.streams else trained)
+    gradients = _bytes_of(at_home(trained) if mode.streams_weights else trained)
     received = sum(transfer.bytes for transfer in found.transfers if transfer.destination == peak.device)
     total = held + gradients + received
     return Memory(peak.device, held - state, state, gradients, received, total, peak.activations, peak.total)

@@ -116,7 +116,7 @@ def for_inference(job: Job, fn: Callable[..., Any]) -> ManagedFunction:
 
 
 def explaining_memory(job: Job) -> contextlib.AbstractContextManager[None]:
-    return explaining_out_of_memory(job.config.train.batch_size, job.devices, job.config.step.parts)
+    return explaining_out_of_memory(job.config.train.batch_size, job.devices, job.config.step.num_micro_batches)
 
 
 def batches_of(split: Split, block: Any) -> Iterator[tuple[Any, ...]]:

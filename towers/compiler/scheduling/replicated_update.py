@@ -1,0 +1,101 @@
+"""Finds the global ops that update the weights. In data parallelism each tower repeats them on its own copies."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compat.keras.variables import backend_variable
+from towers.compiler.ir.branches import Side, sides_of, with_sides
+from towers.compiler.ir.effects import only_uses_variables, written_handles
+from towers.compiler.ir.nodes import BRANCHES, HOST, Node
+from towers.compiler.ir.spmd import Collective, CrossTowerControlFlow, SingleDeviceNode
+from towers.compiler.ir.values import Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReplicatedUpdate:
+    """The `weights` that the towers read and the step trains, and all the `variables` that their update uses.
+
+    `nodes` has the global ops of that update, each with what a replica runs for it.
+    """
+
+    weights: list[Any]
+    variables: list[Any]
+    nodes: Mapping[Node, Node]
+
+
+def replicated_update(
+    nodes: Sequence[Node], read: Iterable[Value], variables: Mapping[Value, Any]
+) -> ReplicatedUpdate | None:
+    """`read` are the handles whose values go to the towers. Returns `None` if some write cannot be made twice."""
+    nodes = [node for node in nodes if not isinstance(node, CrossTowerControlFlow)]
+    written = {handle for node in nodes for handle in written_handles(node) if handle in variables}
+    weights = [handle for handle in dict.fromkeys(read) if handle in written and is_weight(variables[handle])]
+    opened = _branches_to_rebuild(nodes, weights, variables)
+    inner = {node: [each for side in sides for each in side.nodes] for node, sides in opened.items()}
+    branch_of = {each: node for node, own in inner.items() for each in own}
+    writes = {each: written_handles(each) for node in nodes for each in inner.get(node, [node])}
+
+    handles, chosen = set(weights), set[Node]()
+    while True:
+        count, needed = len(handles), set[Value]()
+        for node in reversed(writes):
+            is_needed = not needed.isdisjoint(node.outputs) and (
+                node in branch_of or _is_worth_repeating(node, written, variables)
+            )
+            if is_needed or not handles.isdisjoint(writes[node]):
+                chosen.add(node)
+                needed.update(node.inputs, branch_of[node].inputs[:1] if node in branch_of else ())
+                handles.update(value for value in node.inputs if value in variables)
+        if len(handles) == count:
+            break
+    if not weights or not all(_can_be_repeated(node, variables) for node in chosen):
+        return None
+    repeated = {node: node for node in nodes if node in chosen}
+    repeated |= {node: _with_only(chosen, node, sides) for node, sides in opened.items()}
+    used = [variable for handle, variable in variables.items() if handle in handles]
+    return ReplicatedUpdate([variables[handle] for handle in weights], used, repeated)
+
+
+def is_weight(variable: Any) -> bool:
+    own = backend_variable(variable)
+    return own.trainable and own.dtype.is_floating and own.shape.is_fully_defined()
+
+
+def _branches_to_rebuild(
+    nodes: Sequence[Node], weights: Collection[Value], variables: Mapping[Value, Any]
+) -> dict[Node, Sequence[Side]]:
+    """The branches around an update that a replica cannot run as they are, each with its sides.
+
+    One may also train an embedding table, which stays where it lives. Or its ops may be tied to a variable's device.
+    """
+    used, found = {value for node in nodes for value in node.inputs}, {}
+    for node in (node for node in nodes if node.type in BRANCHES and used.isdisjoint(node.outputs)):
+        assert node.op is not None
+        trained = {handle for handle in written_handles(node) if handle in variables and is_weight(variables[handle])}
+        is_tied = any(inner.device or "_class" in inner.attr for inner in node.op.inner_nodes())
+        if not trained.isdisjoint(weights) and (is_tied or not trained.issubset(weights)):
+            found[node] = sides_of(node)
+    return found
+
+
+def _with_only(chosen: Collection[Node], branch: Node, sides: Sequence[Side]) -> Node:
+    kept = [
+        Side([dataclasses.replace(node, place=None) for node in side.nodes if node in chosen], ()) for side in sides
+    ]
+    return with_sides(dataclasses.replace(branch, inputs=branch.inputs[:1], outputs=()), kept)
+
+
+def _is_worth_repeating(node: Node, written: set[Value], variables: Mapping[Value, Any]) -> bool:
+    """An op on all-gathered values runs once, since a kernel that adds many of them need not round alike twice."""
+    if isinstance(node, Collective | SingleDeviceNode) or node.has_effect or not _can_be_repeated(node, variables):
+        return False
+    return all(value in written for value in node.inputs if value in variables)
+
+
+def _can_be_repeated(node: Node, variables: Mapping[Value, Any]) -> bool:
+    pairs = zip(node.inputs, node.op.source.inputs, strict=False) if node.op else ()
+    has_own_handles = all(value in variables for value, tensor in pairs if tensor.dtype == tf.resource)
+    return has_own_handles and only_uses_variables(node) and (node.place != HOST or node.has_effect)

@@ -1,0 +1,172 @@
+"""Builds an SPMD program node by node. `reshard` gives any value in any sharding, and picks the collective for it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from towers.compiler.ir.abstract import AbstractValue, quotient
+from towers.compiler.ir.nodes import HOST, Node, compute
+from towers.compiler.ir.shardings import PARTIAL_SUM, REDUCTIONS, REPLICATED, Partial, Sharded, Sharding
+from towers.compiler.ir.spmd import ShardedNode, SingleDeviceNode, all_gather, all_reduce
+from towers.compiler.ir.values import BATCH_SIZE, SHARD_OFFSET, SHARD_SIZE, Value
+from towers.compiler.rules.op_sharding import Shard
+from towers.compiler.shapes.inference import ShapeAnalysis
+from towers.core.averaging import accumulator_dtype, widened
+
+SHARD_VALUES = (SHARD_OFFSET, SHARD_SIZE, BATCH_SIZE)
+"""The fields of a tower's `Shard`: its units are the batch's examples."""
+
+
+class SpmdBuilder:
+    """The trace's values, which are made in these `shardings`, keep their ids for their global tensors."""
+
+    def __init__(self, analysis: ShapeAnalysis, shardings: Mapping[Value, Sharding]) -> None:
+        self._analysis, self._shardings = analysis, shardings
+        self.nodes: list[Node] = []
+        self.specs: dict[Value, tf.TensorSpec] = {}
+        self.available: set[Value] = set()
+        self._local: dict[tuple[Value, Sharding], Value] = {}
+        self._float32: dict[Value, Value] = {}
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.available.update(node.outputs)
+
+    def add_with_shard(
+        self, build: Callable[..., Any], inputs: Sequence[Value], outputs: Sequence[Value], **fields: Any
+    ) -> None:
+        """`build(size, shard, *inputs)` gets the static size, if any, and a `Shard` that is static as far as it can be."""
+        batch, count = self._analysis.batch, len(inputs)
+
+        def with_shard(size: int | None, *given: tf.Tensor) -> Any:
+            shard = Shard(given[count], size, batch) if isinstance(batch, int) and size else Shard(*given[count:])
+            return build(size, shard, *given[:count])
+
+        numbers = SHARD_VALUES[: 1 if isinstance(batch, int) else 3]
+        self.add(ShardedNode(with_shard, (*inputs, *numbers), tuple(outputs), takes_size=True, **fields))
+
+    def id_of(self, value: Value, sharding: Sharding) -> Value:
+        """The id of the value's tensors in this sharding, whether or not a node makes them yet."""
+        if sharding == REPLICATED:
+            return value
+        if (value, sharding) not in self._local:
+            self._local[value, sharding] = Value(is_local=True)
+        return self._local[value, sharding]
+
+    def spec_of(self, value: Value, sharding: Sharding, size: int | None = None) -> tf.TensorSpec:
+        """That of a tower's tensor, for a shard of `size` examples."""
+        dtype, aval = self._analysis.dtypes[value], self._analysis.avals[value]
+        if dtype in (tf.variant, tf.resource):
+            return tf.TensorSpec(None, dtype)
+        if not isinstance(sharding, Sharded) or aval.shape is None:
+            return tf.TensorSpec(aval.static_shape, dtype)
+        lengths, per_example = aval.static_shape.as_list(), quotient(aval.shape[sharding.dim], self._analysis.batch)
+        lengths[sharding.dim] = per_example * size if size and isinstance(per_example, int) else None
+        return tf.TensorSpec(lengths, dtype)
+
+    def reshard(self, value: Value, target: Sharding) -> Value:
+        """The value in the `target` sharding. Adds the nodes that it takes to get there, the first time."""
+        result, source = self.id_of(value, target), self._shardings[value]
+        if result in self.available:
+            return result
+        match source, target:
+            case _, Sharded(dim):
+                self._add_slice(value, dim, self.reshard(value, REPLICATED), result)
+            case _, Partial("Sum"):
+                self.add_with_shard(_on_first_tower, [self.reshard(value, REPLICATED)], [result], label="first_tower")
+            case Sharded(dim), _:
+                self._add_all_gather(self.id_of(value, source), dim, value, self.spec_of(value, REPLICATED))
+            case Partial() as partial, _:
+                self._add_reduction(value, partial)
+        return result
+
+    def is_accumulated_in_float32(self, value: Value, sharding: Sharding) -> bool:
+        """A sum or a product in half precision is rounded once, when it is complete, as it is on one device."""
+        dtype = self._analysis.dtypes[value]
+        return sharding in (PARTIAL_SUM, Partial("Prod")) and accumulator_dtype(dtype) != dtype
+
+    def float32_id_of(self, value: Value) -> Value:
+        return self._float32.setdefault(value, Value(is_local=True))
+
+    def in_float32(self, value: Value) -> Value:
+        """Casts a tower's tensor, unless its op has made it in float32 too."""
+        if (wide := self.float32_id_of(value)) not in self.available:
+            self.add(compute(wide, widened, value, label="Cast").converted(ShardedNode))
+        return wide
+
+    def _add_slice(self, value: Value, dim: int, source: Value, result: Value) -> None:
+        def build(size: int | None, shard: Shard, full: tf.Tensor) -> list[tf.Tensor]:
+            own = _slice(full, self._analysis.avals[value], dim, shard)
+            return [with_shape(own, self.spec_of(value, Sharded(dim), size).shape)]
+
+        self.add_with_shard(build, [source], [result], is_slice=True, label="slice")
+
+    def _add_reduction(self, value: Value, partial: Partial) -> None:
+        local, total, spec = self.id_of(value, partial), value, self.spec_of(value, REPLICATED)
+        dtype = spec.dtype
+        if self.is_accumulated_in_float32(value, partial):
+            local, total, spec = self.in_float32(local), Value(), tf.TensorSpec(spec.shape, tf.float32)
+            self.specs[total] = spec
+        if partial == PARTIAL_SUM and spec.shape.is_fully_defined():
+            self.specs[local] = spec
+            self.add(all_reduce(total, local))
+        else:  # Only sums of fixed shapes can travel in buckets. The others are stacked, and reduced on one device.
+            reduce, stacked = REDUCTIONS[partial.reduction], tf.TensorShape([None]).concatenate(spec.shape)
+            self._add_concatenation(local, lambda x: x[None], stacked, lambda x: reduce(x, 0), total, spec)
+        if total is not value:
+            self.add(compute(value, lambda tensor: tf.cast(tensor, dtype), total, label="Cast"))
+
+    def _add_all_gather(self, local: Value, dim: int, result: Value, spec: tf.TensorSpec) -> None:
+        """The collective concatenates along dimension 0, so `dim` is moved there and back."""
+        order = [dim, *(other for other in range(spec.shape.rank or 0) if other != dim)]
+        back = [order.index(other) for other in range(len(order))]
+        sent = tf.TensorShape([None, *(spec.shape.as_list()[other] for other in order[1:])])
+        self._add_concatenation(
+            local, lambda x: _transposed(x, order), sent, lambda x: _transposed(x, back), result, spec
+        )
+
+    def _add_concatenation(
+        self,
+        local: Value,
+        before: Callable[[tf.Tensor], tf.Tensor],
+        sent_shape: tf.TensorShape,
+        after: Callable[[tf.Tensor], tf.Tensor],
+        result: Value,
+        spec: tf.TensorSpec,
+    ) -> None:
+        sent, gathered, place = Value(is_local=True), Value(), HOST if spec.dtype == tf.string else None
+        self.specs[sent] = tf.TensorSpec(sent_shape, spec.dtype)
+        self.add(compute(sent, before, local, place=place, label="send").converted(ShardedNode))
+        self.add(all_gather(gathered, sent))
+        received = compute(result, lambda x: with_shape(after(x), spec.shape), gathered, place=place, label="receive")
+        self.add(received.converted(SingleDeviceNode))
+
+
+def with_shape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    tensor.set_shape(shape)
+    return tensor
+
+
+def _on_first_tower(size: int | None, shard: Shard, full: tf.Tensor) -> list[tf.Tensor]:
+    """As a partial sum, the first tower holds all of a replicated value, and the others zeros."""
+    return [tf.where(tf.equal(shard.offset, 0), full, tf.zeros_like(full))]
+
+
+def _slice(full: tf.Tensor, aval: AbstractValue, dim: int, shard: Shard) -> tf.Tensor:
+    """A fixed length may be any. One that is open has been taken to match the other operands', and is checked here.
+
+    If it turns out to be 1 it is broadcast, and any other that does not fit makes the slice fail, as one device would.
+    """
+    assert aval.shape is not None
+    before, after, shard = [0] * dim, [0] * (len(aval.shape) - dim - 1), shard.of(aval.shape[dim])
+    length: Any = aval.shape[dim] if isinstance(aval.shape[dim], int) else tf.shape(full)[dim]
+    per_unit = length // shard.total
+    start, count = shard.offset * per_unit, shard.size * per_unit
+    if not isinstance(per_unit, int):
+        count = tf.where(tf.equal(length % shard.total, 0), count, tf.where(tf.equal(length, 1), 1, length + 1))
+    return tf.slice(full, [*before, start, *after], [*[-1] * len(before), count, *[-1] * len(after)])
+
+
+def _transposed(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
+    return tensor if order == sorted(order) else tf.transpose(tensor, order)
