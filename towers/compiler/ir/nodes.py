@@ -130,6 +130,18 @@ def emit(nodes: Iterable[Node], values: MutableMapping[Value, Any], device: str 
                 values.update(zip(node.outputs, outputs, strict=True))
 
 
+def evaluate(nodes: Iterable[Node], given: Mapping[Value, Any], results: Iterable[Value]) -> list[tf.Tensor]:
+    """Emits the nodes on the `given` tensors, and returns those of `results`."""
+    emit(nodes, values := dict(given))
+    return [values[result] for result in results]
+
+
+def trace_function(function: Callable[..., Any], specs: Iterable[tf.TensorSpec], **options: Any) -> Any:
+    """A concrete function whose ops do not inherit the caller's device scope. `options` go to `tf.function`."""
+    with tf.device(None):
+        return tf.function(function, autograph=False, **options).get_concrete_function(*specs)
+
+
 def _as_tensor(given: Any) -> tf.Tensor:
     """A number becomes a constant where it is used, which saves sending it there."""
     return given if isinstance(given, tf.Tensor) else tf.constant(given)
