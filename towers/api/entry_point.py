@@ -239,7 +239,7 @@ class EntryPoint(abc.ABC):
             except NeedsGlobalBatchError:
                 return None
 
-        fitting = MicroBatchSearch(predict, Span(0, rows).part(0, len(context.devices)).size)
+        fitting = MicroBatchSearch(predict, Span(0, rows).shard(0, len(context.devices)).size)
         parts = fitting.settle(options, memory, self._choice().xla)
         self._micro_batches = max(parts, self._micro_batches or 1)
         return options.with_micro_batches(parts)

@@ -26,10 +26,10 @@ class Ring:
     lanes: Sequence[tf.Variable]
     ranks: Sequence[int]
 
-    def sum(self, name: str, value: tf.Tensor, lane: int = 0, widens: bool = True) -> tf.Tensor:
-        """An all-reduce. Every worker gets the same bits. With `widens`, half precision is summed in float32."""
+    def all_reduce(self, name: str, value: tf.Tensor, lane: int = 0, widens: bool = True) -> tf.Tensor:
+        """A sum, of which every worker gets the same bits. With `widens`, half precision is summed in float32."""
         if value.dtype.is_complex:
-            pair = self.sum(name, tf.stack([tf.math.real(value), tf.math.imag(value)]), lane)
+            pair = self.all_reduce(name, tf.stack([tf.math.real(value), tf.math.imag(value)]), lane)
             return tf.complex(pair[0], pair[1])
         wide = tf.int64 if value.dtype.is_integer else tf.float32 if widens and value.dtype.size < 4 else value.dtype
         with tf.device(HOST):
@@ -45,7 +45,7 @@ class Ring:
             rows = rows if list(self.ranks) == sorted(self.ranks) else tf.gather(rows, self.ranks)
             return tf.ensure_shape(rows, [self.count, vector.shape[0]])
 
-    def concat(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def all_gather(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """All-gathers each tensor along axis 0. Any dtypes and lengths take two collectives: shapes, then bytes."""
         if not tensors:
             return []

@@ -20,7 +20,7 @@ from towers.cluster.ports import require_free_port
 from towers.cluster.workers import Workers
 from towers.compat.tensorflow.runtime import has_started
 from towers.compat.tensorflow.servers import before_start
-from towers.core.splitting import as_input, has_rows
+from towers.core.splitting import as_input, has_batch_dimension
 from towers.devices import configure
 from towers.errors import TowersError
 
@@ -176,4 +176,4 @@ def without_examples(batch: Any) -> Any:
 def _leaf_without_examples(leaf: Any) -> Any:
     if isinstance(tensor := as_input(leaf), tf.SparseTensor):
         return tf.sparse.slice(tensor, tf.zeros_like(tensor.dense_shape), tf.concat([[0], tensor.dense_shape[1:]], 0))
-    return leaf[:0] if isinstance(tensor, tf.RaggedTensor) or has_rows(tensor) else leaf
+    return leaf[:0] if isinstance(tensor, tf.RaggedTensor) or has_batch_dimension(tensor) else leaf

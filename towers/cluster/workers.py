@@ -156,5 +156,5 @@ class Workers:
             view[:] = array.reshape(-1).view(np.uint8)
         with tf.device(HOST), self.watch.waiting():
             for chunk in np.split(words, range(_WORDS_AT_ONCE, len(words), _WORDS_AT_ONCE)):
-                chunk[:] = self.ring.sum("weights", tf.constant(chunk))
+                chunk[:] = self.ring.all_reduce("weights", tf.constant(chunk))
         return [view.view(array.dtype).reshape(array.shape) for array, view in zip(arrays, views, strict=False)]

@@ -16,7 +16,7 @@ from towers.compat.tensorflow.variables import statistics_written_only_if
 from towers.compat.versions import TENSORFLOW
 from towers.core.context import TowerContext, inside
 from towers.core.pinning import Pin, device_list, summaries_on_host
-from towers.core.splitting import Count, Span, as_leaf, has_rows, whole_batch
+from towers.core.splitting import Count, Span, as_leaf, global_batch, has_batch_dimension
 from towers.errors import TowersError
 
 _KEYS = tf.compat.v1.GraphKeys
@@ -55,9 +55,9 @@ def build_towers(
     store = _store_for(fn)
     leaves = [as_leaf(leaf) for leaf in tf.nest.flatten(inputs)]
     with tf.device(str(names[0].host)):
-        batch = whole_batch([leaf for leaf in leaves if has_rows(leaf)])
-        spans = batch.parts(len(names))
-        shards = [[span.take(leaf) if has_rows(leaf) else leaf for leaf in leaves] for span in spans]
+        batch = global_batch([leaf for leaf in leaves if has_batch_dimension(leaf)])
+        spans = batch.shards(len(names))
+        shards = [[span.take(leaf) if has_batch_dimension(leaf) else leaf for leaf in leaves] for span in spans]
 
     towers = []
     with _separate_collections() as collections:

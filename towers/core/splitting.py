@@ -20,22 +20,22 @@ class Span:
     offset: Count
     size: Count
 
-    def part(self, index: Count, count: int) -> "Span":
+    def shard(self, index: Count, count: int) -> "Span":
         """Shard, or micro-batch, `index` of `count`. The first `size % count` of them get one extra example."""
         base, extra = self.size // count, self.size % count
         minimum = min if isinstance(extra, int) and isinstance(index, int) else tf.minimum
         start, stop = (at * base + minimum(at, extra) for at in (index, index + 1))
         return Span(self.offset + start, stop - start)
 
-    def parts(self, count: int) -> list["Span"]:
-        return [self.part(index, count) for index in range(count)]
+    def shards(self, count: int) -> list["Span"]:
+        return [self.shard(index, count) for index in range(count)]
 
     def share(self, worker: int, workers: int, towers: int) -> "Span":
         """The shards of one worker's towers together, where each worker has as many `towers`."""
-        start, stop = (self.part(each * towers, workers * towers).offset for each in (worker, worker + 1))
+        start, stop = (self.shard(each * towers, workers * towers).offset for each in (worker, worker + 1))
         return Span(start, stop - start)
 
-    def or_last_row_of(self, batch: "Span") -> "Span":
+    def or_last_example_of(self, batch: "Span") -> "Span":
         """Pads an empty shard with the batch's last example, since batch norm and many reshapes need at least one."""
         return Span(tf.maximum(tf.minimum(self.offset, batch.size - 1), 0), tf.maximum(self.size, 1))
 
@@ -52,22 +52,22 @@ class Span:
 class Shards:
     """An input of a static size that is already split by this rule, with each shard on its tower's device."""
 
-    parts: tuple[tf.Tensor, ...]
+    tensors: tuple[tf.Tensor, ...]
 
     @property
     def dtype(self) -> tf.DType:
-        return self.parts[0].dtype
+        return self.tensors[0].dtype
 
     @property
     def shape(self) -> tf.TensorShape:
-        return tf.TensorShape([sum(map(length_of, self.parts)), *self.parts[0].shape[1:]])
+        return tf.TensorShape([sum(map(length_of, self.tensors)), *self.tensors[0].shape[1:]])
 
 
 def shard_sizes(batch_size: int | None, towers: int, micro_batches: int) -> Sequence[int | None]:
     """The sizes that a tower's code sees, the largest first: at most two, whatever the number of towers."""
     if not batch_size:
         return [None]
-    shards = {span.size for span in Span(0, batch_size).parts(towers)}
+    shards = {span.size for span in Span(0, batch_size).shards(towers)}
     sizes = {size // micro_batches + extra for size in shards for extra in {0, bool(size % micro_batches)}}
     return sorted(sizes - {0}, reverse=True)
 
@@ -105,7 +105,7 @@ def as_leaf(value: Any) -> Any:
     return leaf
 
 
-def has_rows(leaf: Any) -> bool:
+def has_batch_dimension(leaf: Any) -> bool:
     """Whether a leaf has a batch dimension, and so is sharded. Every other leaf is replicated."""
     if not isinstance(leaf, tf.Tensor):
         return isinstance(leaf, Shards)
@@ -131,7 +131,7 @@ def static_batch_size(tensors: Sequence[tf.Tensor]) -> int | None:
     return lengths.pop() if lengths else None
 
 
-def whole_batch(tensors: Sequence[tf.Tensor]) -> Span:
+def global_batch(tensors: Sequence[tf.Tensor]) -> Span:
     """The span of the global batch. Lengths that are unknown now are compared when the graph runs."""
     static = static_batch_size(tensors)
     if static is not None and all(length_of(tensor) == static for tensor in tensors):

@@ -37,8 +37,8 @@ class ActiveTower:
     def micro_batch(self, number: tf.Tensor, count: int, size: int | None) -> tuple["ActiveTower", Span]:
         """The tower for one of its micro-batches, and where that lies in its shard. One of open `size` may be empty."""
         shard = Span(0, self.shard.size)
-        own = shard.part(number, count)
+        own = shard.shard(number, count)
         if size:
             return self, Span(own.offset, size)
         has_examples = tf.logical_and(self.has_examples, own.size > 0)
-        return dataclasses.replace(self, has_examples=has_examples), own.or_last_row_of(shard)
+        return dataclasses.replace(self, has_examples=has_examples), own.or_last_example_of(shard)

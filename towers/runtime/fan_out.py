@@ -83,9 +83,9 @@ class FanOut:
 
     def _towers(self, given: Sequence[Values]) -> Iterator[ActiveTower]:
         for index, (device, values) in enumerate(zip(self.devices, given, strict=True)):
-            shard = self.batch.part(index, len(self.devices))
+            shard = self.batch.shard(index, len(self.devices))
             if tf.is_tensor(shard.size):
-                yield ActiveTower(index, device, shard.or_last_row_of(self.batch), shard.size > 0, values)
+                yield ActiveTower(index, device, shard.or_last_example_of(self.batch), shard.size > 0, values)
             elif shard.size:
                 yield ActiveTower(index, device, shard, tf.constant(False) if self.is_padding else None, values)
 
@@ -114,7 +114,7 @@ class FanOut:
 
         def own(tensor: Any) -> tf.Tensor:
             with tf.device(tower.device if isinstance(tensor, Shards) else tower.host):
-                return span.take(tensor.parts[tower.index]) if isinstance(tensor, Shards) else examples.take(tensor)
+                return span.take(tensor.tensors[tower.index]) if isinstance(tensor, Shards) else examples.take(tensor)
 
         index, offset = tower.index, examples.offset
         if self.cross_worker:

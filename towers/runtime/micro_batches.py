@@ -94,7 +94,7 @@ class MicroBatches:
             return [(0, most, [None] * len(shards))]
         ends = sorted({0, *(numbers.stop for shard in shards for numbers, _ in _runs(shard.size, self.count))})
         return [
-            (at, stop, [each.part(at, self.count).size for each in shards]) for at, stop in itertools.pairwise(ends)
+            (at, stop, [each.shard(at, self.count).size for each in shards]) for at, stop in itertools.pairwise(ends)
         ]
 
 
@@ -110,4 +110,4 @@ def _runs(size: int, micro_batches: int) -> list[tuple[range, int]]:
     """The micro-batches of a shard that have rows, grouped by size."""
     count = min(size, micro_batches)
     runs = [range(size % count), range(size % count, count)]
-    return [(numbers, Span(0, size).part(numbers[0], count).size) for numbers in runs if numbers]
+    return [(numbers, Span(0, size).shard(numbers[0], count).size) for numbers in runs if numbers]

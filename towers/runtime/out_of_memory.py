@@ -17,8 +17,8 @@ def explaining_out_of_memory(batch_size: int, devices: Sequence[str], micro_batc
         yield
     except tf.errors.ResourceExhaustedError as error:
         named = re.search(r"/device:\w+:\d+", error.message)
-        largest = Span(0, batch_size).part(0, len(devices))
-        shard, at_once = largest.size, largest.part(0, micro_batches).size
+        largest = Span(0, batch_size).shard(0, len(devices))
+        shard, at_once = largest.size, largest.shard(0, micro_batches).size
         remedy = (
             f"Set micro_batches to {min(2 * micro_batches, shard)} or more: the update stays the same, and less is "
             "held at once."

@@ -31,7 +31,7 @@ class Runner:
             if not is_for_eager_calls_only():
                 return _without_gradient(call(self._for_graphs, tensors))
         # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
-        inputs = [item.parts if isinstance(item, Shards) else item for item in tensors]
+        inputs = [item.tensors if isinstance(item, Shards) else item for item in tensors]
         specs = [
             tuple(tf.TensorSpec(part.shape, part.dtype) for part in item) if isinstance(item, tuple) else spec
             for item, spec in zip(inputs, self._specs, strict=True)

@@ -17,7 +17,7 @@ from towers.compiler.ir.spmd import CrossTowerControlFlow
 from towers.compiler.ir.values import BATCH_SIZE, CALL_COUNT, Value, Values, VariableHandle
 from towers.compiler.scheduling.schedule import Phase, Schedule
 from towers.compiler.tracing.global_trace import StepInterface
-from towers.core.splitting import Span, whole_batch
+from towers.core.splitting import Span, global_batch
 from towers.devices.names import parse_device
 from towers.runtime.call_counter import CallCounter
 from towers.runtime.fan_out import FanOut
@@ -129,7 +129,7 @@ class Step:
         """Among several workers, this starts with the barrier at which they compare their calls."""
         interface, devices, cross_worker = self.interface, self.mode.devices, None
         is_split, size = interface.is_split, interface.local_batch_size
-        count = whole_batch(list(itertools.compress(tensors, is_split))).size if size is None else size
+        count = global_batch(list(itertools.compress(tensors, is_split))).size if size is None else size
         if workers := self.workers:
             outline = self.checksum, [outline_of(phase.io) for phase in self.schedule.phases]
             common = list(itertools.compress(tensors, interface.must_agree))
@@ -141,7 +141,7 @@ class Step:
                 own = Span(0, batch_size).share(workers.index, workers.count, len(devices))
                 cross_worker, count = begin(own, batch_size), own.size
                 if not size:  # A worker without examples runs on one that does not count. A real one suits any code.
-                    own = Span(batch_size - 1, 1) if size == 0 else own.or_last_row_of(Span(0, batch_size))
+                    own = Span(batch_size - 1, 1) if size == 0 else own.or_last_example_of(Span(0, batch_size))
                 tensors = [own.take(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
             else:
                 cross_worker = begin(Span(0, count))

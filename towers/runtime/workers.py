@@ -86,13 +86,13 @@ class CrossWorker:
                 if load.is_gradient and flat.dtype.is_floating and load.items[0].bytes:
                     sums[load.value] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
                 else:
-                    sums[load.value] = ring.sum(self._next(), flat, lane)
+                    sums[load.value] = ring.all_reduce(self._next(), flat, lane)
         return unpack_all(loads, sums)
 
     def all_gather(self, own: Values) -> Values:
         if not own:
             return {}
-        return dict(zip(own, self.workers.ring.concat(self._next(), list(own.values())), strict=True))
+        return dict(zip(own, self.workers.ring.all_gather(self._next(), list(own.values())), strict=True))
 
     def _next(self) -> str:
         return f"step/{next(self._numbers)}"

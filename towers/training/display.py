@@ -36,7 +36,7 @@ def show_layout(learner: Learner) -> None:
     for variable in (shard for each in job.model.variables.values() for shard in shards_of(backend_variable(each))):
         variables[short(variable.device)].append(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
     towers = [short(device) for device in job.team.all_devices(job.devices)]
-    shards = Span(0, job.config.train.batch_size).parts(len(towers))
+    shards = Span(0, job.config.train.batch_size).shards(len(towers))
     elsewhere = "copies" if job.mode.has_copies else ""
     table = Table("device", "tower", "examples a step", "variables", box=None, pad_edge=False)
     for device in dict.fromkeys([*towers, *variables]):

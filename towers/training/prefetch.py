@@ -31,7 +31,7 @@ def on_towers(tensors: Any, batch_size: int, devices: Sequence[str]) -> Any:
         sent, batches = [], leaf.shape[0] // batch_size
         with tf.device("/cpu:0"):
             stacked = tf.reshape(leaf[: batches * batch_size], [batches, batch_size, *leaf.shape[1:]])
-            shards = tf.split(stacked, [span.size for span in Span(0, batch_size).parts(len(devices))], 1)
+            shards = tf.split(stacked, [span.size for span in Span(0, batch_size).shards(len(devices))], 1)
         for shard, device in zip(shards, devices, strict=True):
             with tf.device(device):
                 sent.append(tf.identity(shard))
@@ -41,7 +41,7 @@ def on_towers(tensors: Any, batch_size: int, devices: Sequence[str]) -> Any:
 
 
 def spec_on_towers(spec: Any, batch_size: int, devices: Sequence[str]) -> Any:
-    spans = Span(0, batch_size).parts(len(devices))
+    spans = Span(0, batch_size).shards(len(devices))
     return [
         leaf
         if leaf.dtype in _HOST_TYPES

@@ -13,7 +13,7 @@ from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow.functions import trace_type_of
 from towers.compat.tensorflow.variables import is_result_of_a_write
 from towers.compiler.manual.composites import Composite, CompositeSpec, put_together, spec_of, take_apart
-from towers.core.splitting import as_input, has_rows, is_scipy_sparse, length_of, static_batch_size
+from towers.core.splitting import as_input, has_batch_dimension, is_scipy_sparse, length_of, static_batch_size
 from towers.errors import TowersError
 
 _BATCH_SIZES_BEFORE_RELAXING = 3
@@ -126,7 +126,7 @@ class Signatures:
         if (skeleton, leaves, shapes) in self._known:
             return self._known[skeleton, leaves, shapes], tensors
 
-        static_batch_size([value for value in positional if isinstance(value, Composite) or has_rows(value)])
+        static_batch_size([value for value in positional if isinstance(value, Composite) or has_batch_dimension(value)])
         parts = zip(_tensor_leaves(leaves), shapes, strict=True)
         relaxed = tuple(
             shape and self._relax((skeleton, leaves, number), shape, leaf.is_split)
@@ -162,7 +162,8 @@ def _read_leaf(value: Any, is_positional: bool) -> tuple[_Leaf, list[Any], list[
     if is_result_of_a_write(value):  # It does not tell which variable it is of.
         return _read_leaf(tf.convert_to_tensor(value), is_positional=False)
     if isinstance(value, tf.Tensor):
-        return _TensorLeaf(value.dtype, value.shape.rank, is_positional and has_rows(value)), [value], [_shape(value)]
+        is_split = is_positional and has_batch_dimension(value)
+        return _TensorLeaf(value.dtype, value.shape.rank, is_split), [value], [_shape(value)]
     if not isinstance(value, Composite):
         return _PythonLeaf(type(value), value), [], []
     composite = spec_of(value, "An input")

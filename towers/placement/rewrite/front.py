@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.core.splitting import whole_batch
+from towers.core.splitting import global_batch
 from towers.placement.read.serving import is_batched, tensor_name
 
 
@@ -26,10 +26,10 @@ def build_front(signature: Any, scope: str, count: int) -> list[Ports]:
     with tf.name_scope(scope):
         inputs = {name: _placeholder(info, key) for name, (key, info) in _by_tensor(signature.inputs).items()}
         batched = {tensor_name(info.name) for info in signature.inputs.values() if is_batched(info)}
-        batch = whole_batch([inputs[name] for name in sorted(batched)])
+        batch = global_batch([inputs[name] for name in sorted(batched)])
         ports, answers = [], []
-        for span in batch.parts(count):
-            start = span.or_last_row_of(batch).offset  # The example that pads an empty shard is dropped below.
+        for span in batch.shards(count):
+            start = span.or_last_example_of(batch).offset  # The example that pads an empty shard is dropped below.
             stop = span.offset + span.size
             shards = {name: (x[start:stop] if name in batched else x).name for name, x in inputs.items()}
             ends = {name: _stand_in(info) for name, (_, info) in _by_tensor(signature.outputs).items()}

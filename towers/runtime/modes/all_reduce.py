@@ -74,7 +74,7 @@ def _summed_slices(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor
 
 def _slices(value: tf.Tensor, count: int) -> list[tf.Tensor]:
     size = value.shape.num_elements()
-    starts = [span.offset * _ALIGNMENT for span in Span(0, size // _ALIGNMENT).parts(count)]
+    starts = [span.offset * _ALIGNMENT for span in Span(0, size // _ALIGNMENT).shards(count)]
     return tf.split(tf.reshape(value, [-1]), [stop - start for start, stop in itertools.pairwise([*starts, size])])
 
 

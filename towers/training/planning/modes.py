@@ -46,7 +46,7 @@ class Modes:
         if mode not in self._fittings:
             config = with_step(self.config, self._options(mode, 1))
             graph, job = job_in_a_graph(config, self.devices, self.data, self.memory)
-            shard = Span(0, self._rows).part(0, len(self.devices)).size
+            shard = Span(0, self._rows).shard(0, len(self.devices)).size
             self._fittings[mode] = MicroBatchSearch(functools.partial(self._predict, graph, job, mode), shard)
         return self._fittings[mode]
 
@@ -93,7 +93,7 @@ class Modes:
 
     @property
     def _rows(self) -> int:
-        return Span(0, self.config.train.batch_size).part(0, self.workers).size
+        return Span(0, self.config.train.batch_size).shard(0, self.workers).size
 
     def _predict(self, graph: tf.Graph, job: Job, mode: str, parts: int) -> list[Peak] | None:
         job = dataclasses.replace(job, config=with_step(job.config, self._options(mode, parts)))
