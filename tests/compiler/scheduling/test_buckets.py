@@ -23,11 +23,11 @@ def test_unpacking_undoes_packing(seed):
     buckets = make_buckets(items, pack_large=True)
     found = unpack_all(buckets, {bucket.value: bucket.pack(*map(values.get, bucket.values)) for bucket in buckets})
     assert found.keys() == values.keys()
-    for name, value in values.items():
-        np.testing.assert_array_equal(found[name], value, strict=True)
+    for value, tensor in values.items():
+        np.testing.assert_array_equal(found[value], tensor, strict=True)
 
 
-def test_an_odd_size_does_not_make_the_others_copies():
+def test_an_unaligned_item_does_not_force_a_copy_of_the_others():
     (bucket,) = make_buckets(items_of([[10], [16, 4], [], [32]]), pack_large=True)
     flat = tf.zeros(bucket.spec.shape)
     found = unpack_all([bucket], {bucket.value: flat})
@@ -35,6 +35,6 @@ def test_an_odd_size_does_not_make_the_others_copies():
     assert shares >= {"1", "3"}
 
 
-def test_a_bucket_has_a_greatest_size():
+def test_a_bucket_has_a_maximum_size():
     buckets = make_buckets(items_of([[2**12, 2**12]] * 2**11), pack_large=True)
     assert max(bucket.spec.shape.num_elements() for bucket in buckets) <= 2**26

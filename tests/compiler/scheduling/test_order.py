@@ -120,7 +120,7 @@ def test_tower_fn_takes_python_that_is_only_given_a_written_value():
     def function(x):
         with tf.control_dependencies([count := calls.assign_add(1)]):
             x = tf.identity(x)
-        tf.numpy_function(lambda count, rows: seen.append(count), [count, x], [])
+        tf.numpy_function(lambda count, examples: seen.append(count), [count, x], [])
         return x
 
     function(ONES)

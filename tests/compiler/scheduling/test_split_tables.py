@@ -22,7 +22,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
-def small_cards(monkeypatch):
+def small_gpus(monkeypatch):
     monkeypatch.setattr(pinning, "memory_of", lambda devices: 3 * ROWS * WIDTH * 4)
 
 
@@ -70,10 +70,10 @@ def assert_as_on_one_device(entry_point, make, make_optimizer, sizes=(7, 7, 7), 
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-def test_a_split_table_and_its_slots_end_as_on_one_device(small_cards, entry_point):
+def test_a_split_table_and_its_slots_end_as_on_one_device(small_gpus, entry_point):
     _, optimizer = assert_as_on_one_device(entry_point, lookup, adam, (7, 7, 1, 2))
-    parts = optimizer._momentums[0].value.parts
-    assert [(part.shape[0], part.device[-5:]) for part in parts] == [(334, "CPU:0"), (334, "CPU:1"), (333, "CPU:2")]
+    shards = [(shard.shape[0], shard.device[-5:]) for shard in optimizer._momentums[0].value.shards]
+    assert shards == [(334, "CPU:0"), (334, "CPU:1"), (333, "CPU:2")]
 
 
 OPTIMIZERS = {
@@ -95,7 +95,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", [name if name in ("sgd", "lamb", "loss_scale") else slow(name) for name in OPTIMIZERS])
 @pytest.mark.parametrize("entry_point", ["function", slow("tower_fn")])
-def test_every_optimizer_works_on_the_parts(small_cards, entry_point, name):
+def test_every_optimizer_works_on_the_shards(small_gpus, entry_point, name):
     assert_as_on_one_device(entry_point, lookup, OPTIMIZERS[name], (7, 7, 7, 7))
 
 
@@ -115,12 +115,12 @@ CASES = {
 
 @pytest.mark.parametrize("case", ["tied", *map(slow, list(CASES)[1:])])
 @pytest.mark.parametrize("entry_point", ["function", slow("tower_fn")])
-def test_other_uses_and_modes_are_exact(small_cards, entry_point, case):
+def test_other_uses_and_modes_are_exact(small_gpus, entry_point, case):
     assert_as_on_one_device(entry_point, lookup, adam, **CASES[case])
 
 
 @pytest.mark.parametrize("entry_point", [slow("function"), slow("parallelize")])
-def test_a_regularizer_and_a_constraint_apply(small_cards, entry_point):
+def test_a_regularizer_and_a_constraint_apply(small_gpus, entry_point):
     table = {"embeddings_regularizer": "l2", "embeddings_constraint": keras.constraints.MaxNorm(0.05, axis=1)}
 
     def loss(model, x, y):
@@ -130,7 +130,7 @@ def test_a_regularizer_and_a_constraint_apply(small_cards, entry_point):
 
 
 @pytest.mark.parametrize("kind", ["Adagrad", slow("Adam")])
-def test_a_v1_optimizer_updates_the_rows_of_a_plain_variable(small_cards, kind):
+def test_a_v1_optimizer_updates_the_rows_of_a_plain_variable(small_gpus, kind):
     def trained(home, decorate):
         with towers.pin_variables(home):
             table = tf.Variable(normal(4 * ROWS, WIDTH))
@@ -152,7 +152,7 @@ def test_a_v1_optimizer_updates_the_rows_of_a_plain_variable(small_cards, kind):
 
 
 @pytest.mark.parametrize("run", [lambda use: use, tf.function])
-def test_outside_a_step_it_acts_as_any_variable(small_cards, run):
+def test_outside_a_step_it_acts_as_any_variable(small_gpus, run):
     def use(table):
         table.assign_add(tf.ones(table.shape))
         table.scatter_sub(tf.IndexedSlices(tf.ones([2, WIDTH]), tf.constant([3, 4000])))
@@ -182,7 +182,7 @@ IDS = tf.constant([0, 1400, 1400, 4003])
 
 
 @pytest.mark.parametrize("order", ["inside first", slow("outside first")])
-def test_a_tf_function_serves_inside_a_step_and_outside(small_cards, order):
+def test_a_tf_function_serves_inside_a_step_and_outside(small_gpus, order):
     def used(table, decorate):
         look_up = tf.function(lambda ids: tf.gather(table, ids) + tf.reduce_mean(table))
         nested, halve = tf.function(lambda ids: look_up(ids)), tf.function(lambda: table.assign(table / 2))
@@ -201,14 +201,14 @@ def test_a_tf_function_serves_inside_a_step_and_outside(small_cards, order):
     assert_close(used(table, as_step), used(plain, tf.function))
 
 
-def test_a_tf_function_without_the_table_is_not_traced_again(small_cards):
+def test_a_tf_function_without_the_table_is_not_traced_again(small_gpus):
     (table, plain), double = twins(), tf.function(lambda ids: 2 * ids)
     double(IDS)
     assert_close(as_step(lambda ids: tf.gather(table, double(ids // 2)))(IDS), tf.gather(plain, IDS // 2 * 2))
     assert double.experimental_get_tracing_count() == 1
 
 
-def test_a_tf_function_tells_the_tables_that_it_is_given_apart(small_cards):
+def test_a_tf_function_tells_the_tables_that_it_is_given_apart(small_gpus):
     (first, plain), (second, _), look_up = twins(), twins(), tf.function(lambda table: tf.gather(table, IDS))
     second.assign(2 * plain)
     wanted = tf.gather(plain, IDS)
@@ -216,7 +216,7 @@ def test_a_tf_function_tells_the_tables_that_it_is_given_apart(small_cards):
     assert_close([look_up(each) for each in (plain, first, second, first)], [wanted, wanted, 2 * wanted, wanted])
 
 
-def test_build_towers_in_a_tf_function_reads_the_table(small_cards):
+def test_build_towers_in_a_tf_function_reads_the_table(small_gpus):
     table, plain = twins()
 
     @tf.function
@@ -226,7 +226,7 @@ def test_build_towers_in_a_tf_function_reads_the_table(small_cards):
     assert_close(tf.concat(rows(), 0), tf.gather(plain, IDS))
 
 
-def test_its_own_handle_can_be_neither_read_nor_written(small_cards):
+def test_its_own_handle_can_be_neither_read_nor_written(small_gpus):
     (table, plain), kept = twins(), []
 
     def step(ids):
@@ -250,11 +250,11 @@ def taped(loss, table):
 
 
 BOUNDARIES = {
-    "branch": lambda part: tf.cond(tf.random.uniform([]) < 2, part, lambda: 0.0),
-    "function": lambda part: tf.function(part)(),
-    "branch_in_a_branch": lambda part: BOUNDARIES["branch"](lambda: BOUNDARIES["branch"](part)),
-    "function_in_a_branch": lambda part: tf.cond(tf.random.uniform([]) < 2, tf.function(part), lambda: 0.0),
-    "recomputed": lambda part: tf.recompute_grad(lambda scale: scale * part())(tf.constant(1.0)),
+    "branch": lambda body: tf.cond(tf.random.uniform([]) < 2, body, lambda: 0.0),
+    "function": lambda body: tf.function(body)(),
+    "branch_in_a_branch": lambda body: BOUNDARIES["branch"](lambda: BOUNDARIES["branch"](body)),
+    "function_in_a_branch": lambda body: tf.cond(tf.random.uniform([]) < 2, tf.function(body), lambda: 0.0),
+    "recomputed": lambda body: tf.recompute_grad(lambda scale: scale * body())(tf.constant(1.0)),
 }
 DERIVATIVES = {
     "eager_tape": taped,
@@ -267,7 +267,7 @@ DERIVATIVES = {
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("boundary", BOUNDARIES)
 @pytest.mark.parametrize("derivative", ["tape", slow("eager_tape"), slow("tape_around"), slow("gradients")])
-def test_outside_a_step_the_gradient_crosses_graphs(small_cards, derivative, boundary):
+def test_outside_a_step_the_gradient_crosses_graphs(small_gpus, derivative, boundary):
     def gradient(table):
         def loss():
             return BOUNDARIES[boundary](lambda: tf.reduce_sum(tf.gather(table, IDS) ** 2)) + tf.reduce_sum(table[5])
@@ -279,14 +279,14 @@ def test_outside_a_step_the_gradient_crosses_graphs(small_cards, derivative, bou
 
 @pytest.mark.parametrize("derivative", ["tape", slow("tape_around"), slow("gradients")])
 @pytest.mark.parametrize(("wrap", "error"), [(lambda row: row, towers.TowersError), (tf.function, tf.errors.OpError)])
-def test_outside_a_step_a_gradient_out_of_a_loop_is_refused(small_cards, derivative, wrap, error):
+def test_outside_a_step_a_gradient_out_of_a_loop_is_refused(small_gpus, derivative, wrap, error):
     table, _ = twins()
     row = wrap(lambda at: tf.gather(table, at))
     with pytest.raises(error, match=r"split by rows.*towers\.function"):
         DERIVATIVES[derivative](lambda: tf.reduce_sum(tf.map_fn(row, IDS, fn_output_signature=tf.float32)), table)
 
 
-def test_a_gradient_out_of_a_loop_is_right_in_a_step_and_one_within_a_loop_anywhere(small_cards):
+def test_a_gradient_out_of_a_loop_is_right_in_a_step_and_one_within_a_loop_anywhere(small_gpus):
     def descend(table):
         loss = lambda: tf.reduce_sum(tf.map_fn(lambda at: table[at] ** 2, IDS, fn_output_signature=tf.float32))  # noqa: E731
         table.assign_sub(0.1 * tf.convert_to_tensor(taped(loss, table)))
@@ -310,7 +310,7 @@ class TracedEmbedding(layers.Embedding):
         return super().call(ids)
 
 
-def test_plain_fit_trains_the_table_through_a_tf_function_and_refuses_xla(small_cards):
+def test_plain_fit_trains_the_table_through_a_tf_function_and_refuses_xla(small_gpus):
     def make():
         body = TracedEmbedding(ROWS, WIDTH), layers.Flatten(), layers.Dense(2)
         return keras.Sequential([keras.Input((5,), dtype="int32"), *body])
@@ -346,7 +346,7 @@ ARITHMETIC = {
 
 
 @pytest.mark.parametrize("name", ARITHMETIC)
-def test_arithmetic_on_the_table_is_exact_and_can_be_returned(small_cards, name):
+def test_arithmetic_on_the_table_is_exact_and_can_be_returned(small_gpus, name):
     def changed(table, decorate):
         def step(ids):
             table.assign(ARITHMETIC[name](table, ids))
@@ -364,13 +364,13 @@ def test_arithmetic_on_the_table_is_exact_and_can_be_returned(small_cards, name)
         lambda table, ids: table + tf.ensure_shape(table[: ids[0] + 1], table.shape),
     ],
 )
-def test_shapes_that_do_not_fit_the_table_are_still_errors(small_cards, wrong):
+def test_shapes_that_do_not_fit_the_table_are_still_errors(small_gpus, wrong):
     for table, decorate in zip(twins(), (as_step, tf.function), strict=True):
         with pytest.raises(tf.errors.InvalidArgumentError):
             decorate(lambda ids, table=table: table.assign(wrong(table, ids)))(IDS)
 
 
-def test_files_do_not_know_that_it_was_split(small_cards, tmp_path):
+def test_files_do_not_know_that_it_was_split(small_gpus, tmp_path):
     (split, _), (plain, _) = built(lookup, adam, cpus(3)), built(lookup, adam, "/cpu:0")
     table, wanted = split.weights[0], normal(ROWS, WIDTH)
     table.assign(wanted)
@@ -381,11 +381,11 @@ def test_files_do_not_know_that_it_was_split(small_cards, tmp_path):
     split.save(tmp_path / "model.keras")
     with towers.pin_variables(cpus(2)):
         loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert len(loaded.weights[0].value.parts) == 2
+    assert len(loaded.weights[0].value.shards) == 2
     assert_close(loaded.weights[0].numpy(), wanted)
 
 
-def test_what_would_not_train_the_table_is_refused(small_cards):
+def test_what_would_not_train_the_table_is_refused(small_gpus):
     (model, optimizer), (x, _) = built(lookup, adam, cpus(3)), batches(7)[0]
     earlier = tf.function(model).get_concrete_function(tf.TensorSpec([None, 5], tf.int32))
     with pytest.raises(towers.TowersError, match=r"embeddings' is split by rows, and is used through a concrete"):
@@ -396,7 +396,7 @@ def test_what_would_not_train_the_table_is_refused(small_cards):
         towers.function(lambda x: model(x), devices=cpus(3)).verify(x)
 
 
-def test_a_row_that_is_not_there_is_an_error(small_cards):
+def test_a_row_that_is_not_there_is_an_error(small_gpus):
     table, _ = twins()
     for row in (-1, 4 * ROWS):
         with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
@@ -424,8 +424,8 @@ def test_only_the_rows_that_are_looked_up_travel(entry_point, name):
     take_traffic()
     for batch in given[1:]:
         actual(*batch)
-    copied_in_place = 2 * size * (name == "lamb")  # TensorFlow copies a table that is read whole, on its own card.
-    assert sum(each.bytes for cards in take_traffic().values() for each in cards) - copied_in_place < size / 100
+    copied_in_place = 2 * size * (name == "lamb")  # TensorFlow copies a table that is read in full, on its own GPU.
+    assert sum(each.bytes for gpus in take_traffic().values() for each in gpus) - copied_in_place < size / 100
     for batch in given:
         expected(*batch)
     assert_close(state_of(*split), state_of(*plain), 5e-5)

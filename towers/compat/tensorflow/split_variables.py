@@ -51,11 +51,11 @@ class RowSplit:
     def _block_size(self) -> int:
         return -(-self.rows // len(self.gpus))
 
-    def cut(self, full_value: tf.Tensor) -> list[tf.Tensor]:
+    def shard(self, full_value: tf.Tensor) -> list[tf.Tensor]:
         with tf.device(HOST):
             return tf.split(full_value, self.sizes)
 
-    def cut_or_repeat(self, value: tf.Tensor) -> list[tf.Tensor]:
+    def shard_or_repeat(self, value: tf.Tensor) -> list[tf.Tensor]:
         """Shards an operand that has all the rows, or repeats one that has a single row and is broadcast."""
         with tf.device(HOST):
             is_one = tf.equal(tf.shape(value)[0], 1)
@@ -89,7 +89,7 @@ class RowSplit:
 
 
 class SplitVariable(resource_variable_ops.UninitializedVariable):
-    """`parts` are its shards: ordinary variables, one on each device of the `split`."""
+    """Its `shards` are ordinary variables, one on each device of the `split`. Checkpoints do not list them."""
 
     def __init__(self, value: tf.Tensor, split: RowSplit, kwargs: dict[str, Any]) -> None:
         """`kwargs` are a variable creator's."""
@@ -98,28 +98,28 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
             with tf.device(HOST):
                 super().__init__(shape=value.shape, dtype=value.dtype, **settings)
                 self._handle: tf.Tensor = _unusable(self._handle)
-            self.split, self.parts = split, list[tf.Variable]()
-            for device, rows in zip(split.devices, split.cut(value), strict=True):
+            self.split, self.shards = split, list[tf.Variable]()
+            for device, rows in zip(split.devices, split.shard(value), strict=True):
                 with tf.device(device):
-                    self.parts.append(resource_variable_ops.ResourceVariable(rows, trainable=False, name="rows"))
-        _by_handle.update((id(each._handle), self) for each in (self, *self.parts))
+                    self.shards.append(resource_variable_ops.ResourceVariable(rows, trainable=False, name="rows"))
+        _by_handle.update((id(each._handle), self) for each in (self, *self.shards))
 
     @classmethod
     def _variable_call(cls, *args: Any, **kwargs: Any) -> None:
-        """Keeps the variable creators out of it."""
+        """Constructs the variable directly, without going through the variable creators."""
 
     def __tf_tracing_type__(self, context: Any) -> Any:
         return super().__tf_tracing_type__(context) if _is_one_variable.get() else _ThisTable(weakref.ref(self))
 
     def look_up(self, indices: tf.Tensor) -> tf.Tensor:
         """Only these rows leave their GPUs. No tape records it."""
-        return self.split.gather(self.parts, indices, lambda shard, own: shard.sparse_read(own))
+        return self.split.gather(self.shards, indices, lambda shard, own: shard.sparse_read(own))
 
-    def joined(self) -> tf.Tensor:
+    def gathered(self) -> tf.Tensor:
         """The shards' values, concatenated on the host."""
         self._require_no_xla()
         values = []
-        for shard in self.parts:
+        for shard in self.shards:
             with tf.device(shard.device):
                 values.append(shard.value())
         with tf.device(HOST):
@@ -128,7 +128,7 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
     def store(self, full_value: tf.Tensor) -> Any:
         self._require_no_xla()
         writes = []
-        for shard, rows in zip(self.parts, self.split.cut(full_value), strict=True):
+        for shard, rows in zip(self.shards, self.split.shard(full_value), strict=True):
             with tf.device(shard.device):
                 writes.append(shard.assign(rows, read_value=False))
         return None if tf.executing_eagerly() else tf.group(writes)
@@ -166,7 +166,7 @@ class SplitVariable(resource_variable_ops.UninitializedVariable):
             return super()._read_variable_op(no_copy)
         resource_variable_ops.variable_accessed(self)
         with record.stop_recording():
-            full_value = self.joined()
+            full_value = self.gathered()
             if not tf.executing_eagerly():
                 full_value = _as_read_from(full_value, tf.convert_to_tensor(self.handle))
         record.record_operation("ReadVariableOp", [full_value], [self.handle], lambda x: [x], lambda x: [x])
@@ -258,7 +258,7 @@ def _through_the_host(write: Callable[..., Any]) -> Callable[..., Any]:
         if _uses_its_own_handle():
             return write(table, *args, **kwargs)
         with tf.device(HOST):
-            handle = temporary_variable(table.joined())
+            handle = temporary_variable(table.gathered())
             full_value = resource_variable_ops.BaseResourceVariable(shape=table.shape, dtype=table.dtype, handle=handle)
             write(full_value, *args, **kwargs)
             table.store(full_value.value())
@@ -273,7 +273,7 @@ for _name, _write in vars(resource_variable_ops.BaseResourceVariable).items():
 
 
 def split_like(variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
-    """If this variable is split, so are those of its shape that are made inside the block."""
+    """If `variable` is split, variables of its shape that are created inside the block are split in the same way."""
 
     def create_alike(create: Callable[..., tf.Variable], /, **kwargs: Any) -> tf.Variable:
         value = first_value(kwargs)
@@ -351,4 +351,4 @@ def table_of_shard(handle: Any) -> SplitVariable | None:
 
 def shards_of(variable: tf.Variable) -> list[tf.Variable]:
     """The variables that hold this one's values."""
-    return list(variable.parts) if isinstance(variable, SplitVariable) else [variable]
+    return list(variable.shards) if isinstance(variable, SplitVariable) else [variable]

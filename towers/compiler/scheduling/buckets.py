@@ -1,4 +1,4 @@
-"""Flat buckets: many tensors cross between devices as a few."""
+"""Buckets, as in PyTorch's DDP: many small tensors are packed into a few flat ones before they are sent or reduced."""
 
 import collections
 import dataclasses
@@ -12,8 +12,10 @@ from towers.compiler.ir.values import Value, Values
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES
 from towers.compiler.xla.stages import END_OF_STAGE
 
+UNPACK = "unpack"
+"""The label of a node that splits a bucket into its items."""
 BUCKETS = 8
-"""Large models are cut into about this many buckets, so that the first can travel while the rest is computed."""
+"""A large model gets about this many buckets, so that the first can travel while the rest is computed."""
 MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20
 """A bucket is closed once it has this much. A larger tensor travels by itself."""
 _MAX_ITEMS = 256
@@ -40,11 +42,6 @@ class Item:
     def is_aligned(self) -> bool:
         """TensorFlow splits a tensor without copying it if this holds for every piece."""
         return self.bytes % _ALIGNMENT == 0
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Unpacking(Node):
-    """Gives the items of a bucket."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,8 +84,8 @@ class Bucket:
             pieces = _split(flat[:end], sizes[:aligned]) + _split(flat[end:], sizes[aligned:])
         else:
             pieces = _split(flat, sizes)
-        parts = zip(pieces, self.items, strict=True)
-        return [part if item.shape.rank == 1 else tf.reshape(part, item.shape) for part, item in parts]
+        pairs = zip(pieces, self.items, strict=True)
+        return [piece if item.shape.rank == 1 else tf.reshape(piece, item.shape) for piece, item in pairs]
 
     def packing_node(self) -> Node:
         if len(self.items) == 1:
@@ -96,7 +93,7 @@ class Bucket:
         return Node(lambda *tensors: [self.pack(*tensors)], self.values, (self.value,), label="pack")
 
     def unpacking_node(self) -> Node:
-        return Unpacking(self.unpack, (self.value,), self.values, place=self.home, label="unpack")
+        return Node(self.unpack, (self.value,), self.values, place=self.home, label=UNPACK)
 
     def _sizes(self) -> list[int]:
         return [item.shape.num_elements() for item in self.items]
@@ -110,8 +107,8 @@ def _split(flat: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
 
 
 def make_buckets(items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
-    """Fills buckets in the items' order."""
-    full = _full(items)
+    """Fills buckets in the items' order. A large item gets a bucket to itself, unless `pack_large`."""
+    full = _bucket_bytes(items)
     groups: list[list[Item]] = []
     filling: dict[tuple[str, tf.DType, bool], tuple[list[Item], int]] = {}
     for item in items:
@@ -124,30 +121,26 @@ def make_buckets(items: Sequence[Item], pack_large: bool) -> tuple[Bucket, ...]:
         group.append(item)
         if size + item.bytes < full and len(group) < _MAX_ITEMS:
             filling[kind] = group, size + item.bytes
-    aligned_first = (sorted(group, key=lambda item: not item.is_aligned) for group in groups)
-    return tuple(Bucket(tuple(group)) for group in aligned_first)
+    return tuple(Bucket(tuple(sorted(group, key=lambda item: not item.is_aligned))) for group in groups)
 
 
-def _full(items: Iterable[Item]) -> int:
+def _bucket_bytes(items: Iterable[Item]) -> int:
     return min(max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES), MAX_BUCKET_BYTES)
 
 
 def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, overlaps: bool) -> list[Node]:
-    """Packs each bucket as soon as it is complete. If the reduction `overlaps` the work, a stage ends there too.
-
-    Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
-    """
+    """Packs each bucket as soon as it is complete. If the reduction `overlaps` the work, a stage ends there too."""
     positions: dict[Value, int] = {}
     for position, node in enumerate(nodes):
         positions |= dict.fromkeys(node.outputs, positions.get(node.inputs[0], 0) if node.is_alias else position)
     complete = {bucket.value: max(positions.get(value, 0) for value in bucket.values) for bucket in buckets}
     placed = [((positions[node.outputs[0]] if node.is_alias else at, 0), node) for at, node in enumerate(nodes)]
-    full, waiting = _full(item for bucket in buckets for item in bucket.items), 0
+    full, waiting = _bucket_bytes(item for bucket in buckets for item in bucket.items), 0
     in_order = sorted(buckets, key=lambda bucket: complete[bucket.value])
     for bucket in in_order:
-        placed.append(
-            ((complete[bucket.value], 1), dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None))
-        )
+        # Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
+        packing = dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None)
+        placed.append(((complete[bucket.value], 1), packing))
         waiting += sum(item.bytes for item in bucket.items)
         if overlaps and waiting >= full and bucket is not in_order[-1]:
             placed.append(((complete[bucket.value], 2), END_OF_STAGE))
@@ -156,7 +149,7 @@ def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, ov
 
 
 def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: Collection[Value]) -> list[Node]:
-    """Where the squares of all items are added up, as for a global norm, takes those of the buckets instead."""
+    """Where a global norm adds up the `L2Loss` of every item of a bucket, takes one `L2Loss` of the bucket instead."""
     sources = {node.outputs[0]: node.inputs[0] for node in nodes if node.is_alias}
     squared = {node.outputs[0]: sources.get(node.inputs[0]) for node in nodes if node.type == "L2Loss"}
     places = {node.outputs[0]: node.place for node in nodes if node.type == "L2Loss"}
@@ -166,14 +159,12 @@ def norms_of_buckets(nodes: Sequence[Node], buckets: Sequence[Bucket], needed: C
         terms = {squared[value]: value for value in node.inputs if value in squared and readers[value] == 1}
         for bucket in (bucket for bucket in buckets if terms.keys() >= set(bucket.values)):
             first, *others = (terms[value] for value in bucket.values)
-            replaced |= dict.fromkeys(others) | {
-                first: compute(first, tf.nn.l2_loss, bucket.value, place=places[first])
-            }
+            replaced |= dict.fromkeys(others)
+            replaced[first] = compute(first, tf.nn.l2_loss, bucket.value, place=places[first])
 
     def rewritten(node: Node) -> Node | None:
-        if node.type == "AddN" and (kept := [value for value in node.inputs if replaced.get(value, node)]) != list(
-            node.inputs
-        ):
+        kept = [value for value in node.inputs if replaced.get(value, node)]
+        if node.type == "AddN" and len(kept) < len(node.inputs):
             return compute(node.outputs[0], lambda *terms: tf.add_n(terms), *kept, place=node.place)
         return replaced.get(node.outputs[0], node) if node.outputs else node
 

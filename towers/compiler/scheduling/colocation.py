@@ -1,4 +1,4 @@
-"""For variables on several devices: keeps a weight's gradient, and all that is computed from it, on its device."""
+"""Keeps a weight's gradient, and all that is computed from it, on the weight's device, where the weights are spread."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from towers.core.pinning import home_of
 def homes_of_nodes(
     nodes: Sequence[Node], variables: Mapping[Value, Any], specs: Mapping[Value, tf.TensorSpec]
 ) -> dict[Node, str]:
-    """For the nodes that use a variable, or a large value that leads to one or comes from one."""
+    """The device of each node that uses a variable, or a large value that flows into a variable or out of one."""
     large, found = _large_values(nodes, specs), dict[Node, str]()
     homes = _leading_to_variables(nodes, variables, large)
     for node in (node for node in nodes if node.place in (None, TOWER) and not isinstance(node, CrossTowerControlFlow)):
@@ -36,7 +36,7 @@ def colocated(nodes: Sequence[Node], variables: Mapping[Value, Any]) -> list[Nod
 
 
 def colocated_inside(node: Node, variables: Mapping[Value, Any]) -> Node:
-    """TensorFlow would run all the arithmetic of a branch on one device."""
+    """Colocates the ops inside a branch, all of whose arithmetic TensorFlow would otherwise run on one device."""
     if node.type not in BRANCHES or isinstance(node, CrossTowerControlFlow) or variables.keys().isdisjoint(node.inputs):
         return node
     return with_sides(node, [Side(colocated(nodes, variables), results) for nodes, results in sides_of(node)])
@@ -62,10 +62,10 @@ def _large_values(nodes: Sequence[Node], specs: Mapping[Value, tf.TensorSpec]) -
         if node.op:
             source = node.op.source
             pairs = (*zip(node.inputs, source.inputs, strict=False), *zip(node.outputs, source.outputs, strict=False))
-            large.update(value for value, tensor in pairs if is_large(tensor) or _is_open(tensor))
+            large.update(value for value, tensor in pairs if is_large(tensor) or _may_be_large(tensor))
     return large
 
 
-def _is_open(tensor: tf.Tensor) -> bool:
-    """Such as a table's gradient, made dense inside a branch that does not know its shape."""
+def _may_be_large(tensor: tf.Tensor) -> bool:
+    """A table's gradient has no static shape when it is made dense inside a branch."""
     return tensor.dtype.is_floating and not tensor.shape.is_fully_defined()

@@ -1,4 +1,4 @@
-"""Has a tower read each variable once, as a value, so that its ops need no handle on another device."""
+"""Rewrites a tower's ops to take each variable as a value, so that they need no handle on another device."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -35,14 +35,14 @@ def _lookups(handle: VariableHandle, users: Mapping[Value, list[Node]]) -> dict[
 
     def uses() -> Iterator[tuple[Node, Value]]:
         for node in users[handle]:
-            if node.type == "ReadVariableOp":  # Keras reads the whole table, and gathers from that.
+            if node.type == "ReadVariableOp":  # Keras reads all of the table, and gathers from that.
                 yield from ((user, node.outputs[0]) for user in users[node.outputs[0]])
             else:
                 yield node, handle
 
-    def gather(resource: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        found = tf.raw_ops.ResourceGather(resource=resource, indices=rows, dtype=table.dtype)
-        return tf.ensure_shape(found, rows.shape.concatenate(table.shape[1:]))
+    def gather(resource: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        found = tf.raw_ops.ResourceGather(resource=resource, indices=indices, dtype=table.dtype)
+        return tf.ensure_shape(found, indices.shape.concatenate(table.shape[1:]))
 
     replaced: dict[Node, Node | None] = dict.fromkeys(users[handle])
     for node, source in uses():

@@ -18,7 +18,7 @@ from towers.compiler.ir.values import Value
 class ReplicatedUpdate:
     """The `weights` that the towers read and the step trains, and all the `variables` that their update uses.
 
-    `nodes` has the global ops of that update, each with what a replica runs for it.
+    `nodes` maps each global op of that update to the node that a replica runs for it.
     """
 
     weights: list[Any]
@@ -29,32 +29,30 @@ class ReplicatedUpdate:
 def replicated_update(
     nodes: Sequence[Node], read: Iterable[Value], variables: Mapping[Value, Any]
 ) -> ReplicatedUpdate | None:
-    """`read` are the handles whose values go to the towers. Returns `None` if some write cannot be made twice."""
+    """`read` are the handles whose values go to the towers. Returns `None` if a replica cannot repeat some write."""
     nodes = [node for node in nodes if not isinstance(node, CrossTowerControlFlow)]
     written = {handle for node in nodes for handle in written_handles(node) if handle in variables}
     weights = [handle for handle in dict.fromkeys(read) if handle in written and is_weight(variables[handle])]
-    opened = _branches_to_rebuild(nodes, weights, variables)
-    inner = {node: [each for side in sides for each in side.nodes] for node, sides in opened.items()}
+    rebuilt = _branches_to_rebuild(nodes, weights, variables)
+    inner = {node: [each for side in sides for each in side.nodes] for node, sides in rebuilt.items()}
     branch_of = {each: node for node, own in inner.items() for each in own}
     writes = {each: written_handles(each) for node in nodes for each in inner.get(node, [node])}
 
     handles, chosen = set(weights), set[Node]()
-    while True:
+    count = -1
+    while count != len(handles):  # An op that is chosen may use more variables, whose writes are then needed too.
         count, needed = len(handles), set[Value]()
         for node in reversed(writes):
-            is_needed = not needed.isdisjoint(node.outputs) and (
-                node in branch_of or _is_worth_repeating(node, written, variables)
-            )
+            is_read = not needed.isdisjoint(node.outputs)
+            is_needed = is_read and (node in branch_of or _is_worth_repeating(node, written, variables))
             if is_needed or not handles.isdisjoint(writes[node]):
                 chosen.add(node)
                 needed.update(node.inputs, branch_of[node].inputs[:1] if node in branch_of else ())
                 handles.update(value for value in node.inputs if value in variables)
-        if len(handles) == count:
-            break
     if not weights or not all(_can_be_repeated(node, variables) for node in chosen):
         return None
     repeated = {node: node for node in nodes if node in chosen}
-    repeated |= {node: _with_only(chosen, node, sides) for node, sides in opened.items()}
+    repeated |= {node: _with_only(chosen, node, sides) for node, sides in rebuilt.items()}
     used = [variable for handle, variable in variables.items() if handle in handles]
     return ReplicatedUpdate([variables[handle] for handle in weights], used, repeated)
 
@@ -69,7 +67,7 @@ def _branches_to_rebuild(
 ) -> dict[Node, Sequence[Side]]:
     """The branches around an update that a replica cannot run as they are, each with its sides.
 
-    One may also train an embedding table, which stays where it lives. Or its ops may be tied to a variable's device.
+    Such a branch also trains an embedding table, which is not replicated, or has ops tied to a variable's device.
     """
     used, found = {value for node in nodes for value in node.inputs}, {}
     for node in (node for node in nodes if node.type in BRANCHES and used.isdisjoint(node.outputs)):
@@ -82,10 +80,9 @@ def _branches_to_rebuild(
 
 
 def _with_only(chosen: Collection[Node], branch: Node, sides: Sequence[Side]) -> Node:
-    kept = [
-        Side([dataclasses.replace(node, place=None) for node in side.nodes if node in chosen], ()) for side in sides
-    ]
-    return with_sides(dataclasses.replace(branch, inputs=branch.inputs[:1], outputs=()), kept)
+    kept = ([dataclasses.replace(node, place=None) for node in side.nodes if node in chosen] for side in sides)
+    bare = dataclasses.replace(branch, inputs=branch.inputs[:1], outputs=())
+    return with_sides(bare, [Side(nodes, ()) for nodes in kept])
 
 
 def _is_worth_repeating(node: Node, written: set[Value], variables: Mapping[Value, Any]) -> bool:

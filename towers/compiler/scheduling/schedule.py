@@ -11,9 +11,10 @@ from towers.compiler.assertions import with_writes_after_assertions
 from towers.compiler.ir.effects import written_handles
 from towers.compiler.ir.nodes import Node, ancestors, free_values, prune
 from towers.compiler.ir.spmd import AllReduce, Collective, CrossTowerControlFlow, ShardedNode, SpmdProgram, for_size
-from towers.compiler.ir.values import SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Value, VariableHandle, VariableValue
-from towers.compiler.scheduling.buckets import Item, make_buckets
-from towers.compiler.scheduling.colocation import homes_of_nodes
+from towers.compiler.ir.values import SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Value, VariableHandle
+from towers.compiler.scheduling.branchless import finiteness_guards, without_guards
+from towers.compiler.scheduling.buckets import Item, make_buckets, norms_of_buckets
+from towers.compiler.scheduling.colocation import colocated_inside, homes_of_nodes
 from towers.compiler.scheduling.global_ops import GlobalOps, devices_of
 from towers.compiler.scheduling.layer_groups import large_bytes, made_of_weights
 from towers.compiler.scheduling.localize import localize
@@ -22,13 +23,15 @@ from towers.compiler.scheduling.replicated_update import ReplicatedUpdate, is_we
 from towers.compiler.scheduling.tower_program import Gather, Target, TowerIO, TowerProgram
 from towers.compiler.xla.stages import arrival
 
+_Sizes = Sequence[int | None]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Phase:
-    """In this order: the towers run one of the `programs`, which are by size of shard; the collectives of `io` are
-    made; the `global_ops` run; and last the `control_flow` that spans the towers, each op with its bodies' schedules.
+    """The towers run one of the `programs`, chosen by size of shard. Then come the collectives of `io`, the
+    `global_ops`, and last the `control_flow` that spans the towers, each op with the schedules of its bodies.
 
-    `sent` are the global values that the programs read, besides those that the variable mode brings.
+    `sent` are the global values that the programs read, besides the variables, which the variable mode brings.
     """
 
     programs: dict[int | None, TowerProgram]
@@ -40,7 +43,7 @@ class Phase:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
-    """The variable mode brings the towers the variables that are `read`, and may repeat the `update` on each."""
+    """A step's phases. The variable mode sends the variables that are `read`, and may replicate the `update`."""
 
     program: SpmdProgram
     phases: list[Phase]
@@ -48,59 +51,51 @@ class Schedule:
     update: ReplicatedUpdate | None
 
 
-def schedule(
-    program: SpmdProgram,
-    variables: Mapping[Value, Any],
-    target: Target,
-    sizes: Sequence[int | None],
-    is_outermost: bool = True,
-) -> Schedule:
-    """`sizes` are the shards'. An update inside a loop or a branch is not replicated: its result is copied instead."""
-    return _Scheduler(with_writes_after_assertions(program), variables, target, sizes, is_outermost).schedule()
+def schedule(program: SpmdProgram, variables: Mapping[Value, Any], target: Target, sizes: _Sizes) -> Schedule:
+    """Each phase gets one tower program for each of the `sizes` that a shard may have. `None` is any size."""
+    return _Scheduler(program, variables, target, sizes, may_replicate=True).schedule()
 
 
 class _Scheduler:
     def __init__(
-        self,
-        program: SpmdProgram,
-        variables: Mapping[Value, Any],
-        target: Target,
-        sizes: Sequence[int | None],
-        may_replicate: bool,
+        self, program: SpmdProgram, variables: Mapping[Value, Any], target: Target, sizes: _Sizes, may_replicate: bool
     ) -> None:
+        program = with_writes_after_assertions(program)
         self._program, self._variables, self._target, self._sizes = program, variables, target, sizes
         reduces_early = target.streams_weights and not target.has_micro_batches
         assignment = self._assignment = assign_phases(program, variables, reduces_early)
         self._global_nodes, self._tower_nodes = _by_phase(assignment.global_nodes), _by_phase(assignment.tower_nodes)
-        self._made_on_towers = {value for node in assignment.tower_nodes for value in node.outputs}
+        # Each value that the towers make, with the position of its node.
+        self._made_on_towers = {value: at for at, node in enumerate(assignment.tower_nodes) for value in node.outputs}
+        # The weights that a tower fetches only when it needs them, with their bytes.
+        values = (each.handle.value for each in assignment.snapshots if target.streams_weights)
+        self._streamed: dict[Value, int] = {value: size for value in values if (size := large_bytes(value.variable))}
 
         phases = [self._nodes_of_phase(number) for number in range(assignment.last + 1)]
         last_uses = {value: number for number, nodes in enumerate(phases) for node in nodes for value in node.inputs}
+        lifetimes = assignment.snapshots
         # A table's rows can be looked up where it lives only until it is written.
-        by_value = {
-            each.handle for each, life in assignment.snapshots.items() if last_uses.get(each.handle, 0) > life.end
-        }
+        by_value = {each.handle for each, life in lifetimes.items() if last_uses.get(each.handle, 0) > life.end}
         self._localized = [{size: localize(for_size(nodes, size), by_value) for size in sizes} for nodes in phases]
-        self._inputs = [
-            list(dict.fromkeys(itertools.chain(*map(free_values, by_size.values())))) for by_size in self._localized
-        ]
+        inputs = (itertools.chain(*map(free_values, by_size.values())) for by_size in self._localized)
+        self._inputs = [list(dict.fromkeys(values)) for values in inputs]
 
         all_inputs = set(itertools.chain(*self._inputs))
-        read = {each: life for each, life in assignment.snapshots.items() if each.handle.value in all_inputs}
+        read = {each: life for each, life in lifetimes.items() if each.handle.value in all_inputs}
         # The mode reads variables between phases. A value that lasts only within one is read by a global op.
         by_mode = [each for each, life in read.items() if life.start < life.end]
         self._read_in_phase = {each.handle.value: read[each].start + 1 for each in by_mode}
-        unused = assignment.snapshots.keys() - (read.keys() - by_mode)
+        unused = lifetimes.keys() - (read.keys() - by_mode)
         nodes = [node for node in assignment.global_nodes if node not in unused]
-        self._update = (
-            replicated_update(nodes, (each.inputs[0] for each in by_mode), variables) if may_replicate else None
-        )
+        handles = [each.inputs[0] for each in by_mode]
+        self._update = replicated_update(nodes, handles, variables) if may_replicate else None
+        self._repeated = self._update.nodes if self._update else {}
         self._devices = devices_of(nodes, all_inputs, variables, target)
         if target.streams_weights:
             self._devices |= homes_of_nodes(nodes, variables, assignment.specs)
 
     def schedule(self) -> Schedule:
-        """From the last phase back, so that each knows what the later ones need, of the towers and of the global ops."""
+        """Builds the phases from last to first, so that each knows which of its values the later ones read."""
         phases, needed = [], set(self._program.outputs)
         needed_on_towers = {value for value in self._program.outputs if value.is_local}
         for number in reversed(range(self._assignment.last + 1)):
@@ -111,10 +106,7 @@ class _Scheduler:
 
             io, sent = self._io(number, nodes), list(filter(self._is_sent, self._inputs[number]))
             programs = {size: self._tower_program(number, size, io, needed_on_towers) for size in self._sizes if number}
-            ops = {node: self._devices[node] for node in nodes if node not in control_flow}
-            global_ops = GlobalOps.of(
-                ops, io, needed, self._assignment.specs, self._update, self._variables, self._target
-            )
+            global_ops = self._global_ops([node for node in nodes if node not in control_flow], io, needed)
             phases.append(Phase(programs, sent, io, global_ops, [(node, self._bodies(node)) for node in control_flow]))
 
             needed.update(sent, (value for node in nodes for value in node.inputs))
@@ -122,12 +114,38 @@ class _Scheduler:
         return Schedule(self._program, phases[::-1], [value.variable for value in self._read_in_phase], self._update)
 
     def _bodies(self, node: CrossTowerControlFlow) -> list[Schedule]:
-        return [schedule(body, self._variables, self._target, self._sizes, is_outermost=False) for body in node.bodies]
+        """An update inside a loop or a branch is not replicated: its result is copied instead."""
+        context = self._variables, self._target, self._sizes
+        return [_Scheduler(body, *context, may_replicate=False).schedule() for body in node.bodies]
+
+    def _global_ops(self, nodes: Sequence[Node], io: TowerIO, needed: set[Value]) -> GlobalOps:
+        """The runtime has made the phase's collectives by the time that these run, so they are left as aliases."""
+        variables, repeated = self._variables, self._repeated
+        nodes = sorted(nodes, key=lambda node: not isinstance(node, Collective))
+        placed = [bucket.unpacking_node() for bucket in io.buckets]
+        placed += [dataclasses.replace(node, place=self._devices[node]) for node in nodes]
+
+        summed = {value for bucket in io.for_replicas for value in bucket.values}
+        chosen = [repeated.get(node, node) for node in nodes if node in repeated or not summed.isdisjoint(node.inputs)]
+        unpacking = (bucket.unpacking_node() for bucket in io.for_replicas)
+        on_replicas = [dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)]
+
+        wanted, specs = {*needed, *free_values(on_replicas)}, self._assignment.specs
+        results = {value: specs.get(value) for node in nodes for value in node.outputs if value in wanted}
+        guards = finiteness_guards(placed, variables)
+        placed = without_guards(norms_of_buckets(placed, io.buckets, results), guards, results)
+        if self._target.streams_weights:
+            placed = [colocated_inside(node, variables) for node in placed]
+        on_replicas = without_guards(norms_of_buckets(on_replicas, io.buckets, results), guards, needed)
+
+        written = {value: variables[value] for node in nodes for value in written_handles(node) if value in variables}
+        used = {value: variables[value] for node in chosen for value in node.inputs if value in variables}
+        return GlobalOps(placed, results, variables, list(written.values()), on_replicas, used)
 
     # The towers' side.
 
     def _nodes_of_phase(self, number: int) -> list[Node]:
-        """Micro-batches keep nothing between phases, so each phase computes again all that it needs."""
+        """The towers' nodes. Micro-batches keep nothing between phases, so each phase recomputes all that it needs."""
         own, everything = self._tower_nodes[number], list(self._assignment.tower_nodes)
         if self._target.has_micro_batches:
             results = [node.inputs[0] for node in self._global_nodes[number] if isinstance(node, Collective)]
@@ -135,19 +153,19 @@ class _Scheduler:
             needed = {*effects, *ancestors(everything, [*results, *(v for node in effects for v in node.inputs)])}
             nodes = [node for node in everything if node in needed]
         else:
-            nodes = [*self._made_again(free_values(own), {value for node in own for value in node.outputs}), *own]
+            nodes = [*self._recomputed(free_values(own), {value for node in own for value in node.outputs}), *own]
         return list(map(self._sliced_at_source, nodes))
 
-    def _made_again(self, values: Sequence[Value], made: set[Value]) -> Iterator[Node]:
+    def _recomputed(self, values: Sequence[Value], made: set[Value]) -> Iterator[Node]:
         for value in values:
-            if value not in made and (node := self._rematerialized.get(value)):
+            if value not in made and (node := self._recomputable.get(value)):
                 made.update(node.outputs)
-                yield from self._made_again(node.inputs, made)
+                yield from self._recomputed(node.inputs, made)
                 yield node
 
     @functools.cached_property
-    def _rematerialized(self) -> dict[Value, Node]:
-        """What is made again in each phase that uses it: constants, reads, and what follows from streamed weights."""
+    def _recomputable(self) -> dict[Value, Node]:
+        """The values that each phase recomputes: constants, reads of variables, and functions of streamed weights."""
         nodes = self._assignment.tower_nodes
         reads = [node for node in nodes if node.type in PLAIN_READS and isinstance(node.inputs[0], VariableHandle)]
         found = {node.outputs[0]: node for node in (*reads, *(node for node in nodes if node.is_constant))}
@@ -155,14 +173,8 @@ class _Scheduler:
         weights = [v for v, h in handles.items() if isinstance(h, VariableHandle) and h.value in self._streamed]
         return found | (made_of_weights(nodes, weights, handles) if weights else {})
 
-    @functools.cached_property
-    def _streamed(self) -> dict[Value, int]:
-        """The weights that a tower fetches when it needs them, with their bytes."""
-        values = (each.handle.value for each in self._assignment.snapshots if self._target.streams_weights)
-        return {value: size for value in values if (size := large_bytes(value.variable))}
-
     def _sliced_at_source(self, node: Node) -> Node:
-        """So that only a tower's own shard travels to it."""
+        """Slices a global value on the device that has it, so that only a tower's own shard travels to the tower."""
         if isinstance(node, ShardedNode) and node.is_slice and node.inputs[0] not in self._made_on_towers:
             is_given = node.inputs[0] in self._program.inputs
             return dataclasses.replace(node, place=self._target.host if is_given else self._target.first_tower)
@@ -173,7 +185,7 @@ class _Scheduler:
 
     @functools.cached_property
     def _arrivals(self) -> dict[int, list[Node]]:
-        """What several phases take from outside comes to the tower once, in the first of them."""
+        """By phase, the copies to the tower of values that several phases read. Each is copied once, in the first."""
         phases = collections.defaultdict(list)
         for number, values in enumerate(self._inputs):
             for value in values:
@@ -197,25 +209,25 @@ class _Scheduler:
         """Buckets fill in the order in which the towers compute their items."""
         specs, packed = self._assignment.specs, self._target.packed
         collectives = [node for node in nodes if isinstance(node, Collective)]
-        # Where gradients have buckets of their own, a scalar such as the batch's weight is not worth another all-
-        # reduce.
+        # Where gradients have buckets of their own, a scalar such as the batch's weight is not worth an all-reduce.
         sends_scalars = any(isinstance(node, AllReduce) and node.is_gradient for node in collectives)
+        read_by_update = {value for node in self._repeated.values() for value in node.inputs}
         for_replicas, others, gathers = list[Item](), list[Item](), {}
-        for node in sorted(collectives, key=lambda node: self._positions.get(node.inputs[0], 0)):
+        for node in sorted(collectives, key=lambda node: self._made_on_towers.get(node.inputs[0], 0)):
             (value,), device = node.inputs, self._devices[node]
             if isinstance(node, AllReduce):
                 spec, is_gradient = specs[value], node.is_gradient or node in self._gradients
                 is_sent = sends_scalars and not is_gradient and spec.shape.rank == 0
-                items = for_replicas if node.outputs[0] in self._read_by_update and not is_sent else others
+                items = for_replicas if node.outputs[0] in read_by_update and not is_sent else others
                 items.append(Item(value, spec.shape, spec.dtype, device, is_gradient))
             else:
                 gathers[value] = Gather(specs[value], device)
-        reads: list[VariableValue] = [value for value, phase in self._read_in_phase.items() if phase == number]
+        reads = [value for value, phase in self._read_in_phase.items() if phase == number]
         return TowerIO(reads, packed, make_buckets(for_replicas, packed), make_buckets(others, packed), gathers)
 
     @functools.cached_property
     def _gradients(self) -> set[Node]:
-        """The sums that may be compressed: they lead to a write of a weight, and no tower computes on with them."""
+        """The sums that may be compressed: they lead to a write of a weight, and no tower reads what comes of them."""
         if not self._target.compresses:
             return set()
         nodes = list(self._assignment.global_nodes)
@@ -225,14 +237,6 @@ class _Scheduler:
         found -= set(ancestors(nodes, itertools.chain(*self._inputs)))
         specs = {node: self._assignment.specs[node.inputs[0]] for node in found if isinstance(node, AllReduce)}
         return {node for node, spec in specs.items() if spec.dtype.is_floating and spec.shape.rank}
-
-    @functools.cached_property
-    def _positions(self) -> dict[Value, int]:
-        return {value: at for at, node in enumerate(self._assignment.tower_nodes) for value in node.outputs}
-
-    @functools.cached_property
-    def _read_by_update(self) -> set[Value]:
-        return {value for node in (self._update.nodes.values() if self._update else ()) for value in node.inputs}
 
 
 def _by_phase(phases: Mapping[Node, int]) -> dict[int, list[Node]]:

@@ -20,10 +20,10 @@ class Target:
     """What the passes must know of the devices and the options.
 
     Attributes:
-        first_tower: Its device, on which unsharded ops run.
+        first_tower: The device of tower 0, on which unsharded ops run.
         primary: The device on which losses and other small sums end up.
         has_peers: Whether there are other towers, in this process or in another.
-        has_micro_batches: Whether a tower accumulates its gradients over several.
+        has_micro_batches: Whether a tower accumulates its gradients over several micro-batches.
         xla: The type of device to compile for, if any.
         packed: Whether large tensors share buckets, as small ones always do.
         streams_weights: Whether a tower holds a large weight only for as long as it needs it, as in FSDP.
@@ -45,7 +45,7 @@ class Target:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a stage should end where a bucket is complete, so that it is reduced while the towers go on."""
+        """Whether a stage should end where a bucket is complete, so that its reduction overlaps the computation."""
         return self.has_peers and not self.has_micro_batches and not self.streams_weights
 
 
@@ -59,12 +59,12 @@ class Gather:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TowerIO:
-    """The variable mode's work in one phase. It is the same for any size of shard.
+    """What goes to the towers and comes from them in one phase. The variable mode moves it, for any size of shard.
 
     Attributes:
-        reads: The variables' values that go to the towers, in buckets that are `packed` or not.
-        packed: As in `Target`.
-        for_replicas: Buckets to sum that the update reads, and so every replica of it: mostly gradients.
+        reads: The variables' values that go to the towers.
+        packed: Whether the large ones among them share buckets.
+        for_replicas: Buckets to sum that every replica of the update needs: mostly gradients.
         others: Buckets to sum that only one device needs.
         gathers: The towers' values to concatenate.
     """
@@ -79,14 +79,10 @@ class TowerIO:
     def buckets(self) -> list[Bucket]:
         return [*self.others, *self.for_replicas]
 
-    @property
-    def results(self) -> list[Value]:
-        return [*(bucket.value for bucket in self.buckets), *self.gathers]
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TowerProgram:
-    """The `carried` values stay on the tower for a later phase.
+    """The nodes that a tower runs in one phase. The `carried` values stay on the tower for a later phase.
 
     A program that `acts_outside`, by printing for instance, does so on one tower after another. The buckets that are
     `reduced_early` leave at its `Prefetch` nodes, and are not among its results.
@@ -102,10 +98,10 @@ class TowerProgram:
     def of(
         cls, nodes: Sequence[Node], io: TowerIO, carried: Sequence[Value], streamed: Mapping[Value, int], target: Target
     ) -> "TowerProgram":
-        """Packs the results into buckets, and groups the nodes into stages. `streamed` weights come with their bytes."""
+        """Packs the results into buckets, and groups the nodes into stages. `streamed` has each weight's bytes."""
         nodes = with_packing(nodes, io.buckets, target.xla is not None, target.overlaps)
         acts_outside = not all(only_uses_variables(node) for node in nodes if node.has_effect)
-        results, early = [*io.results, *carried], {}
+        results, early = [*(bucket.value for bucket in io.buckets), *io.gathers, *carried], {}
         if target.streams_weights:
             early = {b.value: b for b in io.buckets if len(b.items) == 1 and b.items[0].bytes >= LARGE_BYTES}
             nodes = with_prefetches(nodes, streamed, {value: b.items[0].bytes for value, b in early.items()}, results)
