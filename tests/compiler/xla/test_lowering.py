@@ -1,4 +1,4 @@
-"""XLA turns no working step into an error, nor into a compilation for every call. It still gets the rest."""
+"""XLA turns no working step into an error, nor into a compilation for every call. It compiles the rest."""
 
 import keras
 import numpy as np
@@ -34,8 +34,8 @@ def per_example(hidden):
 def masked(hidden, x, n, words):
     """The head sees only the chosen tokens."""
     chosen = tf.tanh(tf.boolean_mask(hidden, x[..., 0] > 0) @ tf.ones([4, 2]))
-    rows = tf.where(x[..., 0] > 0)[:, 0]
-    return tf.math.unsorted_segment_sum(tf.reduce_sum(chosen, 1), rows, tf.shape(x)[0])
+    examples = tf.where(x[..., 0] > 0)[:, 0]
+    return tf.math.unsorted_segment_sum(tf.reduce_sum(chosen, 1), examples, tf.shape(x)[0])
 
 
 def pooled(hidden, x, n, words):
@@ -81,8 +81,8 @@ QUICK = {
 }
 
 
-def stepping(way, case):
-    """A training step, and its model. `way` is `None` for plain TensorFlow."""
+def stepping(variant, case):
+    """A training step, and its model. `variant` is `None` for plain TensorFlow."""
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((8, 4)), layers.Dense(4, "tanh")])
     optimizer = keras.optimizers.SGD(0.01)
@@ -90,30 +90,30 @@ def stepping(way, case):
     def losses(x, n, words):
         return tf.square(CASES[case](model(x), x, n, words) / 8)
 
-    if way == "tower_fn":
+    if variant == "tower_fn":
         function = towers.tower_fn(losses, devices=cpus(2))
         return lambda *batch: function.step(optimizer, *batch).loss, model
     step, _ = training(model, lambda _, *batch: tf.reduce_mean(losses(*batch)), optimizer)
-    if way is None:
+    if variant is None:
         return tf.function(step), model
-    if way == "open":
+    if variant == "open":
         specs = [tf.TensorSpec([None, 8, 4]), tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.string)]
         step = towers.function(step, devices=cpus(2), xla=True)
         return tf.function(lambda *batch: step(*batch), specs, autograph=False), model
-    return towers.function(step, devices=cpus(2), micro_batches=3 if way == "micro_batches" else 1), model
+    return towers.function(step, devices=cpus(2), micro_batches=3 if variant == "micro_batches" else 1), model
 
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize(
-    ("case", "way"),
+    ("case", "variant"),
     [
-        pytest.param(case, way, marks=[pytest.mark.slow] * ((case, way) not in QUICK))
+        pytest.param(case, variant, marks=[pytest.mark.slow] * ((case, variant) not in QUICK))
         for case in CASES
-        for way in ("function", "tower_fn", "open", "micro_batches")
+        for variant in ("function", "tower_fn", "open", "micro_batches")
     ],
 )
-def test_a_step_runs_and_is_compiled_once(case, way):
-    (plain, reference), (step, model) = stepping(None, case), stepping(way, case)
+def test_a_step_runs_and_is_compiled_once(case, variant):
+    (plain, reference), (step, model) = stepping(None, case), stepping(variant, case)
     batches = [tuple(map(tf.constant, batch(seed))) for seed in range(4)]
     losses = []
     with recorded_programs() as programs:

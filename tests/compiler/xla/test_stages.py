@@ -1,4 +1,4 @@
-"""A tower's work is cut only where a bucket is complete, and waits for no other tower."""
+"""A tower's work is divided into stages only where a bucket is complete, and waits for no other tower."""
 
 import keras
 import pytest
@@ -12,13 +12,13 @@ from tests.support.running_gpus import GPUS, on_gpus
 from tests.support.twins import normal, training
 
 X = normal(6, 3, 4)
-DOORS = pytest.mark.parametrize("door", ["tower_fn", "function"])
+ENTRY_POINTS = pytest.mark.parametrize("entry_point", ["tower_fn", "function"])
 
 
-def stepping(door, model, loss, x=X, **options):
+def stepping(entry_point, model, loss, x=X, **options):
     """A function that makes one step, and returns the loss."""
     options = {"devices": cpus(2), "seed": 1} | options
-    if door == "function":
+    if entry_point == "function":
         step = towers.function(training(model, lambda model, x: tf.reduce_mean(loss(model, x)))[0], **options)
         return lambda: step(x)
     function, optimizer = towers.tower_fn(lambda x: loss(model, x), **options), keras.optimizers.SGD(0.05, 0.5)
@@ -63,23 +63,23 @@ def built(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("door", ["function", "tower_fn"])
+@pytest.mark.parametrize("entry_point", ["function", "tower_fn"])
 @pytest.mark.parametrize("case", CASES)
-def test_xla_gets_a_tower_in_one_piece_and_changes_no_draw(case, door):
+def test_xla_gets_a_tower_in_one_piece_and_changes_no_draw(case, entry_point):
     outcomes = []
     for xla in (False, True):
         model, loss = built(case)
-        step = stepping(door, model, loss, xla=xla)
+        step = stepping(entry_point, model, loss, xla=xla)
         outcomes.append(([step() for _ in range(3)], model.get_weights()))
     assert_close(*outcomes, 1e-4)
     assert case != "recurrent" or tf.function(step, autograph=False)() < outcomes[0][0][0]
-    pieces = compiled(of_tower(ops_of(step), 1))
-    assert len(pieces) == 1 and "MatMul" in " ".join(types_in(pieces))
+    stages = compiled(of_tower(ops_of(step), 1))
+    assert len(stages) == 1 and "MatMul" in " ".join(types_in(stages))
 
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize(
-    ("door", "case", "micro_batches"),
+    ("entry_point", "case", "micro_batches"),
     [
         ("tower_fn", "recurrent", 2),
         ("tower_fn", "assertions", 2),
@@ -91,8 +91,10 @@ def test_xla_gets_a_tower_in_one_piece_and_changes_no_draw(case, door):
     ],
 )
 @on_gpus
-def test_towers_run_side_by_side(door, case, micro_batches):
-    step = stepping(door, *built(case), devices=GPUS[:2], micro_batches=micro_batches, variable_mode="replicated")
+def test_towers_run_side_by_side(entry_point, case, micro_batches):
+    step = stepping(
+        entry_point, *built(case), devices=GPUS[:2], micro_batches=micro_batches, variable_mode="replicated"
+    )
     step()
     ops = ops_of(step)
     assert of_tower(ops, 0) and "MatMul" in " ".join(types_in(of_tower(ops, 1)))
@@ -114,18 +116,18 @@ def assert_first_bucket_leaves_early(ops):
 
 
 @pytest.mark.quick(1)
-@DOORS
+@ENTRY_POINTS
 @on_gpus
-def test_the_first_bucket_leaves_before_the_first_layers_gradient(door):
-    step = stepping(door, wide(), plain, X[:, 0], devices=GPUS, variable_mode="replicated")
+def test_the_first_bucket_leaves_before_the_first_layers_gradient(entry_point):
+    step = stepping(entry_point, wide(), plain, X[:, 0], devices=GPUS, variable_mode="replicated")
     step()
     assert_first_bucket_leaves_early(ops_of(step))
 
 
-@DOORS
-def test_so_it_does_under_xla(door):
+@ENTRY_POINTS
+def test_the_first_bucket_leaves_early_under_xla(entry_point):
     model = wide()
-    ops = ops_of(stepping(door, model, plain, X[:, 0], xla=True))
+    ops = ops_of(stepping(entry_point, model, plain, X[:, 0], xla=True))
     assert len(compiled(of_tower(ops, 0))) > 1
     assert_first_bucket_leaves_early(ops)
 

@@ -1,6 +1,6 @@
 """Finds the nodes of a stage that XLA would refuse, or would compile again and again, by asking XLA.
 
-A stage is lowered once, as a whole. Only if that fails, or its shapes are open, is each kind of op lowered alone.
+A stage is first lowered in one piece. Only if that fails, or its shapes are dynamic, is each kind of op lowered alone.
 """
 
 import dataclasses
@@ -17,11 +17,11 @@ from towers.compat.tensorflow.graphs import OpRecord, call, op_types
 from towers.compiler.ir.nodes import HOST, TOWER, Node
 from towers.compiler.ir.values import Values
 from towers.compiler.xla import origins
-from towers.compiler.xla.kernels import MaybeCompilable, draws_in_its_own_way, log_left_out
-from towers.compiler.xla.origins import OPAQUE, is_fixed, origin_of
+from towers.compiler.xla.kernels import MaybeCompilable, draws_differently, log_left_out
+from towers.compiler.xla.origins import OPAQUE, has_static_shape, origin_of
 
 _compilable: set[Hashable] = set()
-"""The kinds of op that XLA has taken."""
+"""The kinds of op that XLA has accepted."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class StageTrial:
         return {node: TOWER for node in self.nodes if not node.is_constant}
 
     def caller(self) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
-        """Calls the stage. A shape that is already known is a constant for later stages, as XLA needs it."""
+        """A function that calls the stage. It returns a shape that is already known as a constant, as XLA needs it."""
         function, found = self.function, list(map(origins.at_boundary, self.function.outputs))
         if self._is_accepted:  # XLA has worked out the lengths that TensorFlow could not.
             found = [origin._replace(length_varies=False) for origin in found]
@@ -73,8 +73,8 @@ class StageTrial:
 
     @property
     def _is_refused(self) -> bool:
-        """A shape that is known only at run time stops the lowering now, but not the one compilation then."""
-        if not all(map(is_fixed, self.arguments)):
+        """A shape that is known only at run time makes this trial fail, though the real compilation will succeed."""
+        if not all(map(has_static_shape, self.arguments)):
             return False
         lacks_a_shape = any(sample is None for sample in self._samples)
         return not (lacks_a_shape and self._obstacle in (xla.NEEDS_A_CONSTANT, xla.LENGTH_FROM_DATA))
@@ -89,7 +89,7 @@ class StageTrial:
     def _is_accepted(self) -> bool:
         if any(isinstance(node, MaybeCompilable) for node in self.nodes) and not self._may_hold_loops():
             return False
-        return all(map(is_fixed, self.arguments)) and self._obstacle is None
+        return all(map(has_static_shape, self.arguments)) and self._obstacle is None
 
     def _may_hold_loops(self) -> bool:
         """No list can enter or leave XLA, and a Session turns a function's loops into ops that XLA does not know."""
@@ -97,34 +97,30 @@ class StageTrial:
             tf.compat.v1.executing_eagerly_outside_functions()
             and all(tensor.dtype != tf.variant for tensor in self.arguments)
             and all(tensor.dtype not in OPAQUE for tensor in self.function.outputs)
-            and not any(map(draws_in_its_own_way, op_types(self.function.graph)))
+            and not any(map(draws_differently, op_types(self.function.graph)))
         )
 
     def _faulty(self) -> Iterator[tuple[Node, str]]:
-        """What has a length from the data is left out too, since XLA's support for such lengths has gaps."""
-        for node, ops in self._ops_by_node():
-            tensors = [self.values[name] for name in (*node.inputs, *node.outputs)]
+        """An op on a tensor whose length depends on the data is left out too: XLA's support for those has gaps."""
+        # A graph lists its ops in the order in which they were made, so each node's ops follow the previous node's.
+        ops = self.function.graph.get_operations()
+        positions, end = {op: at for at, op in enumerate(ops)}, len(self.arguments)
+        for node in self.nodes:
+            start, end = end, max([end, *(positions[self.values[value].op] + 1 for value in node.outputs)])
+            if node.is_constant:
+                continue
+            tensors = [self.values[value] for value in (*node.inputs, *node.outputs)]
             if any(tensor.dtype == tf.string for tensor in tensors):
                 yield node, HOST
             elif any(origin_of(tensor).length_varies for tensor in tensors[: len(node.inputs)]):
                 yield node, TOWER
-            elif reason := next(filter(None, (_obstacle_of(op, self.device_type) for op in ops)), None):
+            elif reason := next(filter(None, (_obstacle_of(op, self.device_type) for op in ops[start:end])), None):
                 log_left_out(node, reason)
                 yield node, TOWER
 
-    def _ops_by_node(self) -> Iterator[tuple[Node, list[tf.Operation]]]:
-        """A graph lists its ops in the order in which they were made."""
-        ops = self.function.graph.get_operations()
-        positions, start = {op: at for at, op in enumerate(ops)}, len(self.arguments)
-        for node in self.nodes:
-            end = max([start, *(positions[self.values[name].op] + 1 for name in node.outputs)])
-            if not node.is_constant:
-                yield node, ops[start:end]
-            start = end
-
 
 def _obstacle_of(op: tf.Operation, device_type: str) -> str | None:
-    """An op on a list or a variable can be judged only together with the others that use it."""
+    """Why XLA refuses the op, if it does. One on a list or a variable can be judged only with the other users."""
     if op.type == "Const" or any(tensor.dtype in OPAQUE for tensor in (*op.inputs, *op.outputs)):
         return None
     if any(origin_of(tensor).length_varies for tensor in op.outputs):

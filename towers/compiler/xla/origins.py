@@ -1,4 +1,4 @@
-"""Which values and lengths in a step's graph depend on the data, and not only on constants and the arguments' shapes.
+"""Finds the values and lengths in a graph that depend on the data, and not only on constants and the arguments' shapes.
 
 XLA compiles a function again for each new length of an argument, and for each new value that it needs as a constant.
 """
@@ -17,8 +17,8 @@ from towers.compiler.ir.nodes import SHAPE_OPS
 OPAQUE = (tf.resource, tf.variant)
 _LOOKUPS = ("LookupTableFindV2", "ResourceGather")
 _SAMPLE_LENGTH = 16
-_MOST_NUMBERS = 64
-"""A shape, a list of axes or a padding has no more."""
+_MAX_SHAPE_ELEMENTS = 64
+"""No shape, list of axes or padding has more elements than this."""
 
 
 class Origin(NamedTuple):
@@ -32,7 +32,7 @@ _found = weakref.WeakKeyDictionary[tf.Graph, dict[str, Origin]]()
 
 
 def note(tensor: tf.Tensor, origin: Origin) -> None:
-    """For the arguments of a function and the results of a call, whose ops do not tell."""
+    """Records the origin of a function's argument or a call's result, which cannot be inferred from its op."""
     _found.setdefault(tensor.graph, {})[tensor.name] = origin
 
 
@@ -54,21 +54,21 @@ def origin_of(tensor: tf.Tensor) -> Origin:
 
 def at_boundary(tensor: tf.Tensor) -> Origin:
     """As `origin_of`, for what enters or leaves a stage. Most of that is plainly data, and needs no search."""
-    return Origin(value_varies=True) if is_fixed(tensor) and not _may_be_a_shape(tensor) else origin_of(tensor)
+    return origin_of(tensor) if _may_be_a_shape(tensor) or not has_static_shape(tensor) else Origin(value_varies=True)
 
 
-def is_fixed(tensor: tf.Tensor) -> bool:
+def has_static_shape(tensor: tf.Tensor) -> bool:
     return tensor.dtype in OPAQUE or tensor.shape.is_fully_defined()
 
 
 def sample_of(tensor: tf.Tensor, origin: Origin) -> tf.TensorSpec | np.ndarray | None:
-    """The tensor's value, if it is a few constants, or else its spec, with a length made up for each open one.
+    """The tensor's value, if it is a few constants, or else its spec, with a made-up length for each dynamic one.
 
     It is `None` for a shape that is known only at run time, since made-up numbers would not fit the other tensors.
     """
     count = tensor.shape.num_elements()
     if not origin.value_varies and tensor.dtype not in OPAQUE:
-        if count is not None and count <= _MOST_NUMBERS and (value := constant_value(tensor)) is not None:
+        if count is not None and count <= _MAX_SHAPE_ELEMENTS and (value := constant_value(tensor)) is not None:
             return value
         if _may_be_a_shape(tensor):
             return None
@@ -89,10 +89,8 @@ def sampled_outputs(op: tf.Operation) -> list[tf.Tensor] | None:
     if any(sample is None for sample in samples):
         return None
     with tf.Graph().as_default():
-        inputs = [
-            tf.compat.v1.placeholder(x.dtype, x.shape) if isinstance(x, tf.TensorSpec) else tf.constant(x)
-            for x in samples
-        ]
+        placeholder = tf.compat.v1.placeholder
+        inputs = [placeholder(x.dtype, x.shape) if isinstance(x, tf.TensorSpec) else tf.constant(x) for x in samples]
         try:
             return rebuilt(op, inputs)
         except ValueError:  # A made-up length differs from a fixed one that it must match.
@@ -101,11 +99,11 @@ def sampled_outputs(op: tf.Operation) -> list[tf.Tensor] | None:
 
 def takes_a_varying_shape(op: tf.Operation) -> bool:
     """Whether the op may get a length, an axis or an offset from the data. The first input is what it works on."""
-    return any(is_fixed(x) and _may_be_a_shape(x) and origin_of(x).value_varies for x in op.inputs[1:])
+    return any(has_static_shape(x) and _may_be_a_shape(x) and origin_of(x).value_varies for x in op.inputs[1:])
 
 
 def _may_be_a_shape(tensor: tf.Tensor) -> bool:
-    return tensor.dtype in (tf.int32, tf.int64) and (tensor.shape.num_elements() or 0) <= _MOST_NUMBERS
+    return tensor.dtype in (tf.int32, tf.int64) and (tensor.shape.num_elements() or 0) <= _MAX_SHAPE_ELEMENTS
 
 
 def _of_outputs(op: tf.Operation, inputs: Sequence[Origin]) -> list[Origin]:
@@ -115,22 +113,23 @@ def _of_outputs(op: tf.Operation, inputs: Sequence[Origin]) -> list[Origin]:
     if op.type in SHAPE_OPS:
         return [Origin(has_varying_length)] * len(op.outputs)
     varies = has_varying_length or op.op_def.is_stateful or any(origin.value_varies for origin in inputs)
-    opens = varies and not all(map(is_fixed, op.outputs)) and (has_varying_length or _makes_a_length(op))
-    return [Origin(varies, opens and not is_fixed(output)) for output in op.outputs]
+    is_dynamic = varies and not all(map(has_static_shape, op.outputs))
+    length_varies = is_dynamic and (has_varying_length or _makes_a_length(op))
+    return [Origin(varies, length_varies and not has_static_shape(output)) for output in op.outputs]
 
 
 def _of_placeholder(tensor: tf.Tensor) -> Origin:
-    """An open length is the caller's own in an argument, but may change from turn to turn in a loop's variable."""
+    """A dynamic length is set by the caller in an argument, but may change in every iteration in a loop variable."""
     if not getattr(tensor.graph, "is_control_flow_graph", False):
         return Origin(value_varies=True)
     outer = next((outer for outer, inner in tensor.graph.captures if inner is tensor), None)
-    return Origin(True, not is_fixed(tensor)) if outer is None else origin_of(outer)
+    return Origin(True, not has_static_shape(tensor)) if outer is None else origin_of(outer)
 
 
 def _makes_a_length(op: tf.Operation) -> bool:
-    """Whether a result's length stays open when those of all inputs are given."""
+    """Whether a result's length is still unknown when the shapes of all inputs are given."""
     if any(tensor.dtype in OPAQUE for tensor in op.inputs):  # A sample of a table or a list has no shape inside.
         return op.type not in _LOOKUPS
     if (outputs := sampled_outputs(op)) is None:
         return op.op_def.is_stateful or takes_a_varying_shape(op)
-    return not all(map(is_fixed, outputs))
+    return not all(map(has_static_shape, outputs))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from towers.compat.tensorflow import philox
 from towers.compat.tensorflow.graphs import call, standing_in
 from towers.compiler.ir.effects import is_check
-from towers.compiler.ir.nodes import TOWER, Node, alias, compute, emit
+from towers.compiler.ir.nodes import TOWER, Node, alias, compute, emit, free_values
 from towers.compiler.ir.values import Value, Values, VariableHandle
 from towers.compiler.xla import origins
 from towers.compiler.xla.kernels import MaybeCompilable, for_xla
@@ -23,7 +23,7 @@ _Builder = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Barrier(Node):
-    """No node is moved past it. The runtime does its work, for all towers together."""
+    """A node that no other is moved past. The runtime executes it for all towers together."""
 
     @property
     def is_constant(self) -> bool:
@@ -43,31 +43,36 @@ def into_stages(nodes: Sequence[Node], results: Sequence[Value], xla: str | None
 def _staged(nodes: Sequence[Node], results: Sequence[Value], xla: str | None) -> list[Node]:
     """Constants are made again wherever they are used, since XLA needs to see them."""
     constants = {node.outputs[0]: node for node in nodes if node is not END_OF_STAGE and node.is_constant}
-    groups = itertools.groupby((node for node in nodes if node is END_OF_STAGE or not node.is_constant), _is_barrier)
+    others = (node for node in nodes if node is END_OF_STAGE or not node.is_constant)
+    groups = itertools.groupby(others, lambda node: isinstance(node, Barrier))
     needed, runs = set(results), [run for _, group in groups for run in _runs(list(group))]
     for at, run in reversed(list(enumerate(runs))):
         if run[0].place is None:
-            runs[at] = [_Stage.of(run, constants, needed, xla).node]
+            body = _constants_of(run, constants, None) + run
+            outputs = dict.fromkeys(value for node in run for value in node.outputs if value in needed)
+            runs[at] = [_stage(body, tuple(value for value in outputs if value not in constants), xla)]
         else:
             runs[at] = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
         needed.update(value for node in runs[at] for value in node.inputs)
     staged = [node for run in runs for node in run]
     fixed = [Node(constants[value].build, (), (value,), place=TOWER) for value in results if value in constants]
-    return _arrivals(staged) + staged + fixed
-
-
-def _is_barrier(node: Node) -> bool:
-    return isinstance(node, Barrier)
+    # Each call would fetch its own copy of a value from outside, so one that several stages read is fetched first.
+    uses = collections.Counter(value for node in staged if node.place == TOWER for value in node.inputs)
+    made = {value for node in staged for value in node.outputs}
+    return [arrival(value) for value, count in uses.items() if count > 1 and value not in made] + staged + fixed
 
 
 def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Stages have the odd numbers. A node with a place runs as early as it can, and ends a stage only if it is read."""
+    """Divides the nodes into runs: stages, numbered odd, and between them the nodes that have a place.
+
+    A node with a place runs as early as it can, and ends a stage only if the arithmetic after it reads its result.
+    """
     runs, made_in, stage, last_in_order = collections.defaultdict(list), dict[Value, int](), 1, 0
-    may_cut = not any(isinstance(node, MaybeCompilable) for node in nodes)  # No list can leave XLA.
+    may_end_stage = not any(isinstance(node, MaybeCompilable) for node in nodes)  # No list can leave XLA.
     for node in nodes:
         after = max((made_in.get(value, 0) for value in node.inputs), default=0)
         if node is END_OF_STAGE:
-            stage += 2 * may_cut
+            stage += 2 * may_end_stage
             continue
         if node.place is None:
             number = stage = max(stage, after | 1)
@@ -81,39 +86,32 @@ def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
 
 
 def _keeps_its_order(node: Node) -> bool:
-    uses_a_handle = any(isinstance(value, VariableHandle) for value in node.inputs) or (
-        node.op is not None and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs)
-    )
-    return isinstance(node, Barrier) or uses_a_handle or (node.has_effect and not is_check(node))
-
-
-def _arrivals(staged: Sequence[Node]) -> list[Node]:
-    """Brings what several stages take from outside to the tower once. Each call would fetch it for itself."""
-    made = {value for node in staged for value in node.outputs}
-    uses = collections.Counter(value for node in staged if node.place == TOWER for value in node.inputs)
-    return [arrival(value) for value, count in uses.items() if count > 1 and value not in made]
+    if isinstance(node, Barrier) or any(isinstance(value, VariableHandle) for value in node.inputs):
+        return True
+    uses_a_resource = node.op is not None and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs)
+    return uses_a_resource or (node.has_effect and not is_check(node))
 
 
 def arrival(value: Value) -> Node:
-    def arrive(value: tf.Tensor) -> tf.Tensor:
-        return value if value.dtype in (tf.resource, tf.string) else tf.identity(value)
+    """A node that copies a value to the tower, and keeps its id."""
+
+    def arrive(tensor: tf.Tensor) -> tf.Tensor:
+        return tensor if tensor.dtype in (tf.resource, tf.string) else tf.identity(tensor)
 
     return compute(value, arrive, value, place=TOWER, label="arrival")
 
 
 def _without_aliases(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
-    """Has every node read the value itself, so that nothing passes through a stage only to be renamed."""
-    sources: dict[Value, Value] = {}
-    kept = []
+    """Makes every node read an alias's source, so that nothing passes through a stage only to be renamed."""
+    sources, kept = dict[Value, Value](), []
     for node in nodes:
         inputs = tuple(sources.get(value, value) for value in node.inputs)
         if node.is_alias:
             sources[node.outputs[0]] = inputs[0]
         else:
             kept.append(node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs))
-    return kept + [
-        dataclasses.replace(alias(value, sources[value]), place=TOWER) for value in results if value in sources
-    ]
+    aliases = (alias(value, sources[value]) for value in results if value in sources)
+    return kept + [dataclasses.replace(node, place=TOWER) for node in aliases]
 
 
 def _constants_of(nodes: Sequence[Node], constants: Mapping[Value, Node], place: str | None) -> list[Node]:
@@ -121,53 +119,38 @@ def _constants_of(nodes: Sequence[Node], constants: Mapping[Value, Node], place:
     return [Node(constants[value].build, (), (value,), place=place) for value in used]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Stage:
-    """Traced once for each kind of argument. Where XLA cannot take all of it, it is cut into smaller stages."""
+def _stage(body: list[Node], outputs: tuple[Value, ...], xla: str | None) -> Node:
+    """A call of `body`, traced once for each kind of argument. If XLA refuses some of it, it becomes smaller stages."""
+    inputs, builders = tuple(free_values(body)), dict[Hashable, _Builder]()
 
-    body: list[Node]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    xla: str | None
-    builders: dict[Hashable, _Builder] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def of(cls, run: list[Node], constants: Mapping[Value, Node], needed: set[Value], xla: str | None) -> "_Stage":
-        body = _constants_of(run, constants, None) + run
-        made = dict.fromkeys(value for node in body for value in node.outputs)
-        inputs = tuple(dict.fromkeys(value for node in body for value in node.inputs if value not in made))
-        return cls(body, inputs, tuple(value for value in made if value in needed and value not in constants), xla)
-
-    @property
-    def node(self) -> Node:
-        return Node(self._call, self.inputs, self.outputs, place=TOWER, label="stage")
-
-    def _call(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
-        specs = tuple(tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments)
-        key = specs, self.xla and tuple(map(origins.at_boundary, arguments))
-        if key not in self.builders:
-            self.builders[key] = self._builder(specs, arguments)
-        return self.builders[key](arguments)
-
-    def _emit(self, nodes: Sequence[Node], arguments: Sequence[tf.Tensor], values: Values) -> list[tf.Tensor]:
-        values.update(zip(self.inputs, arguments, strict=True))
+    def run(nodes: Sequence[Node], arguments: Sequence[tf.Tensor], values: Values) -> list[tf.Tensor]:
+        values.update(zip(inputs, arguments, strict=True))
         emit(nodes, values)
-        return [values[value] for value in self.outputs]
+        return [values[value] for value in outputs]
 
-    def _builder(self, specs: Sequence[tf.TensorSpec], given: Sequence[tf.Tensor]) -> _Builder:
+    def new_builder(specs: Sequence[tf.TensorSpec], given: Sequence[tf.Tensor]) -> _Builder:
         values: Values = {}
 
         def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            with standing_in(philox.UNDER_XLA) if self.xla else contextlib.nullcontext():
-                return self._emit(self.body, arguments, values)
+            with standing_in(philox.UNDER_XLA) if xla else contextlib.nullcontext():
+                return run(body, arguments, values)
 
         with tf.device(None):
-            traced = tf.function(stage, autograph=False, jit_compile=bool(self.xla)).get_concrete_function(*specs)
-        if not self.xla:
+            traced = tf.function(stage, autograph=False, jit_compile=bool(xla)).get_concrete_function(*specs)
+        if not xla:
             return functools.partial(call, traced)
-        trial = StageTrial(traced, self.body, values, given, self.xla)
+        trial = StageTrial(traced, body, values, given, xla)
         if not (places := trial.left_out()):
             return trial.caller()
-        nodes = [node.converted(Node, place=places[node]) if node in places else node for node in self.body]
-        pieces = _staged(nodes, self.outputs, self.xla)
-        return lambda arguments: self._emit(pieces, arguments, {})
+        nodes = [node.converted(Node, place=places[node]) if node in places else node for node in body]
+        pieces = _staged(nodes, outputs, xla)
+        return lambda arguments: run(pieces, arguments, {})
+
+    def build(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        specs = tuple(tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments)
+        key = specs, xla and tuple(map(origins.at_boundary, arguments))
+        if key not in builders:
+            builders[key] = new_builder(specs, arguments)
+        return builders[key](arguments)
+
+    return Node(build, inputs, outputs, place=TOWER, label="stage")
