@@ -222,7 +222,7 @@ def test_the_gpus_get_only_what_the_preprocessor_has_made(task, how):
         settings = settings_for(Path(folder), task, how, devices={"count": 4})
         write_reviews(Path(folder, "d.csv"), [(text + " in" * 5000, name) for text, name in SENTIMENTS])
         job = open_job(load_config(settings))
-        assert job.why.startswith("replicated, micro_batches 1: the fullest card needs"), job.why
+        assert job.why.startswith("replicated, micro_batches 1: the fullest GPU needs"), job.why
 
         take_traffic()
         block = next(blocks := job.data.train.blocks(Position()))

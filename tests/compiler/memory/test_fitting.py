@@ -21,18 +21,18 @@ from towers.core.options import StepOptions
 MIB = 1 << 20
 
 
-def fitting(variables, per_row, shard):
+def fitting(variables, per_example, shard):
     return MicroBatchSearch(
-        lambda parts: [Peak("/device:GPU:0", variables, 0, per_row * math.ceil(shard / parts))], shard
+        lambda count: [Peak("/device:GPU:0", variables, 0, per_example * math.ceil(shard / count))], shard
     )
 
 
 def test_the_choice_is_the_fewest_that_leave_room():
     draw = random.Random(0).randint
     for _ in range(200):
-        variables, per_row, shard, memory = draw(0, 50), draw(1, 9), draw(1, 40), draw(80, 300)
-        needs = {n: (variables + per_row * math.ceil(shard / n)) * (1 + MARGIN) for n in range(1, shard + 1)}
-        assert fitting(variables, per_row, shard).fewest(memory) == min(n for n in needs if needs[n] <= memory)
+        variables, per_example, shard, memory = draw(0, 50), draw(1, 9), draw(1, 40), draw(80, 300)
+        needs = {n: (variables + per_example * math.ceil(shard / n)) * (1 + MARGIN) for n in range(1, shard + 1)}
+        assert fitting(variables, per_example, shard).fewest(memory) == min(n for n in needs if needs[n] <= memory)
 
 
 def test_a_refusal_gives_both_sizes_the_largest_holder_and_what_fits():
@@ -44,16 +44,16 @@ def test_a_refusal_gives_both_sizes_the_largest_holder_and_what_fits():
     )
 
 
-@pytest.mark.parametrize(("mode", "advice"), [("replicated", "variable_mode='sharded'"), ("sharded", "larger cards")])
+@pytest.mark.parametrize(("mode", "advice"), [("replicated", "variable_mode='sharded'"), ("sharded", "larger GPUs")])
 def test_micro_batches_are_not_advised_for_variables(mode, advice):
     with pytest.raises(towers.TowersError, match=f"is for variables and slots.*{advice}"):
         fitting(20 * MIB, 1, 32).settle(StepOptions(variable_mode=mode, micro_batches="auto"), 11 * MIB, xla=False)
 
 
-def test_a_step_that_cannot_have_parts_is_told_why():
-    whole_only = MicroBatchSearch(lambda parts: [Peak("/device:GPU:0", 0, 0, 99 * MIB)] if parts == 1 else None, 8)
+def test_a_step_that_cannot_have_micro_batches_is_told_why():
+    only_one = MicroBatchSearch(lambda count: [Peak("/device:GPU:0", 0, 0, 99 * MIB)] if count == 1 else None, 8)
     with pytest.raises(towers.TowersError, match=r"cannot run in micro-batches.*batch_norm='local'"):
-        whole_only.settle(StepOptions(micro_batches="auto"), MIB, xla=False)
+        only_one.settle(StepOptions(micro_batches="auto"), MIB, xla=False)
 
 
 def test_a_step_that_may_just_fit_is_tried():
@@ -62,7 +62,7 @@ def test_a_step_that_may_just_fit_is_tried():
 
 
 def wide_activations():
-    """On 4,096 rows they take 64 MiB."""
+    """On 4,096 examples they take 64 MiB."""
     return dense_stack(32, 128)
 
 
@@ -70,14 +70,14 @@ def sgd():
     return keras.optimizers.SGD(0.1, 0.9)
 
 
-def assert_trains(entry_point, devices, rows, **options):
+def assert_trains(entry_point, devices, batch_size, **options):
     plain, spread = built(wide_activations, sgd, "/cpu:0"), built(wide_activations, sgd, devices)
     expected, actual = (
         plain_step(*plain),
         step_through(entry_point, *spread, devices, variable_mode="sharded", **options),
     )
     for seed in range(2):
-        batch = normal(rows, 128, seed=seed), normal(rows, 128)
+        batch = normal(batch_size, 128, seed=seed), normal(batch_size, 128)
         assert_close(actual(*batch), expected(*batch))
     assert_close(state_of(*spread), state_of(*plain))
 
@@ -89,7 +89,7 @@ def test_on_cpus_auto_is_one():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-def test_on_small_cards_one_part_is_refused_and_auto_trains(entry_point):
+def test_on_small_gpus_one_micro_batch_is_refused_and_auto_trains(entry_point):
     subprocess.run(**command(2, "tests.compiler.memory.test_fitting", entry_point, megabytes=32), check=True)
 
 

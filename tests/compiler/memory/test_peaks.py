@@ -8,7 +8,7 @@ from tests.support.running_gpus import on_gpus
 from tests.support.sized_models import NAMES, measured_peaks, sized
 from towers.compiler.memory.peaks import predict_peaks
 
-CARD, BLOCK = "/cpu:1", 64 * 64 * 4
+DEVICE, BLOCK = "/cpu:1", 64 * 64 * 4
 
 
 def blocks_held(compute):
@@ -16,11 +16,11 @@ def blocks_held(compute):
     total = tf.Variable(0.0)
 
     def run(x):
-        with tf.device(CARD):
+        with tf.device(DEVICE):
             result = tf.reduce_sum(compute(tf.identity(x)))
         total.assign(result)
 
-    [peak] = predict_peaks(run, [tf.TensorSpec([64, 64])], [CARD])
+    [peak] = predict_peaks(run, [tf.TensorSpec([64, 64])], [DEVICE])
     return round(peak.activations / BLOCK)
 
 
@@ -49,16 +49,16 @@ def test_work_that_nothing_needs_takes_nothing():
     assert blocks_held(lambda x: [tf.tile(x, [9, 1]), x][1]) == 1
 
 
-def test_a_backward_pass_keeps_the_forward_one():
+def test_a_backward_pass_keeps_the_activations():
     assert 11 <= blocks_held(with_gradient) <= 13
 
 
-def test_a_function_and_a_branch_are_opened():
+def test_a_function_and_a_branch_are_inlined():
     inner = tf.function(lambda x: tf.tile(x, [3, 1]))
     assert blocks_held(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x) * 2, lambda: tf.zeros([192, 64]))) == 4
 
 
-def test_a_loop_keeps_what_each_round_leaves_for_the_backward_pass():
+def test_a_loop_keeps_each_iterations_activations_for_the_backward_pass():
     def scanned(x):
         with tf.GradientTape() as tape:
             tape.watch(x)

@@ -1,1 +1,1 @@
-"""What a step holds on each card: the prediction, the settings that fit, and running out."""
+"""Predicts a step's peak memory on each GPU, and finds the number of micro-batches with which it fits."""

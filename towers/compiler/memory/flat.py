@@ -1,4 +1,4 @@
-"""A traced step as one list of actions on devices, with its calls, branches and loops opened up."""
+"""Flattens a traced step into one list of actions on devices, with its calls, branches and loops inlined."""
 
 import dataclasses
 import functools
@@ -47,7 +47,7 @@ class Action:
 def flatten(graph: tf.Graph) -> list[Action]:
     """The actions that a function's results or effects need. A loop counts once, but for the lists that it fills."""
     devices = {inner.name: outer.device for outer, inner in graph.captures}
-    arguments = [_value(tensor, _full_name(devices.get(tensor.name, ""), _HOST)) for tensor in graph.inputs]
+    arguments = [_array(tensor, _full_name(devices.get(tensor.name, ""), _HOST)) for tensor in graph.inputs]
     flattener = _Flattener()
     results = flattener.add(graph, arguments, _HOST, [], 1)
     needed = {value.maker for value in results}
@@ -62,33 +62,27 @@ class _Flattener:
         self.actions: list[Action] = []
         self._known: dict[object, Action] = {}
 
-    def add(
-        self, graph: tf.Graph, arguments: Sequence[Array], device: str, after: list[Action], rounds: int
-    ) -> list[Array]:
-        """Inlines a function that runs on `device`, after those actions, so many times. Returns its results."""
+    def add(self, graph: tf.Graph, given: list[Array], device: str, after: list[Action], times: int) -> list[Array]:
+        """Inlines a function that runs so many `times` on `device`, `after` those actions. Returns its results."""
         ends: dict[tf.Operation, list[Action]] = {}
 
         def visit(op: tf.Operation, inputs: list[Array]) -> list[Array]:
             waits = [action for each in op.control_inputs for action in ends.get(each, ())] + ([] if inputs else after)
             start, own = len(self.actions), _full_name(op.device, device)
             if (inner := _inner_graph(op)) is None:
-                outputs = self._add_op(op, inputs, own, waits, rounds)
+                outputs = self._run(op, inputs, own, waits, times)
             else:
-                given, times = (
-                    [inputs[at] for at in argument_positions(op.type, len(inputs))],
-                    rounds * _rounds(op, inputs),
-                )
-                waits += [inputs[0].maker] if len(given) < len(inputs) and inputs[0].maker else []
-                outputs = self.add(inner, [self._after(waits, value) for value in given], own, waits, times)
+                passed = [inputs[at] for at in argument_positions(op.type, len(inputs))]
+                waits += [inputs[0].maker] if len(passed) < len(inputs) and inputs[0].maker else []
+                passed = [self._after(waits, value) for value in passed]
+                outputs = self.add(inner, passed, own, waits, times * _iterations(op, inputs))
                 outputs = self._together(outputs, own) if op.type in LOOPS else outputs
             ends[op] = [action for action in self.actions[start:] if inner is None or action.has_effect]
             return outputs
 
-        return inline(graph, arguments, visit)
+        return inline(graph, given, visit)
 
-    def _add_op(
-        self, op: tf.Operation, inputs: list[Array], device: str, waits: list[Action], rounds: int
-    ) -> list[Array]:
+    def _run(self, op: tf.Operation, inputs: list[Array], device: str, waits: list[Action], times: int) -> list[Array]:
         if op.type in SHAPE_OPS and all(tensor.shape.is_fully_defined() for tensor in op.inputs):
             inputs = []
         device = next((value.device for value in inputs if value.dtype == tf.resource), device)
@@ -98,15 +92,15 @@ class _Flattener:
             return self._known[key].outputs
         action = Action(op.type, device, [self._on(device, value) for value in inputs], waits)
         action.has_effect = is_stateful and op.type not in READS
-        action.outputs = [_value(tensor, device, action) for tensor in op.outputs]
+        action.outputs = [_array(tensor, device, action) for tensor in op.outputs]
         if op.type == "Const" and op.outputs[0].dtype.is_integer and op.outputs[0].shape.rank == 0:
             action.outputs[0].number = int(tf.get_static_value(op.outputs[0]))
         elif op.type == "Identity":
             action.outputs[0].number = inputs[0].number
         elif op.type == "TensorListFromTensor":
             action.outputs[0].number = next(iter(inputs[0].shape), None)
-        if op.type in _LIST_WRITES and (item := inputs[_LIST_WRITES[op.type]]).maker:
-            action.outputs[0].bytes = 0 if item.maker.type in _SHARED else item.bytes * (rounds - 1)
+        elif op.type in _LIST_WRITES and (item := inputs[_LIST_WRITES[op.type]]).maker:
+            action.outputs[0].bytes = 0 if item.maker.type in _SHARED else item.bytes * (times - 1)
         self.actions.append(self._known.setdefault(key, action) if not is_stateful else action)
         return action.outputs
 
@@ -118,7 +112,7 @@ class _Flattener:
         return self._known[key].outputs[0]
 
     def _together(self, values: list[Array], device: str) -> list[Array]:
-        """No result of a loop is there before its last round."""
+        """No result of a loop is available before its last iteration."""
         self.actions.append(end := Action("NoOp", device, [], [value.maker for value in values if value.maker]))
         return [self._after([end], value) for value in values]
 
@@ -132,7 +126,7 @@ class _Flattener:
 
 
 def _inner_graph(op: tf.Operation) -> tf.Graph | None:
-    """Of a branch, the longer side. One that only sets the copies of variables seldom runs."""
+    """A call's function, a loop's body or a branch's longer side. A side that only copies variables seldom runs."""
     graphs = functions_of(OpRecord.of(op)) if op.type in FUNCTION_ATTRIBUTES else []
     if not graphs or op.type in CALLS | LOOPS:
         return next(iter(graphs), None)
@@ -143,7 +137,7 @@ def _inner_graph(op: tf.Operation) -> tf.Graph | None:
     return max(graphs, key=length)
 
 
-def _rounds(op: tf.Operation, inputs: Sequence[Array]) -> int:
+def _iterations(op: tf.Operation, inputs: Sequence[Array]) -> int:
     """A loop's second input is its `maximum_iterations`. Where that is computed, its longest list is taken."""
     if op.type not in LOOPS:
         return 1
@@ -156,8 +150,8 @@ def _attributes(op: tf.Operation) -> list[bytes]:
     return [attributes[name].SerializeToString() for name in sorted(attributes) if not name.startswith("_")]
 
 
-def _value(tensor: tf.Tensor, device: str, maker: Action | None = None) -> Array:
-    """An open length counts as 1."""
+def _array(tensor: tf.Tensor, device: str, maker: Action | None = None) -> Array:
+    """A dynamic length counts as 1."""
     shape = tuple(1 if length is None else length for length in (tensor.shape.as_list() if tensor.shape.rank else ()))
     size = tensor.dtype.size if tensor.dtype.is_numeric or tensor.dtype.is_bool else 0
     return Array(device, tensor.dtype, shape, tf.TensorShape(shape).num_elements() * size, maker)

@@ -1,4 +1,4 @@
-"""Predicts each card's peak, by going through a step as TensorFlow's executor does: each action as soon as it can."""
+"""Predicts each GPU's peak memory by simulating TensorFlow's executor, which runs each op as soon as it can."""
 
 import collections
 import dataclasses
@@ -11,30 +11,18 @@ from towers.compat.tensorflow.variables import held_by
 from towers.compiler.memory.flat import Action, Array, flatten, short_name
 from towers.compiler.rules.elementwise import ELEMENTWISE
 
-_VIEWS = frozenset(
-    [
-        "Bitcast",
-        "EnsureShape",
-        "ExpandDims",
-        "Identity",
-        "IdentityN",
-        "PlaceholderWithDefault",
-        "PreventGradient",
-        "Reshape",
-        "Squeeze",
-        "StopGradient",
-    ]
-)
-_PIECES = frozenset({"Slice", "Split", "SplitV", "StridedSlice"})
+_IDENTITIES = frozenset({"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient", "StopGradient"})
+_VIEWS = _IDENTITIES | {"Bitcast", "EnsureShape", "ExpandDims", "Reshape", "Squeeze"}
+_SLICES = frozenset({"Slice", "Split", "SplitV", "StridedSlice"})
 _IN_PLACE = frozenset({*ELEMENTWISE, "AddN", "BiasAdd", "LogSoftmax", "Select", "Softmax"}) - {"Cast"}
 _BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
-"""After one of these, TensorFlow copies the variable whenever it is read whole."""
+"""After one of these, TensorFlow copies the variable whenever it is read in full."""
 _MAX_SLACK = 128 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Peak:
-    """The bytes on a card when it is fullest. `variables` include slots, and `gradients` the weights in transit.
+    """The bytes on a GPU when it is fullest. `variables` include slots, and `gradients` the weights in transit.
 
     `slack` is what the allocator is expected to hand out beyond what is asked of it.
     """
@@ -51,8 +39,8 @@ class Peak:
 
     @property
     def largest(self) -> tuple[str, int]:
-        parts = {"variables and slots": self.variables, "gradients": self.gradients, "activations": self.activations}
-        return max(parts.items(), key=lambda part: part[1])
+        sizes = {"variables and slots": self.variables, "gradients": self.gradients, "activations": self.activations}
+        return max(sizes.items(), key=lambda item: item[1])
 
 
 def predict_peaks(run: Callable[..., Any], specs: Sequence[Any], devices: Sequence[str]) -> list[Peak]:
@@ -74,11 +62,11 @@ def predict_peaks(run: Callable[..., Any], specs: Sequence[Any], devices: Sequen
 
 @dataclasses.dataclass(eq=False)
 class _Buffer:
-    """It is freed when no value that lies in it has a reader left. `parts` are its gradients, activations and slack."""
+    """Memory that is freed when its arrays have no reader left. `usage` counts it as gradients, activations, slack."""
 
     device: str
     bytes: int
-    parts: tuple[int, int, int]
+    usage: tuple[int, int, int]
     readers: int = 0
     holds: Sequence["_Buffer"] = ()
 
@@ -92,7 +80,7 @@ class _Allocator:
         self._held: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0, 0])
 
     def peaks(self) -> dict[str, list[int]]:
-        """The parts that each device holds when it is fullest."""
+        """Each device's bytes of gradients, activations and slack when it is fullest."""
         peaks: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0, 0])
         for action in _as_soon_as_possible(self._actions):
             for value in action.outputs:
@@ -117,11 +105,11 @@ class _Allocator:
         holds = inputs if value.dtype == tf.variant else []  # A list refers to its items.
         for buffer in holds:
             buffer.readers += 1
-        self._count(made := _Buffer(value.device, value.bytes, self._micro_batches(value), holds=holds), 1)
+        self._count(made := _Buffer(value.device, value.bytes, self._usage(value), holds=holds), 1)
         return made
 
-    def _micro_batches(self, value: Array) -> tuple[int, int, int]:
-        """TensorFlow's allocator hands out a free chunk of up to twice the size whole, rather than split it.
+    def _usage(self, value: Array) -> tuple[int, int, int]:
+        """TensorFlow's allocator hands out a free chunk of up to twice the size asked for, rather than split it.
 
         Activations repeat their sizes, and fill each other's chunks. Buckets do not, and take a third more on average.
         """
@@ -131,8 +119,8 @@ class _Allocator:
         return (value.bytes, 0, 0) if is_weight else (0, value.bytes, 0)
 
     def _count(self, buffer: _Buffer, sign: int) -> None:
-        for index, part in enumerate(buffer.parts):
-            self._held[buffer.device][index] += sign * part
+        for index, size in enumerate(buffer.usage):
+            self._held[buffer.device][index] += sign * size
 
     def _release(self, buffer: _Buffer | None) -> None:
         pending = [buffer] if buffer else []
@@ -151,11 +139,11 @@ def _handle(action: Action) -> Array:
 
 
 def _viewed(action: Action, value: Array) -> Array | None:
-    """The input in whose memory an output lies. A piece does if it is cut from the first axis."""
+    """The input in whose memory an output lies. A slice along the first axis is such a view."""
     if action.type in _VIEWS:
         return action.inputs[action.outputs.index(value)]
-    if action.type in _PIECES and (whole := action.inputs[action.type == "Split"]).shape[1:] == value.shape[1:]:
-        return whole
+    if action.type in _SLICES and (source := action.inputs[action.type == "Split"]).shape[1:] == value.shape[1:]:
+        return source
     return None
 
 

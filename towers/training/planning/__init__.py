@@ -1,1 +1,1 @@
-"""The placement of a config's step, on GPUs that need not be there."""
+"""Predicts the placement and the memory of a config's step, for GPUs that need not be there."""

@@ -1,4 +1,4 @@
-"""Settles a run's mode and micro-batches from the predicted peaks.
+"""Chooses a run's variable mode and number of micro-batches from its predicted peak memory.
 
 The prediction builds the model in a `tf.Graph`. A user's factory may cache its model, or draw from a generator of its
 own, so that is done in another process, and the run's own call stays the first.

@@ -63,7 +63,7 @@ def _plan_step(source: ConfigSource, gpus: int, soft: bool, limit: int | None) -
     found = plan_graph(graph_def, gpus, soft, _in_every_step)
     if not gpus:
         return dataclasses.replace(found, fits=None if limit is None else True)
-    peaks = modes.fitting(choice.step.mode_on(modes.devices)).peaks(choice.step.num_micro_batches) or ()
+    peaks = modes.search(choice.step.mode_on(modes.devices)).peaks(choice.step.num_micro_batches) or ()
     problems = []
     if limit is not None and choice.peak.total > limit:
         problems.append(Problem("out_of_memory", "", *modes.refusal(choice, limit)))
