@@ -1,1 +1,1 @@
-"""The compiled step: one trace, N towers."""
+"""The entry points: `function`, `tower_fn`, `parallelize` and `verify`. Arguments go in, and results come out."""

@@ -1,4 +1,4 @@
-"""What the two front doors, `function` and `tower_fn`, have in common."""
+"""What the two entry points, `function` and `tower_fn`, have in common."""
 
 import abc
 import contextlib
@@ -18,7 +18,6 @@ from towers.compat.tensorflow.functions import identity_trace_type
 from towers.compat.tensorflow.variables import hidden_variable
 from towers.compat.tensorflow.xla import tracing_loops_for_xla
 from towers.compat.versions import TENSORFLOW
-from towers.compiler.ir.spmd import Collective
 from towers.compiler.memory.fitting import MicroBatchSearch
 from towers.compiler.memory.peaks import Peak, predict_peaks
 from towers.compiler.randomness import Randomness, keyed_on_call_and_shard
@@ -38,6 +37,8 @@ from towers.runtime.step_builder import StepBuilder
 from towers.runtime.tuning.choice import Tuning, noting_layers_without_jit
 from towers.runtime.tuning.trial import candidates, settle
 
+_BuilderFor = Callable[[StepOptions], StepBuilder]
+
 COMPILED_STEPS = 4
 """`xla="auto"` compiles this many of a function's steps: the full and the last batch, in training and in evaluation."""
 _SUSPICIOUS_TRACES = 8
@@ -51,10 +52,8 @@ _UNPREDICTABLE = (
 )
 
 
-def decorate(
-    kind: Callable[..., "EntryPoint"], name: str, fn: Any, devices: Any, seed: Any, options: StepOptions
-) -> Any:
-    """The body of the decorator `name`, which may be bare or have arguments."""
+def decorate(kind: Callable[..., Any], name: str, fn: Any, devices: Any, seed: Any, options: StepOptions) -> Any:
+    """The body of the decorator `name`, which may be bare or have arguments. `kind` makes the `EntryPoint`."""
     TENSORFLOW.require()
     seed = checked_seed(seed)
     if fn is None:
@@ -74,7 +73,8 @@ def checked_seed(seed: Any) -> int | None:
 class Context:
     """What a function keeps for eager execution, or for one `tf.Graph`.
 
-    A step reads its variables early and writes them late, so threads take turns through `one_call`.
+    A step reads its variables early and writes them late, so threads take turns through `one_call`. `variables` are
+    those that it has used, and `copied` those with copies on the towers, by id. `runners` caches its built steps.
     """
 
     is_graph: bool
@@ -98,7 +98,7 @@ class _Method:
     function: "EntryPoint"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the object makes its own."""
+        """It is pickled and copied as `None`, so that a copy of the instance binds the method anew."""
         return type(None), ()
 
 
@@ -205,7 +205,7 @@ class EntryPoint(abc.ABC):
         return tuning.within(self._options, may_compile)
 
     def _in_mode_for(self, variables: Collection[Any]) -> StepOptions:
-        """Variables never move, so where they are settles the mode."""
+        """The options in the mode that these variables need. Variables never move, so where they are settles it."""
         context = self._context()
         options, is_auto = context.options, context.options.variable_mode == "auto"
         has_split_table = any(map(is_split, variables)) and options.variable_mode != "central"
@@ -216,33 +216,29 @@ class EntryPoint(abc.ABC):
         return options.in_mode("central") if options.may_be_central and are_elsewhere else options
 
     def _fitted(
-        self,
-        builder: Callable[[StepOptions], StepBuilder],
-        variables: Collection[Any],
-        specs: Sequence[tf.TensorSpec],
-        rows: int | None,
+        self, builder: _BuilderFor, variables: Collection[Any], specs: Sequence[tf.TensorSpec], batch_size: int | None
     ) -> StepOptions:
-        """The options with the mode and the micro-batches settled. The step takes tensors of these specs."""
+        """The options with the mode settled, and enough micro-batches to fit in memory. The step takes `specs`."""
         context, options = self._context(), self._in_mode_for(variables)
         is_asked = options.micro_batches == "auto" or options.variable_mode == "sharded"
         if context.is_graph or not is_asked or (memory := memory_of(context.devices)) is None:
             return options
-        if not rows or current_workers() or not all(spec.shape.is_fully_defined() for spec in specs):
+        if not batch_size or current_workers() or not all(spec.shape.is_fully_defined() for spec in specs):
             if options.micro_batches == "auto" and self._micro_batches is None:
                 raise TowersError(_UNPREDICTABLE)
             return options.with_micro_batches(self._micro_batches or options.num_micro_batches)
 
-        def predict(parts: int) -> list[Peak] | None:
+        def predict(micro_batches: int) -> list[Peak] | None:
             try:
-                step = builder(options.with_micro_batches(parts)).build(Tuning(), CallCounter(), calls_sync=True)
-                return predict_peaks(step.run, specs, context.devices)
+                unchecked = dataclasses.replace(builder(options.with_micro_batches(micro_batches)), calls_sync=True)
+                return predict_peaks(unchecked.build(Tuning(), CallCounter()).run, specs, context.devices)
             except NeedsGlobalBatchError:
                 return None
 
-        fitting = MicroBatchSearch(predict, Span(0, rows).shard(0, len(context.devices)).size)
-        parts = fitting.settle(options, memory, self._choice().xla)
-        self._micro_batches = max(parts, self._micro_batches or 1)
-        return options.with_micro_batches(parts)
+        search = MicroBatchSearch(predict, Span(0, batch_size).shard(0, len(context.devices)).size)
+        count = search.settle(options, memory, self._choice().xla)
+        self._micro_batches = max(count, self._micro_batches or 1)
+        return options.with_micro_batches(count)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -254,23 +250,15 @@ class EntryPoint(abc.ABC):
             self._tuning = self._choice(may_compile=False)
 
     def _tuned(
-        self,
-        builder: StepBuilder,
-        tensors: Sequence[Any],
-        calls: CallCounter,
-        may_compile: bool,
-        may_measure: bool,
-        calls_sync: bool = False,
+        self, builder: StepBuilder, tensors: Sequence[Any], calls: CallCounter, may_compile: bool, may_measure: bool
     ) -> Step:
-        """The step with the settled tuning. Under `xla="measure"`, the first eager call that may runs a timing trial."""
-        build, rule = functools.partial(builder.build, calls=calls, calls_sync=calls_sync), self._choice(may_compile)
+        """Builds the step with the settled tuning. Under `xla="measure"`, a timing trial may have to settle it."""
+        rule = self._choice(may_compile)
         is_unsettled = self._options.xla == "measure" and self._tuning is None and tf.executing_eagerly()
         if not (is_unsettled and may_measure and builder.can_rehearse):
-            return build(rule)
-        program, captures = builder.program, builder.interface.captures.values()
-        sums = [program.specs[node.inputs[0]] for node in program.nodes if isinstance(node, Collective)]
-        tunings = list(candidates(rule, program.nodes, captures, sums, builder.devices, may_compile))
-        self._tuning, step = settle(tunings, build, tensors)
+            return builder.build(rule, calls)
+        tunings = list(candidates(rule, builder.program, builder.interface, builder.devices, may_compile))
+        self._tuning, step = settle(tunings, lambda tuning: builder.build(tuning, calls), tensors)
         return step
 
     def _explaining_memory(self, batch_size: int | None) -> contextlib.AbstractContextManager[None]:
@@ -285,7 +273,7 @@ class EntryPoint(abc.ABC):
 
     @contextlib.contextmanager
     def _syncing_after_a_failure(self) -> Iterator[None]:
-        """An update that was cut short may have gone further on some towers than on others."""
+        """An interrupted update may have gone further on some towers than on others."""
         try:
             yield
         except tf.errors.OpError:

@@ -18,14 +18,8 @@ from towers.api.worker_batches import given_global_batch, given_in_shares, globa
 from towers.cluster.barrier import Activity
 from towers.cluster.joining import alone, current_workers
 from towers.cluster.workers import Workers
+from towers.compat.tensorflow import graphs
 from towers.compat.tensorflow.functions import forgetting_new_traces
-from towers.compat.tensorflow.graphs import (
-    call_recorded,
-    is_being_compiled,
-    is_being_saved,
-    is_taped,
-    leave_results_in_place,
-)
 from towers.compiler.ir.lines import line_of
 from towers.compiler.pipeline import Partitioned, partition_trace
 from towers.compiler.scheduling.replicated_update import is_weight
@@ -51,13 +45,13 @@ Result = TypeVar("Result")
 _CALLS_BETWEEN_COMPARISONS = 128
 _MOSTLY_UNSHARDED = (
     "Only %.0f%% of the arithmetic in %s runs on shards, mostly because of the %s at %s:%d. "
-    "The result is right, but more devices will gain little. Its report() lists where rows are joined."
+    "The result is right, but more devices will gain little. Its report() lists the all-gathers."
 )
 _STAYS_OPEN = "%s keeps its lengths open, and is not compiled, since a branch or a loop cannot take the shapes %s: %r"
 _AFTER_PYTHON = "%s reads a variable after a py_function, which may have assigned it, and so runs on one device."
 _COMPILED = "%s is called under jit_compile=True, and so runs on one device. Give that option to towers.function."
 _TAPED = "%s is called under a GradientTape, and so runs on one device. Move the tape into the function."
-_TAPED_SHARE = "With rows='own', a tape outside the function would miss the other workers' rows. Move the tape into it."
+_TAPED_SHARE = "With rows='own', a tape outside the function would miss other workers' examples. Move the tape into it."
 _TAPED_TABLE = "A table that is split by rows gets no gradient from a tape outside the function. Move the tape into it."
 
 
@@ -85,7 +79,7 @@ def function(
         reduce_retracing: As in `tf.function`.
         devices: One for each tower. By default, those of `configure_devices`.
         seed: Makes the random ops in `fn` repeat between runs.
-        rows: Among several workers, whether each is given `"all"` rows of the batch, or only its `"own"`.
+        rows: Among several workers, whether each is given `"all"` examples of the batch, or only its `"own"`.
         **options: `variable_mode`, `variable_device`, `xla`, `batch_norm`, `micro_batches`, `global_clip_norm`,
             `all_reduce`, `compress`.
     """
@@ -98,8 +92,8 @@ def function(
 class _Variant:
     """The trace for one `key`, and once it has been called, what runs it.
 
-    `partition` is told whether the step has micro-batches. `whole_batch` gathers and checks the workers' tensors.
-    `may_compile` is false if `xla="auto"` is to leave XLA off.
+    `partition` is told whether the step has micro-batches. `may_compile` is false if `xla="auto"` is to leave XLA off.
+    It `needs_agreement` until the workers have compared it. `global_batch` all-gathers and checks their arguments.
     """
 
     key: StepKey
@@ -108,7 +102,7 @@ class _Variant:
     calls_sync: bool
     may_compile: bool
     needs_agreement: bool
-    whole_batch: Run = list
+    global_batch: Run = list
     run: Run | None = None
     has_failed: bool = False
 
@@ -116,7 +110,7 @@ class _Variant:
 class PartitionedFunction(EntryPoint):
     """A function under `towers.function`."""
 
-    _has_warned = False
+    _has_warned = _may_ignore_clip_norm = False
 
     def __init__(
         self,
@@ -136,14 +130,15 @@ class PartitionedFunction(EntryPoint):
         return type(self)(fn, self._devices, self._seed, self._options, self._reads_own_rows, self._tracing_options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing.get():
-            return self._inside_another_step(args, kwargs)
+        if is_tracing.get():  # It is inlined into the calling step, on arguments that are cast as in a call of its own.
+            arguments = self._bound(args, kwargs)
+            return self._tracing_options.converted(self._fn)(*arguments.args, **arguments.kwargs)
         return self._watched_call(self._read(args, kwargs))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """`tf.saved_model.save` keeps only the methods that are `tf.function`s."""
         method = super().__get__(instance, owner)
-        return method._tracer if instance is not None and is_being_saved() else method
+        return method._tracer if instance is not None and graphs.is_being_saved() else method
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """As a `tf.function`'s. The concrete function runs on all the devices."""
@@ -155,7 +150,7 @@ class PartitionedFunction(EntryPoint):
 
     @alone()
     def report(self, *args: Any, **kwargs: Any) -> Report:
-        """How much of a call with these arguments would run on shards, and where rows are joined. Runs nothing."""
+        """How much of a call with these arguments would run on shards, and where it all-gathers. Runs nothing."""
 
         def of_variant(variant: _Variant) -> Report:
             if not _has_examples_to_shard(variant.trace):
@@ -186,10 +181,8 @@ class PartitionedFunction(EntryPoint):
             return compare(plain, on_towers, tensors, context.host)
 
         with self._inspecting():
-            call, clip_norm = self._traced(arguments), self._options.global_clip_norm
-            plain, tensors = reference_call(
-                fn, call.arguments, context.pin, self._randomness, context.devices[0], clip_norm
-            )
+            call, device, clip_norm = self._traced(arguments), context.devices[0], self._options.global_clip_norm
+            plain, tensors = reference_call(fn, call.arguments, context.pin, self._randomness, device, clip_norm)
             return self._using_variant(call, compared)
 
     # From the arguments to a trace.
@@ -208,7 +201,7 @@ class PartitionedFunction(EntryPoint):
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         arguments = self._bound(args, kwargs)
-        if not (workers := current_workers()) or is_being_saved():
+        if not (workers := current_workers()) or graphs.is_being_saved():
             return arguments
         require_eager_execution()
         if self._reads_own_rows:
@@ -224,11 +217,6 @@ class PartitionedFunction(EntryPoint):
         if (traces := tracer.experimental_get_tracing_count()) > before:
             self._warn_if_retracing(traces)
         return call
-
-    def _inside_another_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its Python runs as part of the caller's, on arguments that are cast as in a call of its own."""
-        arguments = self._bound(args, kwargs)
-        return self._tracing_options.converted(self._fn)(*arguments.args, **arguments.kwargs)
 
     @contextlib.contextmanager
     def _inspecting(self) -> Iterator[None]:
@@ -251,8 +239,8 @@ class PartitionedFunction(EntryPoint):
         return known.get((key, self.calls_sync)) or self._new_variant(call, key)
 
     def _using_variant(self, call: TracedCall, use: Callable[[_Variant], Result]) -> Result:
-        """Shapes that the trace left open may be invalid in a branch that they never take. That shows as the step
-        is built, before anything has run, and the open step serves those shapes.
+        """Calls `use` on the call's variant. A step for exact shapes may fail to build, if they are invalid in a
+        branch that they never take. Nothing has run by then, so the step with open lengths serves instead.
         """
         with blaming_towers():
             variant = self._variant(call)
@@ -271,7 +259,11 @@ class PartitionedFunction(EntryPoint):
 
     def _new_variant(self, call: TracedCall, key: StepKey) -> _Variant:
         context, trace = self._context(), read_trace(call, key)
-        self._check(trace)
+        if self._options.global_clip_norm and not (trace.updates or self._may_ignore_clip_norm):
+            raise TowersError(
+                f"global_clip_norm clips what is given to a Keras 3 or tf.compat.v1.train optimizer, but {self._name} "
+                "calls none while it is traced. Clip in the function, with tf.clip_by_global_norm."
+            )
         context.variables |= {id(variable): variable for variable in trace.variables.values()}
 
         @functools.cache
@@ -281,13 +273,6 @@ class PartitionedFunction(EntryPoint):
         may_compile = not key.is_open and _has_examples_to_shard(trace) and self._may_compile_more(key)
         variant = _Variant(key, trace, partition, self.calls_sync, may_compile, key.given in ("whole", "share"))
         return context.runners.setdefault((key, self.calls_sync), variant)
-
-    def _check(self, trace: GlobalTrace) -> None:
-        if self._options.global_clip_norm and not trace.updates:
-            raise TowersError(
-                f"global_clip_norm clips what is given to a Keras 3 or tf.compat.v1.train optimizer, but {self._name} "
-                "calls none while it is traced. Clip in the function, with tf.clip_by_global_norm."
-            )
 
     def _prepared(self, variant: _Variant, tensors: Sequence[Any]) -> Run:
         self._agree(variant)
@@ -302,9 +287,8 @@ class PartitionedFunction(EntryPoint):
             require_same_trace(trace, workers, settings)
             self._seed, self._entropy = workers.gather([self._seed, self._entropy])[0]
             workers.start_from_chief([*trace.variables.values(), *trace.unmanaged])
-            variant.whole_batch = Runner(
-                functools.partial(global_batch_on_each, trace, workers, devices, self._options), trace.specs
-            )
+            gather = functools.partial(global_batch_on_each, trace, workers, devices, self._options)
+            variant.global_batch = Runner(gather, trace.specs)
             self._weights |= {id(item): item for item in trace.variables.values() if is_weight(item)}
             variant.needs_agreement = False
 
@@ -314,47 +298,46 @@ class PartitionedFunction(EntryPoint):
         trace, randomness = variant.trace, self._randomness if must_repeat else None
         plain = functools.cache(lambda: on_one_device(trace, randomness, calls))
 
-        def whole(tensors: Sequence[tf.Tensor]) -> Any:
-            return self._on_one_device(trace, lambda: plain()(variant.whole_batch(tensors)))
+        def unsharded(tensors: Sequence[tf.Tensor]) -> Any:
+            return self._on_one_device(trace, lambda: plain()(variant.global_batch(tensors)))
 
         is_split_already = variant.key.given == "trusted share" or any(isinstance(tensor, Shards) for tensor in tensors)
         if not (is_split_already or _has_examples_to_shard(trace)):
-            return whole
+            return unsharded
         if not is_split_already and trace.python_may_assign:
             self._warn_once(_AFTER_PYTHON, self._name)
-            return whole
-        options = self._fitted(
-            functools.partial(self._builder, variant), trace.variables.values(), trace.specs, trace.local_batch_size
-        )
+            return unsharded
+        builder = functools.partial(self._builder, variant)
+        options = self._fitted(builder, trace.variables.values(), trace.specs, trace.local_batch_size)
         self._warn_if_mostly_unsharded(variant.partition(options.num_micro_batches > 1))
         step = self._step(variant, options, tensors, calls)
         self._note_copied(step.mode)
         if variant.key.is_size_known or is_split_already or current_workers():
             return Runner(step.run, trace.specs)
 
-        def shared(tensors: Sequence[tf.Tensor]) -> Any:
+        def sharded(tensors: Sequence[tf.Tensor]) -> Any:
             results = step.run(*tensors)
-            leave_results_in_place()
+            graphs.leave_results_in_place()
             return results
 
         def checked(*tensors: tf.Tensor) -> Any:
-            """Open lengths may turn out to differ, or to be too short to share."""
+            """Open lengths may turn out to differ, or to be too short to shard."""
             with tf.device(self._context().host):
                 first, *others = (tf.shape(tensor)[0] for tensor in itertools.compress(tensors, trace.is_split))
                 is_batch = tf.reduce_all([first > 1, *(tf.equal(other, first) for other in others)])
-            return tf.compat.v1.cond(is_batch, lambda: shared(tensors), lambda: whole(tensors), strict=True)
+            return tf.compat.v1.cond(is_batch, lambda: sharded(tensors), lambda: unsharded(tensors), strict=True)
 
         return Runner(checked, trace.specs)
 
     def _builder(self, variant: _Variant, options: StepOptions) -> StepBuilder:
-        program, checksum = variant.partition(options.num_micro_batches > 1).program, lambda: checksum_of(variant.trace)
-        return StepBuilder(variant.trace, program, self._context().devices, options, checksum)
+        trace, program = variant.trace, variant.partition(options.num_micro_batches > 1).program
+        calls_sync = trace.updates and variant.calls_sync
+        return StepBuilder(trace, program, self._context().devices, options, lambda: checksum_of(trace), calls_sync)
 
     def _step(self, variant: _Variant, options: StepOptions, tensors: Sequence[Any], calls: CallCounter) -> Step:
         # A timing trial runs on one worker, so it cannot include collectives between workers.
-        updates, builder = variant.trace.updates, self._builder(variant, options)
-        may_measure, calls_sync = updates and not current_workers(), updates and variant.calls_sync
-        return self._tuned(builder, tensors, calls, variant.may_compile, may_measure, calls_sync)
+        may_measure = variant.trace.updates and not current_workers()
+        return self._tuned(self._builder(variant, options), tensors, calls, variant.may_compile, may_measure)
 
     def _on_one_device(self, trace: GlobalTrace, run: Callable[[], Any]) -> Any:
         returned = run()
@@ -370,18 +353,14 @@ class PartitionedFunction(EntryPoint):
     # Running it.
 
     def _watched_call(self, arguments: Arguments) -> Any:
+        """Workers compare their weights after 1, 2, 4, ... calls, and then at a fixed interval."""
         returned = self._call(arguments)
         if (workers := current_workers()) and tf.executing_eagerly():
-            self._watch_for_drift(workers)
+            self._shared_calls = count = self._shared_calls + 1
+            is_due = count & (count - 1) == 0 or count % _CALLS_BETWEEN_COMPARISONS == 0
+            if is_due and workers.require_no_drift(self._weights.values(), Activity.OTHER):
+                self.sync()  # It has replaced some weights with the chief's.
         return returned
-
-    def _watch_for_drift(self, workers: Workers) -> None:
-        """After 1, 2, 4, ... calls, and then after every so many."""
-        self._shared_calls = count = self._shared_calls + 1
-        if count & (count - 1) == 0 or count % _CALLS_BETWEEN_COMPARISONS == 0:
-            has_changed = workers.require_no_drift(self._weights.values(), Activity.OTHER)
-            if has_changed:
-                self.sync()
 
     def _call(self, arguments: Arguments) -> Any:
         with self._context().one_call:
@@ -392,21 +371,21 @@ class PartitionedFunction(EntryPoint):
         trace, tensors = variant.trace, call.tensors
 
         def plain() -> Any:
-            return call_recorded(trace.function, trace.function_inputs(tensors))
+            return graphs.call_recorded(trace.function, trace.function_inputs(tensors))
 
-        if is_being_saved():  # The file is for machines with other devices.
+        if graphs.is_being_saved():  # The file is for machines with other devices.
             return plain()
-        if is_being_compiled() and not current_workers():
+        if graphs.is_being_compiled() and not current_workers():
             self._warn_once(_COMPILED, self._name)
             return plain()
-        if is_taped(trace.function, [*tensors, *(variable.handle for variable in call.passed.values())]):
+        if graphs.is_taped(trace.function, [*tensors, *(variable.handle for variable in call.passed.values())]):
             if trace.has_split_table:
                 raise TowersError(_TAPED_TABLE)
             self._warn_once(_TAPED, self._name)
             if variant.key.given == "share":
                 raise TowersError(_TAPED_SHARE)
             self._agree(variant)
-            variant.whole_batch(list(map(tf.stop_gradient, tensors)))
+            variant.global_batch(list(map(tf.stop_gradient, tensors)))
             return self._on_one_device(trace, plain)
         with self._explaining_memory(call.arguments.batch_size), self._syncing_after_a_failure(), blaming_towers():
             return self._prepared(variant, tensors)(tensors)

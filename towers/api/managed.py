@@ -11,18 +11,18 @@ from towers.api.worker_batches import given_in_shares
 from towers.cluster.joining import alone, current_workers
 from towers.cluster.workers import Workers
 from towers.compiler.tracing.arguments import Arguments
-from towers.compiler.tracing.global_trace import GlobalTrace
 from towers.compiler.tracing.tracer import observations_of
 from towers.runtime.step import Step
 
 
 class ManagedFunction(PartitionedFunction):
-    """One of towers' own. For as long as `calls_sync` is set, its owner calls `sync` after any assignment."""
+    """A function that towers itself calls. While `calls_sync` is set, its owner calls `sync` after assignments."""
 
     calls_sync = True
+    _may_ignore_clip_norm = True  # The steps that train and those that do not share their options.
 
     def on_share(self, *args: Any, share_of: int | None) -> Any:
-        """A call in which each worker gives its own rows of a batch, whose size is `share_of` unless that varies."""
+        """A call in which each worker gives its own share of a batch, whose size is `share_of` unless that varies."""
         return self._call(self._read_share(args, share_of))
 
     def on_element(self, element: Any, spec: Any) -> Any:
@@ -30,7 +30,7 @@ class ManagedFunction(PartitionedFunction):
         return self._watched_call(self._read_element(element, spec))
 
     def unless_all_ended(self, workers: Workers, has_ended: bool, *args: Any) -> Any:
-        """A call on each worker's own rows. Raises `StopIteration` once the batches of all have ended."""
+        """A call on each worker's own examples. Raises `StopIteration` once the batches of all have ended."""
         return self._watched_call(given_in_shares(self._bound(args, {}), workers, has_ended))
 
     def prepare_element(self, element: Any, spec: Any) -> int:
@@ -67,6 +67,3 @@ class ManagedFunction(PartitionedFunction):
     def _read_element(self, element: Any, spec: Any) -> Arguments:
         arguments = self._read((element,), {})
         return arguments if spec is None else arguments.traced_for(spec)
-
-    def _check(self, trace: GlobalTrace) -> None:
-        """One set of options serves the steps that train, and those that do not."""

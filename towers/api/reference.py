@@ -1,4 +1,4 @@
-"""What `verify` compares with: the user's code on the whole batch, in a plain `tf.function` on one device."""
+"""What `verify` compares with: the user's code on the global batch, in a plain `tf.function` on one device."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from towers.compat.ledger import Ledger
 from towers.compat.optimizers import changing_gradients, clipped
 from towers.compat.tensorflow.graphs import call, with_autograph
 from towers.compiler.ir.inlining import new_arguments, read_function
-from towers.compiler.ir.nodes import emit, prune
+from towers.compiler.ir.nodes import evaluate, prune, trace_function
 from towers.compiler.ir.values import CALL_COUNT, SHARD_OFFSET, Values
 from towers.compiler.randomness import Randomness
 from towers.compiler.tracing.arguments import Arguments, count_examples
@@ -22,12 +22,12 @@ from towers.core.pinning import Pin
 from towers.errors import TowersError
 
 Named = dict[str, Any]
-"""Tensors to compare, under the names by which a user knows them."""
+"""Tensors to compare, under the names by which a user knows them. What follows a NUL only makes a name unique."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reference:
-    """`run(tensors, noise)` makes one step. `noise`, a part of the largest gradient, is added to all gradients."""
+    """`run(tensors, noise)` makes one step. `noise`, a fraction of the largest gradient, is added to all gradients."""
 
     run: Callable[[Sequence[tf.Tensor], float], Named]
     variables: list[Any]
@@ -37,7 +37,7 @@ class Reference:
 def reference_call(
     fn: Callable[..., Any], arguments: Arguments, pin: Pin, randomness: Randomness, device: str, clip_norm: float | None
 ) -> tuple[Reference, list[tf.Tensor]]:
-    """A call of a function of the whole batch, traced at its arguments' very shapes; and the tensors that it takes."""
+    """The reference for a call of `function`, traced at its arguments' exact shapes; and the tensors that it takes."""
     nest = arguments.args, arguments.kwargs
     leaves = tf.nest.flatten(nest, expand_composites=True)
     tensors = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
@@ -59,38 +59,32 @@ def reference_call(
 def reference_step(
     step: Callable[..., Named],
     specs: Sequence[tf.TensorSpec],
-    rows: Callable[[Sequence[tf.Tensor]], Any],
+    batch_size: Callable[[Sequence[tf.Tensor]], Any],
     pin: Pin,
     randomness: Randomness,
     device: str,
     clip_norm: float | None = None,
 ) -> Reference:
-    """Only a step that draws random numbers is copied op by op, so that it can draw those of the towers."""
+    """Traces `step`. Only if it has random ops is it copied op by op, so that it draws the towers' numbers."""
     ledger = Ledger()
 
     def traced(noise: tf.Tensor, *tensors: tf.Tensor) -> Named:
         def change(optimizer: Any, gradients: Sequence[Any], variables: Any) -> Sequence[Any]:
             return _with_noise(clipped(optimizer, gradients, variables, clip_norm), noise)
 
-        with (
-            ledger.noting_handles(),
-            inside(only_tower(rows(tensors))),
-            pin.scope(),
-            tracing_a_step(),
-            changing_gradients(change),
-        ):
+        tower = only_tower(batch_size(tensors))
+        with ledger.noting_handles(), inside(tower), pin.scope(), tracing_a_step(), changing_gradients(change):
             return step(*tensors)
 
-    with tf.device(None):
-        function = tf.function(traced, autograph=False).get_concrete_function(tf.TensorSpec([], tf.float64), *specs)
+    function = trace_function(traced, signature := [tf.TensorSpec([], tf.float64), *specs])
     variables = list(ledger.known_owners(function.graph).values())
     if tables := list(filter(is_split, variables)):
         raise TowersError(
-            f"verify runs the step on one card, and '{name_of(tables[0])}' is split by rows because it is too large "
+            f"verify runs the step on one GPU, and '{name_of(tables[0])}' is split by rows because it is too large "
             "for one. Verify the model with a smaller table."
         )
-    names = new_arguments(function.graph)
-    nodes, results = read_function(function.graph, names)
+    inputs = new_arguments(function.graph)
+    nodes, results = read_function(function.graph, inputs)
     keyed = prune(randomness(nodes), results)
 
     def run(tensors: Sequence[tf.Tensor], noise: float) -> Named:
@@ -98,15 +92,11 @@ def reference_step(
             return call(copied or function, [tf.constant(noise, tf.float64), *tensors])
 
     def copy(*tensors: tf.Tensor) -> Named:
-        values: Values = dict(zip(names, [*tensors, *function.captured_inputs], strict=True))
+        values: Values = dict(zip(inputs, [*tensors, *function.captured_inputs], strict=True))
         values |= {CALL_COUNT: tf.constant(0, tf.int64), SHARD_OFFSET: 0}
-        emit(keyed, values)
-        return tf.nest.pack_sequence_as(function.structured_outputs, [values[name] for name in results])
+        return tf.nest.pack_sequence_as(function.structured_outputs, evaluate(keyed, values, results))
 
-    copied = None
-    if not set(nodes).issuperset(keyed):
-        with tf.device(None):
-            copied = tf.function(copy, autograph=False).get_concrete_function(tf.TensorSpec([], tf.float64), *specs)
+    copied = None if set(nodes).issuperset(keyed) else trace_function(copy, signature)
     dtypes = {tensor.dtype for node in nodes if node.op for tensor in node.op.source.outputs}
     return Reference(run, variables, bool(dtypes & {tf.float16, tf.bfloat16}))
 
@@ -160,10 +150,9 @@ def _loss_of(returned: Any) -> tf.Tensor:
 
 
 def _with_noise(gradients: Sequence[Any], noise: tf.Tensor) -> list[Any]:
-    """An optimizer such as Adam makes a whole step of a gradient that is 0 but for rounding."""
+    """Imitates rounding, since an optimizer such as Adam makes a full-size step of a gradient that is 0 but for it."""
     dense = {at: item for at, item in enumerate(gradients) if isinstance(item, tf.Tensor) and item.dtype.is_floating}
-    size = noise * tf.reduce_max(
-        [tf.zeros_like(noise), *(tf.cast(tf.reduce_max(tf.abs(item)), tf.float64) for item in dense.values())]
-    )
+    largest = (tf.cast(tf.reduce_max(tf.abs(item)), tf.float64) for item in dense.values())
+    size = noise * tf.reduce_max([tf.zeros_like(noise), *largest])
     size = tf.where(tf.math.is_finite(size), size, tf.zeros_like(size))
     return [item + tf.cast(size, item.dtype) if at in dense else item for at, item in enumerate(gradients)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ _ROUNDING, _HALF_ROUNDING = 4e-7, 1e-3
 _MARGIN = 10
 """The towers may differ from plain TensorFlow by this many times what that costs."""
 _FLOOR = 1e-4
-"""A value is measured against at least this part of all values of its kind. Some gradients are 0 but for rounding."""
+"""A value is measured against at least this fraction of all values of its kind. Some gradients are only rounding."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +42,10 @@ class Verification:
 
 
 def compare(plain: Reference, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str) -> Verification:
-    """Every variable is left as it was."""
+    """Runs both on these tensors, and leaves every variable as it was."""
 
     def verification(*tensors: tf.Tensor) -> Verification:
-        errors = _Comparison(plain, on_towers, tensors, host).errors()
+        errors = _errors(plain, on_towers, tensors, host)
         with tf.device(host):
             values = tf.stack([tf.constant(0, tf.float64), *errors.values()])
             values = tf.where(tf.math.is_nan(values), tf.constant(float("inf"), tf.float64), values)
@@ -61,79 +60,61 @@ def compare(plain: Reference, on_towers: Callable[..., Named], tensors: Sequence
     return Verification(bool(found.ok), float(found.max_error), found.worst.numpy().decode())
 
 
-class _Comparison:
-    def __init__(
-        self, plain: Reference, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str
-    ) -> None:
-        self._plain, self._on_towers, self._tensors, self._host = plain, on_towers, tensors, host
-        self._variables = {
-            f"{name_of(item)}\0state/{at}": backend_variable(item) for at, item in enumerate(plain.variables)
-        }
-        self._start = self._read()
+def _errors(plain: Reference, on_towers: Callable[..., Named], tensors: Sequence[tf.Tensor], host: str) -> Named:
+    """The relative error of each result and variable, beyond what rounding explains.
 
-    def errors(self) -> dict[str, tf.Tensor]:
-        """Rounding is allowed for by what it does to one device: there, the weights are moved in their last bits."""
-        rounding = _HALF_ROUNDING if self._plain.is_half else _ROUNDING
-        expected = self._run(lambda: self._plain.run(self._tensors, 0))
-        found = self._distances(expected, self._run(lambda: self._on_towers(*self._tensors)))
-        noises = [
-            self._distances(
-                expected,
-                self._run(functools.partial(self._plain.run, self._tensors, sign * rounding / 4), sign * rounding),
-            )
-            for sign in (1, -1)
-        ]
-        with tf.device(self._host):
-            sizes = {name: _distance(value, self._start.get(name)) for name, value in expected.items()}
-            weights = [name for name, variable in self._variables.items() if variable.trainable]
-            for kind in (weights, [name for name in sizes if name not in self._variables]):
-                floor = _FLOOR * tf.norm(tf.stack([tf.constant(0, tf.float64), *(sizes[name] for name in kind)]))
-                sizes |= {name: tf.maximum(sizes[name], floor) for name in kind}
-            return {
-                name: tf.maximum(
-                    distance
-                    - _MARGIN * tf.maximum(noises[0][name], noises[1][name])
-                    - self._resolution(expected[name]),
-                    0,
-                )
-                / tf.maximum(sizes[name], 1e-30)
-                for name, distance in found.items()
-            }
+    The cost of rounding is measured on one device, by runs in which the weights are moved in their last bits.
+    """
+    variables = {f"{name_of(item)}\0state/{at}": backend_variable(item) for at, item in enumerate(plain.variables)}
 
-    def _run(self, step: Callable[[], Named], shift: float = 0) -> Named:
-        """What the steps return, and the variables after them."""
-        try:
-            for number, (name, variable) in enumerate(self._variables.items()):
-                if shift and variable.trainable and variable.dtype.is_floating:
-                    start = self._start[name]
-                    turns = tf.random.stateless_uniform(
-                        tf.shape(start), [number, int(shift > 0)], -shift, shift, tf.float64
-                    )
-                    variable.assign(start + start * tf.cast(turns, start.dtype))
-            refresh(self._variables.values())
-            returned = {f"{name}\0{number}": value for number in range(_STEPS) for name, value in step().items()}
-            with tf.device(self._host):
-                return {name: tf.identity(value) for name, value in returned.items()} | self._read()
-        finally:
-            for name, variable in self._variables.items():
-                variable.assign(self._start[name])
-            refresh(self._variables.values())
-
-    def _read(self) -> Named:
-        values = {name: variable.read_value() for name, variable in self._variables.items()}
-        with tf.device(self._host):
+    def on_host(values: Named) -> Named:
+        with tf.device(host):
             return {name: tf.identity(value) for name, value in values.items()}
 
-    def _distances(self, expected: Named, actual: Named) -> dict[str, tf.Tensor]:
-        with tf.device(self._host):
+    def state() -> Named:
+        return on_host({name: variable.read_value() for name, variable in variables.items()})
+
+    def run(step: Callable[[], Named], shift: float = 0) -> Named:
+        """What the steps return, and the variables after them."""
+        try:
+            for number, (name, variable) in enumerate(variables.items()):
+                if shift and variable.trainable and variable.dtype.is_floating:
+                    seed, value = [number, int(shift > 0)], start[name]
+                    nudge = tf.random.stateless_uniform(tf.shape(value), seed, -shift, shift, tf.float64)
+                    variable.assign(value + value * tf.cast(nudge, value.dtype))
+            refresh(variables.values())
+            returned = {f"{name}\0{number}": value for number in range(_STEPS) for name, value in step().items()}
+            return on_host(returned) | state()
+        finally:
+            for name, variable in variables.items():
+                variable.assign(start[name])
+            refresh(variables.values())
+
+    def distances(step: Callable[[], Named], shift: float = 0) -> Named:
+        actual = run(step, shift)
+        with tf.device(host):
             return {name: _distance(value, actual[name], counts_nan=True) for name, value in expected.items()}
 
-    def _resolution(self, value: tf.Tensor) -> Any:
-        return _ROUNDING * _distance(value, None) if value.dtype.is_floating else 0
+    start, rounding = state(), _HALF_ROUNDING if plain.is_half else _ROUNDING
+    expected = run(lambda: plain.run(tensors, 0))
+    found = distances(lambda: on_towers(*tensors))
+    up = distances(lambda: plain.run(tensors, rounding / 4), rounding)
+    down = distances(lambda: plain.run(tensors, -rounding / 4), -rounding)
+    with tf.device(host):
+        sizes, errors = {name: _distance(value, start.get(name)) for name, value in expected.items()}, {}
+        weights = [name for name, variable in variables.items() if variable.trainable]
+        for kind in (weights, [name for name in sizes if name not in variables]):
+            floor = _FLOOR * tf.norm(tf.stack([tf.constant(0, tf.float64), *(sizes[name] for name in kind)]))
+            sizes |= {name: tf.maximum(sizes[name], floor) for name in kind}
+        for name, value in expected.items():
+            excess = found[name] - _MARGIN * tf.maximum(up[name], down[name])
+            resolution = _ROUNDING * _distance(value, None) if value.dtype.is_floating else 0
+            errors[name] = tf.maximum(excess - resolution, 0) / tf.maximum(sizes[name], 1e-30)
+        return errors
 
 
 def _distance(one: tf.Tensor, other: tf.Tensor | None, counts_nan: bool = False) -> tf.Tensor:
-    """In the L2 norm, or from 0. It is infinite between two shapes."""
+    """The L2 distance to `other`, or to 0 without one. It is infinite if their shapes differ."""
     other = tf.zeros_like(one) if other is None else other
 
     def measured() -> tf.Tensor:

@@ -25,7 +25,7 @@ def _verdict(results: CheckResults) -> Iterator[str]:
     if results.why_no_gpu:
         yield f"**No GPU was used, so this report says nothing about GPUs.** {results.why_no_gpu}"
     elif len(results.cards) < (results.towers or 0):
-        yield "**There are more towers than cards, so cards were split, and the timings do not show scaling.**"
+        yield "**There are more towers than GPUs, so GPUs were split, and the timings do not show scaling.**"
 
 
 def _machine(results: CheckResults) -> Iterator[str]:
@@ -33,7 +33,7 @@ def _machine(results: CheckResults) -> Iterator[str]:
         yield _table([_TITLES.get(name, name) for name in results.versions], [results.versions.values()])
     if results.cards:
         keys = ("device", "name", "memory_mb", "free_mb")
-        yield _table(["Device", "Card", "MB", "MB free"], ([gpu[key] for key in keys] for gpu in results.cards))
+        yield _table(["Device", "GPU", "MB", "MB free"], ([gpu[key] for key in keys] for gpu in results.cards))
 
 
 def _copies(results: CheckResults) -> Iterator[str]:

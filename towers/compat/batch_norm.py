@@ -1,4 +1,4 @@
-"""Decides over which rows Keras's and slim's batch norm take their moments."""
+"""Decides over which examples Keras's and slim's batch norm take their moments."""
 
 import contextlib
 import functools
@@ -90,14 +90,14 @@ def spelled_out_batch_norm() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def batch_norm_by_shard(shard_sum: AllSum) -> Iterator[None]:
-    """For a trace of the whole batch: each row is normalized by its shard's moments, whose mean is what is kept."""
+    """For a trace of the global batch: an example is normalized by its shard's moments, whose mean is what is kept."""
     latest: dict[int, tuple[tf.Tensor, ...]] = {}
 
-    def by_row(x: tf.Tensor, axes: Sequence[int], _: bool, weights: Any = None, is_fused: bool = False) -> Any:
+    def by_example(x: tf.Tensor, axes: Sequence[int], _: bool, weights: Any = None, is_fused: bool = False) -> Any:
         return _moments(shard_sum, x, [axis for axis in axes if axis], True, weights, is_fused)
 
     def averaged(x: tf.Tensor, axes: Sequence[int], keepdims: bool, weights: Any = None) -> Any:
-        latest[id(x)] = x, *by_row(x, axes, True, weights)[:2]
+        latest[id(x)] = x, *by_example(x, axes, True, weights)[:2]
         return [tf.reduce_mean(moment, list(axes), keepdims) for moment in latest[id(x)][1:]]
 
     def normalize(plain: Any, x: tf.Tensor, mean: Any, variance: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,7 @@ def batch_norm_by_shard(shard_sum: AllSum) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_taking_moments_by(averaged))
         stack.enter_context(_refusing_own_moments("local"))
-        stack.enter_context(_FUSED.using(lambda _, *inputs, **attrs: _fused(by_row, *inputs, **attrs)))
+        stack.enter_context(_FUSED.using(lambda _, *inputs, **attrs: _fused(by_example, *inputs, **attrs)))
         stack.enter_context(_KERAS_NORMALIZE.using(keras_normalize))
         for hook in [_TF_KERAS_NORMALIZE] * ("tf_keras" in sys.modules) + [_SLIM_NORMALIZE] * slim_is_imported():
             stack.enter_context(hook.using(normalize))
@@ -178,10 +178,9 @@ def _moments(
         return tf.reduce_sum(values if weights is None else values * weights, tf.constant(axes, tf.int32), True)
 
     sums = total(x)
-    rows = tf.cast(
-        tf.reduce_prod(tf.gather(tf.shape(x), tf.constant([axis % x.shape.rank for axis in axes], tf.int32))), x.dtype
-    )
-    counts = tf.fill(tf.shape(sums), rows) if weights is None else total(tf.ones_like(x))
+    lengths = tf.gather(tf.shape(x), tf.constant([axis % x.shape.rank for axis in axes], tf.int32))
+    count = tf.cast(tf.reduce_prod(lengths), x.dtype)
+    counts = tf.fill(tf.shape(sums), count) if weights is None else total(tf.ones_like(x))
     sums, counts = tf.unstack(all_sum(tf.stack([sums, counts], 1)), 2, 1)
     counts = tf.stop_gradient(counts)
     mean = tf.math.divide_no_nan(sums, counts)

@@ -1,4 +1,4 @@
-"""One face for Keras 3 and `tf.compat.v1.train` optimizers."""
+"""One interface for Keras 3 and `tf.compat.v1.train` optimizers."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from towers.compat.versions import KERAS
 from towers.errors import TowersError
 
 
-def _has_its_private_parts() -> bool:
+def _has_the_private_attributes() -> bool:
     with tf.Graph().as_default():
         inner, weight = keras.optimizers.SGD(), keras.Variable(0.0)
         (scaler := keras.optimizers.LossScaleOptimizer(inner)).build([weight])
@@ -30,7 +30,7 @@ def _knows(optimizer: Any, variable: Any) -> bool:
     return optimizer._var_key(variable) in optimizer._trainable_variables_indices
 
 
-_PROBE = Probe("Training with a Keras optimizer", KERAS, _has_its_private_parts)
+_PROBE = Probe("Training with a Keras optimizer", KERAS, _has_the_private_attributes)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from towers.errors import TowersError, did_you_mean
 
 MAX_MICRO_BATCHES = 65_536
 _HOST = "/cpu:0"
-_IMPLIED_BY = {"sharded": {"variable_device": _HOST}}
 
 
 class NeedsGlobalBatchError(TowersError):
@@ -52,16 +51,12 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
         return {"variable_mode": "central", **given} if is_named else given
 
     @pydantic.model_validator(mode="after")
-    def _replicas_for_nccl(self) -> "StepOptions":
+    def _options_suit_the_mode(self) -> "StepOptions":
         if self.all_reduce == "nccl" and self.variable_mode in ("central", "sharded"):
             raise ValueError(
                 f"all_reduce: nccl sums the gradients for replicated towers, but {self.variable_mode} ones send theirs "
                 "to the variables. Use variable_mode: replicated."
             )
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _own_devices_for_shards(self) -> "StepOptions":
         if self.variable_mode == "sharded" and self.variable_device != _HOST:
             raise ValueError(
                 "variable_mode: sharded keeps the variables on the towers' own devices, so variable_device cannot "
@@ -79,13 +74,14 @@ class StepOptions(pydantic.BaseModel, extra="forbid", frozen=True):
         """Whether the mode is left to `auto`, and nothing else asks for replicas."""
         return self.variable_mode == "auto" and self.all_reduce != "nccl"
 
-    def with_micro_batches(self, parts: int) -> "StepOptions":
-        return self.model_copy(update={"micro_batches": parts})
+    def with_micro_batches(self, count: int) -> "StepOptions":
+        return self.model_copy(update={"micro_batches": count})
 
     def in_mode(self, mode: str) -> "StepOptions":
-        """With the variable mode that has been chosen for the user, which is checked as if they had asked for it."""
+        """These options in a variable mode that towers has chosen, checked as if the user had asked for it."""
+        device = _HOST if mode == "sharded" else self.variable_device
         try:
-            return parse_options(self.model_dump() | {"variable_mode": mode} | _IMPLIED_BY.get(mode, {}))
+            return parse_options(self.model_dump() | {"variable_mode": mode, "variable_device": device})
         except TowersError as error:
             raise TowersError(f"This step has to run with variable_mode: {mode}. {error}") from None
 
@@ -101,7 +97,7 @@ def reads_own_rows(rows: Any) -> bool:
     """Checks the `rows` of `function` or `parallelize`."""
     if rows not in ("all", "own"):
         raise TowersError(
-            f"rows={rows!r} is not valid. Use 'all' if every worker is given the whole batch, or 'own' if each is "
+            f"rows={rows!r} is not valid. Use 'all' if every worker is given the global batch, or 'own' if each is "
             "given its share."
         )
     return rows == "own"
@@ -135,7 +131,7 @@ def parse_tower_fn_options(options: dict[str, Any]) -> StepOptions:
     parsed = parse_options({"batch_norm": "local"} | options)
     if parsed.batch_norm == "sync" and parsed.num_micro_batches > 1:
         raise TowersError(
-            "batch_norm='sync' needs the whole batch at once, but tower_fn runs micro_batches one after another. "
+            "batch_norm='sync' needs the global batch at once, but tower_fn runs micro_batches one after another. "
             "Use batch_norm='local', micro_batches=1, or towers.function."
         )
     return parsed

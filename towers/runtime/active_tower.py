@@ -12,7 +12,7 @@ from towers.devices.names import parse_device
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ActiveTower:
-    """Where its `shard` may turn out empty, `has_examples` says whether it did.
+    """`has_examples` says at run time whether the `shard` has any. It is `None` where that is known to be so.
 
     A tower without examples runs on a padding example, since many ops cannot take none, and its results are dropped.
     """
@@ -35,7 +35,7 @@ class ActiveTower:
         return tensor if self.has_examples is None else tensor[: tf.where(self.has_examples, tf.shape(tensor)[0], 0)]
 
     def micro_batch(self, number: tf.Tensor, count: int, size: int | None) -> tuple["ActiveTower", Span]:
-        """The tower for one of its micro-batches, and where that lies in its shard. One of open `size` may be empty."""
+        """The tower for one micro-batch, and that one's span of the shard. Without a static `size` it may be empty."""
         shard = Span(0, self.shard.size)
         own = shard.shard(number, count)
         if size:

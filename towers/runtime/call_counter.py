@@ -8,7 +8,7 @@ import tensorflow as tf
 
 @dataclasses.dataclass(frozen=True)
 class CallCounter:
-    """`variable` is asked for only by a step that draws. Without it, the count stays 0."""
+    """`variable` makes the counter, and only a step with random ops calls it. Without it, the count stays 0."""
 
     variable: Callable[[], tf.Variable] | None = None
 

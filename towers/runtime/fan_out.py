@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,31 +18,27 @@ from towers.core.splitting import Count, Shards, Span
 from towers.devices.hardware import are_gpus
 from towers.runtime.active_tower import ActiveTower
 from towers.runtime.micro_batches import MicroBatches
-from towers.runtime.modes.interface import Prefetcher
+from towers.runtime.modes.interface import VariableMode
+from towers.runtime.modes.prefetcher import Prefetcher
 from towers.runtime.workers import CrossWorker
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FanOut:
-    """This process's examples on their way to the towers.
+    """Shards this process's examples over the devices of the `mode`.
 
     Attributes:
-        devices: One for each tower.
         tensors: The step's arguments.
-        batch: The examples among them.
-        micro_batches: The number that each tower makes of its shard.
-        new_prefetcher: The variable mode's, for the body of a loop over micro-batches.
+        batch: The span of this process's examples in them.
         cross_worker: This call's collectives between workers, if there are several.
         is_padding: This worker has no examples, and runs on a dummy one so that it still joins the collectives.
-        programs: By size of shard. That of `None` serves any.
-        prefetcher: It goes on from the programs of earlier phases.
+        programs: The phase's tower programs, by size of shard. The one for `None` serves any size.
+        prefetcher: It is shared with earlier phases. The body of a loop over micro-batches gets its own.
     """
 
-    devices: Sequence[str]
+    mode: VariableMode
     tensors: Sequence[tf.Tensor]
     batch: Span
-    micro_batches: int
-    new_prefetcher: Callable[[], Prefetcher | None]
     cross_worker: CrossWorker | None
     is_padding: bool
     programs: Mapping[int | None, TowerProgram] = dataclasses.field(default_factory=dict)
@@ -55,18 +51,18 @@ class FanOut:
     @property
     def active(self) -> list[int]:
         """The towers that get examples, or may."""
-        size = self.batch.size
-        return list(range(len(self.devices) if tf.is_tensor(size) else min(size, len(self.devices))))
+        size, count = self.batch.size, len(self.mode.devices)
+        return list(range(count if tf.is_tensor(size) else min(size, count)))
 
     def run(self, given: Sequence[Values]) -> dict[int, Values]:
         """The results of each active tower, by its index. `given` has what each tower reads besides its shard."""
-        towers = list(self._towers(given))
+        towers, micro_batches = list(self._towers(given)), self.mode.options.num_micro_batches
         with contextlib.nullcontext() if self._program.acts_outside else in_any_order(), standing_in(self._stand_ins):
-            if self.micro_batches == 1:
+            if micro_batches == 1:
                 results = self._run_once(towers, [Span(0, tower.shard.size) for tower in towers], self.prefetcher)
             else:  # Towers that share a prefetcher must keep in step.
-                groups = [towers] if self.new_prefetcher() else [[tower] for tower in towers]
-                loops = (MicroBatches(group, self.micro_batches, self._program, self._run_once) for group in groups)
+                groups = [towers] if self.mode.streams_weights else [[tower] for tower in towers]
+                loops = (MicroBatches(group, micro_batches, self._program, self._run_once) for group in groups)
                 results = [values for loop in loops for values in loop.run()]
         return {tower.index: values for tower, values in zip(towers, results, strict=True)}
 
@@ -77,13 +73,13 @@ class FanOut:
     @property
     def _stand_ins(self) -> StandIns:
         """Replacements for the ops that would take a GPU's values to the host."""
-        if not are_gpus(self.devices[:1]):
+        if not are_gpus(self.mode.devices[:1]):
             return {}
         return {**int32.ON_THE_DEVICE, **(philox.ON_THE_DEVICE if philox.PROBE.allows() else {})}
 
     def _towers(self, given: Sequence[Values]) -> Iterator[ActiveTower]:
-        for index, (device, values) in enumerate(zip(self.devices, given, strict=True)):
-            shard = self.batch.shard(index, len(self.devices))
+        for index, (device, values) in enumerate(zip(self.mode.devices, given, strict=True)):
+            shard = self.batch.shard(index, len(self.mode.devices))
             if tf.is_tensor(shard.size):
                 yield ActiveTower(index, device, shard.or_last_example_of(self.batch), shard.size > 0, values)
             elif shard.size:
@@ -93,7 +89,7 @@ class FanOut:
         self, towers: Sequence[ActiveTower], spans: Sequence[Span], prefetcher: Prefetcher | None = None
     ) -> list[Values]:
         """Runs each tower on a span of its shard. All go as far as the next prefetch before any goes on."""
-        prefetcher = prefetcher or self.new_prefetcher()
+        prefetcher = prefetcher or self.mode.prefetcher()
         programs = [self.programs[None if tf.is_tensor(span.size) else span.size] for span in spans]
         values = list(map(self._inputs, towers, spans, programs))
         for groups in zip(*(_layer_groups(program.nodes) for program in programs), strict=True):
@@ -120,25 +116,19 @@ class FanOut:
         if self.cross_worker:
             index, offset = self.cross_worker.in_cluster(index, offset)
         numbers = {TOWER_INDEX: index, SHARD_SIZE: span.size, SHARD_OFFSET: offset, BATCH_SIZE: self.global_batch_size}
-        return {
-            **tower.values,
-            **numbers,
-            **{value: own(self.tensors[value.position]) for value in program.input_shards},
-        }
+        return tower.values | numbers | {value: own(self.tensors[value.position]) for value in program.input_shards}
 
     def _prefetch(
         self, prefetcher: Prefetcher, towers: Sequence[ActiveTower], values: Sequence[Values], nodes: Sequence[Prefetch]
     ) -> None:
-        """The sums that it makes go among the first tower's values."""
+        """Reduces the last layer group's gradients into the first tower's values, and fetches the next weights."""
         first = values[0]
         for at, bucket in enumerate(nodes[0].leaving):
             each = zip(towers, values, nodes, strict=True)
             operands = {tower.index: tower.for_sum(own[node.inputs[at]]) for tower, own, node in each}
-            first[bucket] = prefetcher.reduce(operands, self.devices, self._program.reduced_early[bucket].home)
-        weights, devices = nodes[0].fetched, [tower.device for tower in towers]
-        fetched = prefetcher.fetch(
-            [first[each] for each in weights], [home_of(each.variable) for each in weights], devices
-        )
+            first[bucket] = prefetcher.reduce(operands, self.mode.devices, self._program.reduced_early[bucket].home)
+        weights, homes = [first[v] for v in nodes[0].fetched], [home_of(v.variable) for v in nodes[0].fetched]
+        fetched = prefetcher.fetch(weights, homes, [tower.device for tower in towers])
         for own, node, tensors in zip(values, nodes, fetched, strict=True):
             own.update(zip(node.outputs, tensors, strict=True))
 
@@ -155,11 +145,9 @@ def _results(tower: ActiveTower, values: Values, program: TowerProgram) -> Value
 
 
 def _floats_made(nodes: Sequence[Node], values: Values, device: str) -> list[tf.Tensor]:
-    """To wait for a call is not to wait for its results, so each gets an op of its own."""
+    """Tensors to wait for. A control edge from a call does not wait for its results, so each gets an identity op."""
+    made = [values[value] for node in nodes if node.place == TOWER and not node.is_constant for value in node.outputs]
     with tf.device(device):
-        made = (
-            values[value] for node in nodes if node.place == TOWER and not node.is_constant for value in node.outputs
-        )
         return [tf.identity(tensor) for tensor in made if tensor.dtype.is_floating]
 
 

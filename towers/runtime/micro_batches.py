@@ -1,4 +1,4 @@
-"""Runs towers on their shards part by part, in a loop that adds up the sums and collects the rows."""
+"""Gradient accumulation: a loop over micro-batches that adds up the partial sums and collects per-example results."""
 
 import dataclasses
 import functools
@@ -18,9 +18,10 @@ from towers.runtime.active_tower import ActiveTower
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MicroBatches:
-    """One loop for these towers, of which the first has the most rows. `run_once` gives their results for some rows.
+    """One loop for these towers, of which the first has the largest shard. `run_once` runs one micro-batch on each.
 
-    A tower keeps its sums on its own device, so that they still travel once. Those that leave are kept at their homes.
+    A tower accumulates on its own device, so that its sums still travel only once. A bucket that a prefetcher reduces
+    inside the loop accumulates on its home device.
     """
 
     towers: Sequence[ActiveTower]
@@ -30,84 +31,66 @@ class MicroBatches:
 
     def run(self) -> list[Values]:
         scope = f"tower_{self.towers[0].index}" if len(self.towers) == 1 else "micro_batches"
-        with tf.name_scope(scope), tf.device(self._host):
-            sums = [self._on_their_devices(tower, _zeros) for tower in self.towers]
-            most = tf.minimum(self.towers[0].shard.size, self.count)
-            rows = [
-                {name: self._array(tower, gather.spec, most) for name, gather in self.program.io.gathers.items()}
-                for tower in self.towers
-            ]
-            for start, stop, sizes in self._joint_runs(most):
+        with tf.name_scope(scope), tf.device(self.towers[0].host):
+            sums = [self._sums(tower, lambda b: tf.zeros(b.spec.shape, b.spec.dtype)) for tower in self.towers]
+            iterations = tf.minimum(self.towers[0].shard.size, self.count)
+            arrays = [self._arrays(tower, iterations) for tower in self.towers]
+            for start, stop, sizes in self._loops(iterations):
                 goes_on, body = functools.partial(self._goes_on, stop), functools.partial(self._body, sizes)
-                first = tf.constant(start), sums, rows
+                first = tf.constant(start), sums, arrays
                 with tf.device(None):
-                    _, sums, rows = tf.while_loop(goes_on, body, first, parallel_iterations=1)
-            return list(map(self._results, self.towers, sums, rows))
-
-    @property
-    def _host(self) -> str:
-        return self.towers[0].host
+                    _, sums, arrays = tf.while_loop(goes_on, body, first, parallel_iterations=1)
+            return list(map(self._results, self.towers, sums, arrays))
 
     def _goes_on(self, stop: Count, number: tf.Tensor, *_: Any) -> tf.Tensor:
-        with tf.device(self._host):
+        with tf.device(self.towers[0].host):
             has_more = number < stop
         leave_results_in_place()
         return has_more
 
-    def _body(self, sizes: Sequence[int | None], number: tf.Tensor, sums: list[Values], rows: list[Values]) -> Any:
-        sums, rows = list(sums), list(rows)
-        with tf.device(self._host):
-            each = zip(self.towers, sizes, strict=True)
-            working, spans = zip(
-                *(tower.micro_batch(number, self.count, n) for tower, n in each if n != 0), strict=True
-            )
-            for at, own in enumerate(self.run_once(working, spans)):
-                sums[at] = self._on_their_devices(self.towers[at], functools.partial(_added, sums[at], own))
-                rows[at] = {name: array.write(number, own[name]) for name, array in rows[at].items()}
+    def _body(self, sizes: Sequence[int | None], number: tf.Tensor, sums: list[Values], arrays: list[Values]) -> Any:
+        sums, arrays = list(sums), list(arrays)
+        with tf.device(self.towers[0].host):
+            working = [self.towers[at].micro_batch(number, self.count, n) for at, n in enumerate(sizes) if n != 0]
+            for at, own in enumerate(self.run_once(*zip(*working, strict=True))):
+                sums[at] = self._sums(self.towers[at], functools.partial(_added, sums[at], own))
+                arrays[at] = {value: array.write(number, own[value]) for value, array in arrays[at].items()}
             following = number + 1
         leave_results_in_place()
-        return following, sums, rows
+        return following, sums, arrays
 
-    def _results(self, tower: ActiveTower, sums: Values, rows: Values) -> Values:
-        specs = {value: gather.spec for value, gather in self.program.io.gathers.items()}
-        joined = {name: tf.ensure_shape(each.concat(), [None, *specs[name].shape[1:]]) for name, each in rows.items()}
-        return self._on_their_devices(tower, lambda bucket: tf.identity(sums[bucket.value])) | joined
+    def _results(self, tower: ActiveTower, sums: Values, arrays: Values) -> Values:
+        shapes = {value: [None, *gather.spec.shape[1:]] for value, gather in self.program.io.gathers.items()}
+        collected = {value: tf.ensure_shape(array.concat(), shapes[value]) for value, array in arrays.items()}
+        return self._sums(tower, lambda bucket: tf.identity(sums[bucket.value])) | collected
 
-    def _on_their_devices(self, tower: ActiveTower, make: Callable[[Bucket], tf.Tensor]) -> Values:
+    def _sums(self, tower: ActiveTower, make: Callable[[Bucket], tf.Tensor]) -> Values:
+        """Calls `make` for each bucket that the tower accumulates, on the device where it does."""
         sums = {}
         for bucket in self.program.io.buckets:
-            leaves = bucket.value in self.program.reduced_early
-            if tower is self.towers[0] or not leaves:
-                with tf.device(bucket.home if leaves else tower.device):
+            is_reduced = bucket.value in self.program.reduced_early
+            if tower is self.towers[0] or not is_reduced:
+                with tf.device(bucket.home if is_reduced else tower.device):
                     sums[bucket.value] = make(bucket)
         return sums
 
-    def _array(self, tower: ActiveTower, spec: tf.TensorSpec, most: tf.Tensor) -> tf.TensorArray:
-        count = most if tf.is_tensor(tower.shard.size) else min(tower.shard.size, self.count)
-        lengths = None if spec.shape.rank is None else [None] * spec.shape.rank
-        return tf.TensorArray(spec.dtype, count, infer_shape=False, element_shape=lengths)
+    def _arrays(self, tower: ActiveTower, iterations: tf.Tensor) -> Values:
+        count, arrays = iterations if tf.is_tensor(tower.shard.size) else min(tower.shard.size, self.count), {}
+        for value, gather in self.program.io.gathers.items():
+            lengths = None if gather.spec.shape.rank is None else [None] * gather.spec.shape.rank
+            arrays[value] = tf.TensorArray(gather.spec.dtype, count, infer_shape=False, element_shape=lengths)
+        return arrays
 
-    def _joint_runs(self, most: tf.Tensor) -> list[tuple[int, Count, list[int | None]]]:
+    def _loops(self, iterations: tf.Tensor) -> list[tuple[int, Count, list[int | None]]]:
         """The ranges of micro-batches in which no tower's size changes, with those sizes."""
         shards = [Span(0, tower.shard.size) for tower in self.towers]
         if tf.is_tensor(shards[0].size):
-            return [(0, most, [None] * len(shards))]
-        ends = sorted({0, *(numbers.stop for shard in shards for numbers, _ in _runs(shard.size, self.count))})
-        return [
-            (at, stop, [each.shard(at, self.count).size for each in shards]) for at, stop in itertools.pairwise(ends)
-        ]
-
-
-def _zeros(bucket: Bucket) -> tf.Tensor:
-    return tf.zeros(bucket.spec.shape, bucket.spec.dtype)
+            return [(0, iterations, [None] * len(shards))]
+        # A tower's size drops after the micro-batches that get an extra example, and to 0 after its last.
+        ends = {end for shard in shards for end in (0, shard.size % self.count, min(shard.size, self.count))}
+        ranges = itertools.pairwise(sorted(ends))
+        return [(start, stop, [each.shard(start, self.count).size for each in shards]) for start, stop in ranges]
 
 
 def _added(totals: Values, values: Values, bucket: Bucket) -> tf.Tensor:
     return totals[bucket.value] + values[bucket.value]
-
-
-def _runs(size: int, micro_batches: int) -> list[tuple[range, int]]:
-    """The micro-batches of a shard that have rows, grouped by size."""
-    count = min(size, micro_batches)
-    runs = [range(size % count), range(size % count, count)]
-    return [(numbers, Span(0, size).shard(numbers[0], count).size) for numbers in runs if numbers]

@@ -9,34 +9,32 @@ import tensorflow as tf
 from towers.compat.tensorflow.functions import on_gradient
 from towers.compat.tensorflow.graphs import call, leave_results_in_place
 from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_only
+from towers.compiler.ir.nodes import trace_function
 from towers.core.splitting import Shards
 from towers.errors import TowersError
 from towers.runtime.workers import calling_workers
 
 
 class Runner:
-    """What builds a step's ops, as TensorFlow functions, each of which is traced when it is first needed."""
+    """Calls `build`, which adds a step's ops, as a TensorFlow function: one for eager calls, and one for graphs."""
 
     def __init__(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> None:
         self._build, self._specs = build, specs
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
         with tf.device(None), calling_workers():
-            return self._call(tensors)
-
-    def _call(self, tensors: Sequence[Any]) -> Any:
-        if not any(isinstance(item, Shards) for item in tensors):
-            if tf.executing_eagerly():
-                return self._for_eager_calls(tensors)
-            if not is_for_eager_calls_only():
-                return _without_gradient(call(self._for_graphs, tensors))
-        # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
-        inputs = [item.tensors if isinstance(item, Shards) else item for item in tensors]
-        specs = [
-            tuple(tf.TensorSpec(part.shape, part.dtype) for part in item) if isinstance(item, tuple) else spec
-            for item, spec in zip(inputs, self._specs, strict=True)
-        ]
-        return _without_gradient(call(self._trace(specs), tf.nest.flatten(inputs)))
+            if not any(isinstance(item, Shards) for item in tensors):
+                if tf.executing_eagerly():
+                    return self._for_eager_calls(tensors)
+                if not is_for_eager_calls_only():
+                    return _without_gradient(call(self._for_graphs, tensors))
+            # The trainer's loop or Keras's step, each traced once. No other graph can share what is made for them.
+            inputs = [item.tensors if isinstance(item, Shards) else item for item in tensors]
+            specs = [
+                tuple(tf.TensorSpec(shard.shape, shard.dtype) for shard in item) if isinstance(item, tuple) else spec
+                for item, spec in zip(inputs, self._specs, strict=True)
+            ]
+            return _without_gradient(call(trace_function(self._run, specs), tf.nest.flatten(inputs)))
 
     @functools.cached_property
     def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
@@ -44,13 +42,10 @@ class Runner:
 
     @functools.cached_property
     def _for_graphs(self) -> Any:
-        return self._trace(self._specs)
-
-    def _trace(self, specs: Sequence[Any]) -> Any:
-        return tf.function(self._run, autograph=False).get_concrete_function(*specs)
+        return trace_function(self._run, self._specs)
 
     def _run(self, *inputs: Any) -> Any:
-        """A tuple among the inputs stands for the parts of `Shards`."""
+        """A tuple among the inputs stands for the tensors of `Shards`."""
         results = self._build(*(Shards(item) if isinstance(item, tuple) else item for item in inputs))
         leave_results_in_place()
         return results
@@ -70,13 +65,7 @@ def _without_gradient(results: Any) -> Any:
     return results
 
 
-def dry_run(part: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:
+def dry_run(build: Callable[..., Any], tensors: Sequence[tf.Tensor]) -> Callable[[], Any]:
     """A function that runs a step's `towers_only` or `rehearse` on this batch, and so changes nothing."""
-
-    def run(*tensors: tf.Tensor) -> Any:
-        results = part(*tensors)
-        leave_results_in_place()
-        return results
-
-    function = eager_function(run, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
-    return lambda: function(tensors)
+    runner = Runner(build, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors])
+    return functools.partial(runner._for_eager_calls, tensors)

@@ -21,7 +21,7 @@ from towers.core.splitting import Span, global_batch
 from towers.devices.names import parse_device
 from towers.runtime.call_counter import CallCounter
 from towers.runtime.fan_out import FanOut
-from towers.runtime.modes.interface import VariableMode
+from towers.runtime.modes.interface import ByDevice, ByTower, VariableMode
 from towers.runtime.workers import CrossWorker, outline_of, with_padding_example
 
 
@@ -30,22 +30,21 @@ class StepState:
     """The tensors of a step, a loop's body or a branch so far.
 
     Attributes:
-        values: The global ones, and the buckets that have been all-reduced.
-        towers: Each active tower's own, by its index.
-        replicas: Those that each replica of the update has, by its device.
+        values: The global values, and the buckets that have been all-reduced.
+        towers: Each active tower's local values, by its index.
+        replicas: The values of each replica of the update, by its device.
         last_results: What the towers gave in the last phase.
     """
 
     values: Values
-    towers: dict[int, Values]
-    replicas: dict[str, Values] = dataclasses.field(default_factory=dict)
-    last_results: dict[int, Values] = dataclasses.field(default_factory=dict)
+    towers: ByTower
+    replicas: ByDevice = dataclasses.field(default_factory=dict)
+    last_results: ByTower = dataclasses.field(default_factory=dict)
 
     def take(self, values: Sequence[Value]) -> list[Any]:
         """A local value gives a list, with one tensor for each tower."""
-        return [
-            [own[value] for own in self.towers.values()] if value.is_local else self.values[value] for value in values
-        ]
+        towers = self.towers.values()
+        return [[own[value] for own in towers] if value.is_local else self.values[value] for value in values]
 
     def put(self, values: Sequence[Value], tensors: Sequence[Any]) -> None:
         for value, given in zip(values, tensors, strict=True):
@@ -79,10 +78,8 @@ class Step:
         return self.interface.returned(state.take(self.schedule.program.outputs))
 
     def evaluate_without_effects(self, tensors: Sequence[tf.Tensor]) -> StepState:
-        """For a step in which no effect has a result. It writes no variable."""
-        phases = [
-            dataclasses.replace(each, global_ops=each.global_ops.without_effects()) for each in self.schedule.phases
-        ]
+        """Like `evaluate`, but writes no variable. No op with an effect may have a result that the step uses."""
+        phases = [dataclasses.replace(p, global_ops=p.global_ops.without_effects()) for p in self.schedule.phases]
         return self._evaluate(dataclasses.replace(self.schedule, phases=phases), tensors)
 
     def commit(self, state: StepState) -> None:
@@ -94,9 +91,8 @@ class Step:
         """For timing: the step without its update. The result depends on every all-reduce."""
         values = self.evaluate_without_effects(tensors).values
         sums = (values[bucket.value] for phase in self.schedule.phases for bucket in phase.io.buckets)
-        return tf.add_n(
-            [tf.constant(0.0), *(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in sums)]
-        )
+        firsts = (tf.reduce_sum(tf.cast(tf.reshape(total, [-1])[:1], tf.float32)) for total in sums)
+        return tf.add_n([tf.constant(0.0), *firsts])
 
     def towers_only(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         """For timing: `rehearse` up to the last collectives."""
@@ -127,18 +123,16 @@ class Step:
 
     def _fan_out(self, tensors: Sequence[tf.Tensor]) -> FanOut:
         """Among several workers, this starts with the barrier at which they compare their calls."""
-        interface, devices, cross_worker = self.interface, self.mode.devices, None
+        interface, towers, cross_worker = self.interface, len(self.mode.devices), None
         is_split, size = interface.is_split, interface.local_batch_size
         count = global_batch(list(itertools.compress(tensors, is_split))).size if size is None else size
         if workers := self.workers:
             outline = self.checksum, [outline_of(phase.io) for phase in self.schedule.phases]
             common = list(itertools.compress(tensors, interface.must_agree))
-            begin = functools.partial(
-                CrossWorker.begin, workers, len(devices), self.mode.options, outline, common=common
-            )
+            begin = functools.partial(CrossWorker.begin, workers, towers, self.mode.options, outline, common=common)
             if interface.is_given_global_batch:
                 batch_size = interface.batch_size or count
-                own = Span(0, batch_size).share(workers.index, workers.count, len(devices))
+                own = Span(0, batch_size).share(workers.index, workers.count, towers)
                 cross_worker, count = begin(own, batch_size), own.size
                 if not size:  # A worker without examples runs on one that does not count. A real one suits any code.
                     own = Span(batch_size - 1, 1) if size == 0 else own.or_last_example_of(Span(0, batch_size))
@@ -148,8 +142,7 @@ class Step:
             if not size:
                 tensors = [with_padding_example(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
         batch = Span(0, tf.convert_to_tensor(count) if size is None else max(size, 1))
-        micro_batches = self.mode.options.num_micro_batches
-        return FanOut(devices, tensors, batch, micro_batches, self.mode.prefetcher, cross_worker, is_padding=size == 0)
+        return FanOut(self.mode, tensors, batch, cross_worker, is_padding=size == 0)
 
     def _run_phases(self, schedule: Schedule, state: StepState, fan_out: FanOut) -> None:
         fan_out = dataclasses.replace(fan_out, prefetcher=self.mode.prefetcher())
@@ -171,12 +164,8 @@ class Step:
             with tf.name_scope("parameters"):
                 for index, values in enumerate(self.mode.read(phase.io)):
                     state.towers.get(index, {}).update(values)
-        sent = {
-            value: backend_variable(value.value.variable).handle
-            if isinstance(value, VariableHandle)
-            else state.values[value]
-            for value in phase.sent
-        }
+        handles = {v: backend_variable(v.value.variable).handle for v in phase.sent if isinstance(v, VariableHandle)}
+        sent = handles | {value: state.values[value] for value in phase.sent if value not in handles}
         results = fan_out.run([sent | state.towers.get(index, {}) for index in range(len(self.mode.devices))])
         carried = {value for program in phase.programs.values() for value in program.carried}
         for index, values in results.items():
@@ -215,11 +204,9 @@ class Step:
         first = self._on_their_towers([given[at] for at in passed])
         if not is_loop:
             sides, selector = [functools.partial(run, body, first) for body in bodies], state.values[node.inputs[0]]
-            return (
-                tf.compat.v1.cond(selector, *sides, strict=True)
-                if "If" in node.type
-                else tf.switch_case(selector, sides)
-            )
+            if "If" in node.type:
+                return tf.compat.v1.cond(selector, *sides, strict=True)
+            return tf.switch_case(selector, sides)
 
         def body(*values: Any) -> list[Any]:
             results = run(bodies[0], values)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from towers.cluster.joining import current_workers
 from towers.compat.tensorflow.graphs import call
 from towers.compiler.ir.effects import acts_outside, callbacks_in_order
-from towers.compiler.ir.nodes import Node, emit, prune
+from towers.compiler.ir.nodes import Node, evaluate, prune
 from towers.compiler.ir.spmd import CrossTowerControlFlow, ManualNode, SpmdProgram
 from towers.compiler.ir.values import CALL_COUNT, SHARD_OFFSET
 from towers.compiler.randomness import Randomness
@@ -26,21 +26,24 @@ from towers.runtime.step import Step
 from towers.runtime.tuning.choice import Tuning
 
 MAX_PHASES_WITH_MICRO_BATCHES = 8
-"""Each phase runs the micro-batches from their inputs again, so many phases take the square of the time."""
+"""Each phase runs the micro-batches from their inputs again, so the time grows with the square of their number."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepBuilder:
-    """`checksum` gives a number that is the same on all workers that have the same program."""
+    """`checksum` gives a number that is the same on all workers that have the same program.
+
+    A caller that `calls_sync` after any assignment saves the step a check of the towers' copies.
+    """
 
     interface: StepInterface
     program: SpmdProgram
     devices: Sequence[str]
     options: StepOptions
     checksum: Callable[[], int]
+    calls_sync: bool = False
 
-    def build(self, tuning: Tuning, calls: CallCounter, calls_sync: bool = False) -> Step:
-        """A caller that `calls_sync` after any assignment saves the step a check of the towers' copies."""
+    def build(self, tuning: Tuning, calls: CallCounter) -> Step:
         interface, micro_batches, workers = self.interface, self.options.num_micro_batches, current_workers()
         size = interface.local_batch_size
         sizes = shard_sizes(None if size is None else max(size, 1), len(self.devices), micro_batches)
@@ -56,7 +59,7 @@ class StepBuilder:
         written = set(map(id, interface.written_by(self.program.nodes)))
         frozen = [variable for variable in scheduled.read if id(variable) not in written]
         mode_type = mode_of(self.options, self.devices)
-        mode = mode_type(self.devices, self.options, scheduled.read, frozen, calls_sync, scheduled.update)
+        mode = mode_type(self.devices, self.options, scheduled.read, frozen, self.calls_sync, scheduled.update)
         return Step(interface, scheduled, mode, calls, workers, self.checksum() if workers else 0)
 
     @property
@@ -64,15 +67,14 @@ class StepBuilder:
         """Whether the step can run without the effects of its global ops, as it can if none of those has a result."""
         nodes = [node for node in self.program.nodes if not isinstance(node, ManualNode)]
         used = {*self.program.outputs, *(value for node in self.program.nodes for value in node.inputs)}
-        return not any(
-            isinstance(n, CrossTowerControlFlow) or (acts_outside(n) and used.intersection(n.outputs)) for n in nodes
-        )
+        has_control_flow = any(isinstance(node, CrossTowerControlFlow) for node in nodes)
+        return not has_control_flow and all(used.isdisjoint(node.outputs) for node in filter(acts_outside, nodes))
 
 
 def on_one_device(
     trace: GlobalTrace, randomness: Randomness | None, calls: CallCounter
 ) -> Callable[[Sequence[tf.Tensor]], Any]:
-    """What runs the function as it was traced, on its dense arguments. With `randomness`, it draws as a step does."""
+    """Returns a function that runs the trace unsharded. With `randomness`, it draws the numbers that a step would."""
     nodes: Sequence[Node] = prune(randomness(trace.nodes), trace.results) if randomness else trace.nodes
     is_keyed = any(CALL_COUNT in node.inputs for node in nodes)
     if not (is_keyed or trace.has_split_table):
@@ -85,9 +87,9 @@ def on_one_device(
         if is_keyed:
             values |= {CALL_COUNT: calls.so_far(), SHARD_OFFSET: 0}
         with callbacks_in_order(nodes):
-            emit(nodes, values)
+            results = evaluate(nodes, values, trace.results)
         if is_keyed:
             calls.count()
-        return trace.returned([values[result] for result in trace.results])
+        return trace.returned(results)
 
     return Runner(run, trace.specs)

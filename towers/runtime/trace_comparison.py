@@ -1,4 +1,4 @@
-"""Whether every worker has traced the same step. Each runs its whole work itself, and sums are paired by position."""
+"""Checks that all workers have traced the same step: each runs its own global ops, and collectives pair by order."""
 
 import contextlib
 import itertools
@@ -19,19 +19,8 @@ from towers.compiler.ir.nodes import Node
 from towers.compiler.tracing.global_trace import GlobalTrace
 from towers.errors import TowersError
 
-_NAMES_AND_MESSAGES = frozenset(
-    {
-        "config",
-        "config_proto",
-        "container",
-        "debug_name",
-        "message",
-        "output_stream",
-        "shared_name",
-        "template",
-        "token",
-    }
-)
+_NAMES = ("container", "debug_name", "shared_name", "token")
+_IGNORED_ATTRS = frozenset({*_NAMES, "config", "config_proto", "message", "output_stream", "template"})
 _REPORTING = ("Assert", "If", "StatelessIf", "Print", "StringFormat", "Write")
 _READING = ("IteratorGetNext", "ReduceDataset")
 _NUMBERING = re.compile(r"_\d+|:0$")
@@ -44,7 +33,7 @@ _SAME_MODEL = (
 
 
 class _Detail(NamedTuple):
-    """`inputs` are numbered in the order in which they were made. `source` is the node that it belongs to."""
+    """One thing to compare. `inputs` are numbered in the order in which they were made. `source` gives its line."""
 
     what: str
     inputs: tuple[int, ...] = ()
@@ -56,15 +45,14 @@ def checksum_of(trace: GlobalTrace) -> int:
 
 
 def require_same_trace(trace: GlobalTrace, workers: Workers, settings: Mapping[str, Any]) -> None:
-    """Raises, on every worker, with the first thing in which one differs from the chief."""
+    """Raises on every worker if any differs from the chief, and names the first difference."""
     if any(kind.startswith(_READING) for kind in op_types(trace.function.graph)):
         raise TowersError(
-            "This step reads a dataset by itself, so its rows can neither be shared among the workers nor compared. "
+            "This step reads a dataset by itself, so the workers can neither share nor compare its examples. "
             "Take each batch outside the function, and pass it as an argument."
         )
-    shapes = ", ".join(
-        f"{trace.input_specs[name].dtype.name} {trace.input_specs[name].shape}" for name in trace.arguments
-    )
+    specs = [trace.input_specs[value] for value in trace.arguments]
+    shapes = ", ".join(f"{spec.dtype.name} {spec.shape}" for spec in specs)
     checksum = digest((shapes, settings, checksum_of(trace)))
     if len(set(workers.poll(checksum, doing=Activity.TRACING)[:, 0])) == 1:
         return
@@ -85,15 +73,14 @@ def _details(trace: GlobalTrace) -> Iterator[_Detail]:
     for variable in trace.variables.values():
         own = backend_variable(variable)
         yield _Detail(f"the variable {_NUMBERING.sub('', name_of(variable))} of {own.dtype.name} {own.shape}")
-    numbers = {
-        name: at for at, name in enumerate([*trace.input_specs, *(n for node in trace.nodes for n in node.outputs)])
-    }
+    values = [*trace.input_specs, *(value for node in trace.nodes for value in node.outputs)]
+    numbers = {value: at for at, value in enumerate(values)}
     lookups = set[tuple[int, int]]()
     for node in trace.nodes:
-        inputs = tuple(numbers[name] for name in node.inputs)
+        inputs = tuple(numbers[value] for value in node.inputs)
         for detail in _of_op(node.op, inputs, lookups) if node.op else [_Detail("a value", inputs)]:
             yield detail._replace(source=node)
-    yield _Detail("the results", tuple(numbers[name] for name in trace.results))
+    yield _Detail("the results", tuple(numbers[value] for value in trace.results))
     for tensor in (tensor for tensor in trace.captures.values() if not tf.is_symbolic_tensor(tensor)):
         if tensor.dtype == tf.resource:
             yield from _of_table(tensor, lookups)
@@ -103,7 +90,7 @@ def _details(trace: GlobalTrace) -> Iterator[_Detail]:
 
 def _of_op(op: OpRecord, inputs: tuple[int, ...], lookups: set[tuple[int, int]]) -> Iterator[_Detail]:
     """The op, and all that is in its functions. Notes the types of the `lookups` among them."""
-    attrs = {name: op.attrs[name] for name in sorted(op.attrs) if name[0] != "_" and name not in _NAMES_AND_MESSAGES}
+    attrs = {name: op.attrs[name] for name in sorted(op.attrs) if name[0] != "_" and name not in _IGNORED_ATTRS}
     calls = [name for name, attr in attrs.items() if attr.HasField("func") or attr.list.func]
     if op.type == "LookupTableFindV2":
         lookups.add((attrs["Tin"].type, attrs["Tout"].type))
@@ -123,7 +110,7 @@ def _of_op(op: OpRecord, inputs: tuple[int, ...], lookups: set[tuple[int, int]])
 
 
 def _of_table(handle: tf.Tensor, lookups: set[tuple[int, int]]) -> Iterator[_Detail]:
-    """Nothing for another kind of resource. A handle does not tell its types, so each that is looked up is tried."""
+    """The contents, if it is a lookup table. A handle does not tell its types, so those of all lookups are tried."""
     for types in sorted(lookups):
         with contextlib.suppress(tf.errors.OpError):
             with tf.init_scope():

@@ -1,4 +1,4 @@
-"""The part of a step that spans workers: one more reduction behind the towers'."""
+"""A step's collectives between workers, which follow those between each worker's towers."""
 
 import contextlib
 import dataclasses
@@ -21,13 +21,13 @@ from towers.core.options import StepOptions
 from towers.core.splitting import Count, Span
 from towers.errors import TowersError
 
-_UNLIKE = "The workers are not making the same call on the same batch. Their answers to the roll call:"
+_UNLIKE = "The workers are not making the same call on the same batch. Their answers at the barrier:"
 _ANSWERS = re.compile(re.escape(_UNLIKE) + r"\W*?(\d[-\d,]*)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CrossWorker:
-    """One call's collectives, which are paired by their order, and where this worker lies in the whole batch."""
+    """One call's collectives, which are paired by their order, and where this worker lies in the global batch."""
 
     workers: Workers
     first_tower: int
@@ -50,14 +50,12 @@ class CrossWorker:
     ) -> "CrossWorker":
         """The first collective of every call. It fails if another worker has another `outline` or `common` tensors.
 
-        Where the `batch_size` is known, so is the offset of the `own` rows, and the towers need not wait for either.
+        Where the `batch_size` is known, so is the offset of the `own` examples, and the towers wait for neither.
         """
-        compress = options.compress
-        program = digest((towers, compress, outline))
+        program = digest((towers, options.compress, outline))
         with tf.name_scope("workers"), tf.device(HOST):
-            answer = tf.stack(
-                [int(Activity.STEP), own.size, 0 if batch_size is None else batch_size, program, _checksum(common)]
-            )
+            known_size = 0 if batch_size is None else batch_size
+            answer = tf.stack([int(Activity.STEP), own.size, known_size, program, _checksum(common)])
             answers = workers.barrier(answer)
             agree = tf.reduce_all(tf.equal(answers, answer) | [False, True, False, False, False])
             written = tf.strings.reduce_join(tf.as_string(answers), separator=",")
@@ -67,7 +65,7 @@ class CrossWorker:
                 sizes = tf.identity(answers[:, 1])
             if batch_size is None:
                 own, batch_size = Span(tf.reduce_sum(sizes[: workers.index]), own.size), tf.reduce_sum(sizes)
-        return cls(workers, workers.index * towers, own.offset, batch_size, compress, agreed)
+        return cls(workers, workers.index * towers, own.offset, batch_size, options.compress, agreed)
 
     def in_cluster(self, index: int, offset: Count) -> tuple[int, Count]:
         """A tower's index and first example among all workers', given those among this worker's."""
@@ -78,16 +76,16 @@ class CrossWorker:
         """A collective costs as much as hundreds of kilobytes, so small buckets share one. The rest go side by side."""
         compresses = self._compress != "none"
         items = [Item(b.value, b.spec.shape, b.spec.dtype, HOST, compresses and b.is_gradient) for b in buckets]
-        loads = make_buckets(items, pack_large=True)
+        merged = make_buckets(items, pack_large=True)
         ring, sums = self.workers.ring, {}
-        for lane, load in enumerate(loads):
+        for lane, bucket in enumerate(merged):
             with tf.device(HOST), tf.control_dependencies([self._agreed]):
-                flat = load.pack(*(own[value] for value in load.values))
-                if load.is_gradient and flat.dtype.is_floating and load.items[0].bytes:
-                    sums[load.value] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
+                flat = bucket.pack(*(own[value] for value in bucket.values))
+                if bucket.is_gradient and flat.dtype.is_floating and bucket.items[0].bytes:
+                    sums[bucket.value] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
                 else:
-                    sums[load.value] = ring.all_reduce(self._next(), flat, lane)
-        return unpack_all(loads, sums)
+                    sums[bucket.value] = ring.all_reduce(self._next(), flat, lane)
+        return unpack_all(merged, sums)
 
     def all_gather(self, own: Values) -> Values:
         if not own:
@@ -128,7 +126,7 @@ def outline_of(io: TowerIO) -> object:
 
 @contextlib.contextmanager
 def calling_workers() -> Iterator[None]:
-    """Turns the ways in which a call fails because of another task into errors that say so."""
+    """Turns a failure that another task has caused into an error that says so."""
     try:
         with waiting():
             yield
@@ -140,7 +138,7 @@ def calling_workers() -> Iterator[None]:
 
 
 def with_padding_example(tensor: tf.Tensor) -> tf.Tensor:
-    """A worker without rows still joins every collective, so its towers run on a row of zeros that does not count."""
+    """A worker without examples still joins every collective, so its towers run on zeros that do not count."""
     missing = tf.maximum(1 - tf.shape(tensor)[0], 0)
     paddings = [[0, missing], *[[0, 0]] * (tensor.shape.rank - 1)]
     padded = tf.raw_ops.PadV2(input=tensor, paddings=paddings, constant_values=tf.zeros([], tensor.dtype))

@@ -18,7 +18,7 @@ from towers.training.learner import Learner
 from towers.training.opening import open_job
 from towers.training.team import own_devices
 
-_ROUNDS, _TRACED_STEPS = 5, 10
+_REPEATS, _TRACED_STEPS = 5, 10
 ADVICE = {
     "input": "Store the examples decoded and at the model's size, simplify data.preprocess, or give it more cores.",
     "compute": "That is where the time should go. On GPUs, try train.precision=mixed_float16, or add towers.",
@@ -53,10 +53,8 @@ def bench(config: Config, counts: Sequence[int], per_tower: bool, seconds: float
 
 def _with_towers(config: Config, count: int, per_tower: bool) -> Config:
     batch_size = config.train.batch_size * (count if per_tower else 1)
-    devices, train = (
-        config.devices.model_copy(update={"count": count}),
-        config.train.model_copy(update={"batch_size": batch_size}),
-    )
+    devices = config.devices.model_copy(update={"count": count})
+    train = config.train.model_copy(update={"batch_size": batch_size})
     return config.model_copy(update={"devices": devices, "train": train})
 
 
@@ -80,7 +78,7 @@ def _measure(job: Job, seconds: float, trace: Path | None) -> Run:
     )
     if trace:
         _record(lambda: train_on(next(batches)), trace)
-    # Each timing contains the one before it. Noise can reverse two, and the part between them then counts as 0.
+    # Each timing contains the one before it. Noise can reverse two, and the phase between them then counts as 0.
     ends = list(itertools.accumulate(reversed(times.values()), min))[::-1]
     phases = {name: end - start for name, start, end in zip(times, [0, *ends], ends, strict=False)}
     bottleneck = max(phases, key=phases.__getitem__)
@@ -116,20 +114,20 @@ def _full_batches(job: Job, size: int) -> Iterator[tuple[Any, ...]]:
 
 
 def milliseconds(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """The median of some rounds. The input's come last and unbroken, so that prefetching gets no head start."""
+    """Median times. The last work, the input, gets the mean of one unbroken run, so prefetching has no head start."""
 
-    def one_round(work: Callable[[], Any]) -> float:
+    def time_once(work: Callable[[], Any]) -> float:
         started, count = time.perf_counter(), 0
-        while not count or time.perf_counter() - started < seconds / len(works) / _ROUNDS:
+        while not count or time.perf_counter() - started < seconds / len(works) / _REPEATS:
             work()
             count += 1
         tf.test.experimental.sync_devices()
         return 1000 * (time.perf_counter() - started) / count
 
     *others, last = works
-    rounds = [{name: one_round(works[name]) for name in others} for _ in range(_ROUNDS + 1)][1:]
-    times = {name: statistics.median(each[name] for each in rounds) for name in others}
-    return times | {last: statistics.mean([one_round(works[last]) for _ in range(_ROUNDS + 1)][1:])}
+    repeats = [{name: time_once(works[name]) for name in others} for _ in range(_REPEATS + 1)][1:]
+    times = {name: statistics.median(each[name] for each in repeats) for name in others}
+    return times | {last: statistics.mean([time_once(works[last]) for _ in range(_REPEATS + 1)][1:])}
 
 
 def _record(step: Callable[[], Any], folder: Path) -> None:

@@ -16,34 +16,25 @@ from towers.cluster.workers import Workers
 from towers.compat.hooks import hooked
 from towers.compat.keras import trainer as keras_trainer
 
-_OF_THE_CHIEF = (
-    "BackupAndRestore",
-    "CSVLogger",
-    "ModelCheckpoint",
-    "OrbaxCheckpoint",
-    "ProgbarLogger",
-    "RemoteMonitor",
-    "TensorBoard",
-)
+_FILE_CALLBACKS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "TensorBoard")
+_CHIEF_ONLY_CALLBACKS = (*_FILE_CALLBACKS, "ProgbarLogger", "RemoteMonitor")
 _SAVING = ("save", "save_weights", "export")
 _STOPS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 @contextlib.contextmanager
 def agreeing(model: Any, reads_own_rows: bool) -> Iterator[None]:
-    """Goes around the outermost of the model's loops."""
+    """Keeps the workers together for one `fit`, `evaluate` or `predict`. It wraps only the outermost of those."""
     if not (workers := current_workers()):
         yield
         return
-    agreement = _Agreement(model, workers)
+    agreement, callbacks = _Agreement(model, workers), keras.callbacks.CallbackList
     with contextlib.ExitStack() as stack:
-        for name in (name for name in vars(keras.callbacks.CallbackList) if name.startswith("on_")):
-            stack.enter_context(hooked(keras.callbacks.CallbackList, name, functools.partial(agreement.event, name)))
+        for name in (name for name in vars(callbacks) if name.startswith("on_")):
+            stack.enter_context(hooked(callbacks, name, functools.partial(agreement.event, name)))
         if not workers.layout.is_chief:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            stack.enter_context(
-                hooked(keras.callbacks.CallbackList, "set_model", functools.partial(_without_the_chiefs, scratch))
-            )
+            stack.enter_context(hooked(callbacks, "set_model", functools.partial(_without_chief_only, scratch)))
             stack.enter_context(hooked(keras.Model, "load_weights", functools.partial(_loading_others, model)))
             for name in _SAVING:
                 stack.enter_context(hooked(keras.Model, name, lambda original, *args, **kwargs: None))
@@ -53,7 +44,7 @@ def agreeing(model: Any, reads_own_rows: bool) -> Iterator[None]:
 
 
 def take_from_chief(model: Any, workers: Workers, doing: Activity = Activity.OTHER) -> None:
-    """Whatever a callback or a restore has assigned on one worker alone."""
+    """Copies the chief's variables where they differ, as after a callback or a restore on one worker alone."""
     optimizer: Any = getattr(model, "optimizer", None)
     is_built = getattr(optimizer, "built", None)
     if workers.poll(bool(is_built), doing=doing).any() and is_built is False:  # A restore builds it.
@@ -102,7 +93,7 @@ class _Agreement:
     def _before(self, name: str, callbacks: Any) -> None:
         if name in ("on_train_begin", "on_test_begin", "on_predict_begin"):
             if not self.workers.layout.is_chief:
-                callbacks.callbacks = [each for each in callbacks.callbacks if not _is_the_chiefs(each)]
+                callbacks.callbacks = [each for each in callbacks.callbacks if not _is_chief_only(each)]
             if self._is_fitting:
                 self.workers.require_no_drift(_variables(self.model), Activity.ENDING)
             may_stop = any(has_own_batch_hook(callback, tuple(_STOPS)) for callback in callbacks.callbacks)
@@ -115,8 +106,8 @@ class _Agreement:
     def _after(self, name: str, callbacks: Any, args: tuple[Any, ...]) -> None:
         if name == "on_train_begin":
             self._is_fitting, given = True, callbacks.params or {}
-            avals = {"the number of epochs": given.get("epochs"), "the number of batches": given.get("steps")}
-            self.workers.require_same(avals, "Give fit the same arguments on every worker.")
+            counts = {"the number of epochs": given.get("epochs"), "the number of batches": given.get("steps")}
+            self.workers.require_same(counts, "Give fit the same arguments on every worker.")
             keras_trainer.resume_at(self.model, self.workers.gather(keras_trainer.resumed_epoch(self.model))[0])
         elif name == "on_epoch_begin":
             epochs, stops = self.workers.poll(args[0], bool(self.model.stop_training), doing=Activity.BEGINNING).T
@@ -136,7 +127,7 @@ class _Agreement:
 
 
 def _variables(model: Any) -> list[Any]:
-    """The optimizers' come first, since a learning rate that differs is the cause of all else that does."""
+    """The optimizers' variables come first, since a learning rate that differs makes all else differ."""
     optimizers = (value for _, value in sorted(vars(model).items()) if isinstance(value, keras.Optimizer))
     return [*(item for each in optimizers for item in each.variables), *model.weights, *model.non_trainable_variables]
 
@@ -153,9 +144,9 @@ def _loading_others(model: Any, original: Any, loaded: Any, *args: Any, **kwargs
         original(loaded, *args, **kwargs)
 
 
-def _without_the_chiefs(scratch: str, original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_chief_only(scratch: str, original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
     """Comes before `set_model`, in which TensorBoard's callback opens its files."""
-    callbacks.callbacks = [each for each in callbacks.callbacks if not _is_the_chiefs(each)]
+    callbacks.callbacks = [each for each in callbacks.callbacks if not _is_chief_only(each)]
     for at, callback in enumerate(callbacks.callbacks):
         if isinstance(callback, keras.callbacks.TensorBoard):
             callbacks.callbacks[at] = copy.copy(callback)
@@ -163,8 +154,8 @@ def _without_the_chiefs(scratch: str, original: Any, callbacks: Any, *args: Any,
     return original(callbacks, *args, **kwargs)
 
 
-def _is_the_chiefs(callback: Any) -> bool:
+def _is_chief_only(callback: Any) -> bool:
     """A writer of each batch's summaries becomes part of the step, so all workers need one. Theirs is thrown away."""
-    kinds = tuple(getattr(keras.callbacks, name) for name in _OF_THE_CHIEF if hasattr(keras.callbacks, name))
+    kinds = tuple(getattr(keras.callbacks, name) for name in _CHIEF_ONLY_CALLBACKS if hasattr(keras.callbacks, name))
     is_in_the_step = isinstance(callback, keras.callbacks.TensorBoard) and callback.update_freq != "epoch"
     return isinstance(callback, kinds) and not is_in_the_step

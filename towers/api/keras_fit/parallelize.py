@@ -31,7 +31,7 @@ def parallelize(model: Any, devices: Any = None, *, rows: str = "all", **options
     Args:
         model: A Keras 3 model, built or not, compiled or not. Its class and its saved files stay plain Keras.
         devices: One for each tower. By default, those of `configure_devices`.
-        rows: Among several workers, whether each is given `"all"` rows of the data, or only its `"own"`.
+        rows: Among several workers, whether each is given `"all"` examples of the data, or only its `"own"`.
         **options: Those of `towers.function`.
     """
     _require_plain(model)
@@ -101,9 +101,9 @@ class _Hooks:
         for name, make in makers.items():
             setattr(model, name, None)
             setattr(model, f"make_{name}", functools.partial(self._make, name, make))
-        blocks = {"fit": self._fitting, "evaluate": self._looping, "predict": self._predicting, "export": _exporting}
-        for name, block in blocks.items():
+        for name, block in {"fit": self._fitting, "evaluate": self._looping, "predict": self._predicting}.items():
             setattr(model, name, _inside(block, model, name))
+        model.export = _inside(lambda *args, **kwargs: tracing_without_gpus(), model, "export")
         model.reset_metrics = self._reset_metrics
 
     def verify(self, batch: tuple[Any, ...]) -> Verification:
@@ -111,9 +111,7 @@ class _Hooks:
         if not 1 <= len(batch) <= 3:
             raise TowersError("verify takes a model's batch as x, or x and y, or x, y and sample_weight.")
         if not model.compiled and type(model).train_step is keras.Model.train_step:
-            raise TowersError(
-                "verify makes training steps, so it needs an optimizer and a loss. Compile the model first."
-            )
+            raise TowersError("verify trains, so it needs an optimizer and a loss. Compile the model first.")
         data = tf.nest.map_structure(_as_keras_would, batch[0] if len(batch) == 1 else batch)
         model.make_train_function()
         return self._training.step.verify(data)
@@ -154,7 +152,7 @@ class _Hooks:
 
     @contextlib.contextmanager
     def _predicting(self, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """A worker that reads its own rows gets their predictions, and needs only the chief's weights for that."""
+        """A worker that reads its own examples gets their predictions, and needs only the chief's weights for that."""
         workers = current_workers() if self._setup.reads_own_rows else None
         if workers:
             take_from_chief(self._model, workers, Activity.BEGINNING)
@@ -172,12 +170,8 @@ class _Hooks:
             self._is_looping = is_nested
 
 
-def _exporting(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-    return tracing_without_gpus()
-
-
 def _inside(block: Callable[..., Any], model: Any, name: str) -> Callable[..., Any]:
-    """The class's method, in a block that gets its arguments too."""
+    """Wraps the class's method `name` in the context manager `block`, which gets the call's arguments too."""
 
     @functools.wraps(getattr(type(model), name).__get__(model))
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -188,6 +182,6 @@ def _inside(block: Callable[..., Any], model: Any, name: str) -> Callable[..., A
 
 
 def _as_keras_would(leaf: Any) -> Any:
-    """`fit` gives a model NumPy's floats as its own."""
+    """Casts a NumPy array of floats to Keras's `floatx`, as `fit` does."""
     is_wide = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
     return leaf.astype(keras.config.floatx()) if is_wide else leaf

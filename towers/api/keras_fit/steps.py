@@ -39,9 +39,8 @@ def model_step(model: Any, name: str, setup: Setup) -> ManagedFunction:
 
     step.__name__ = f"{type(model).__name__}.{name}"
     tracing = TracingOptions(reduce_retracing=True, autograph=False)
-    function = ManagedFunction(
-        step, setup.devices, setup.seed, _options_for(model, setup), setup.reads_own_rows, tracing
-    )
+    options = _options_for(model, setup)
+    function = ManagedFunction(step, setup.devices, setup.seed, options, setup.reads_own_rows, tracing)
     function.calls_sync = False
     return function
 
@@ -55,12 +54,12 @@ def _options_for(model: Any, setup: Setup) -> StepOptions:
 class StepLoop:
     """What `fit` or `evaluate` calls for one execution.
 
-    Keras's own way to fetch a batch and find its trace takes half as long as a small model's step. It is left to
-    loops over several steps, and to calls from a graph.
+    Keras's own code to fetch a batch and find its trace takes half as long as a small model's step, so it is used only
+    for loops over several steps, and for calls from a graph.
     """
 
     def __init__(self, model: Any, name: str, setup: Setup) -> None:
-        self._model, self._setup, self._rows = model, setup, 0
+        self._model, self._setup, self._batch_size = model, setup, 0
         self.step = model_step(model, name, setup)
         self._latest: Any = None
         self._prepared_for: set[Workers | None] = set()
@@ -76,36 +75,32 @@ class StepLoop:
         if self.step.calls_sync and batches is not self._latest_batches:
             self.step.sync()
         self._latest_batches = batches if self.step.calls_sync else None
-        return self._execute(batches)
-
-    def end_epoch(self) -> None:
-        self._latest_batches = None
-
-    def _execute(self, batches: Iterator[Any]) -> Any:
         model, setup = self._model, self._setup
         if not tf.executing_eagerly():
             return self._in_graph(batches)
         if (workers := current_workers()) and setup.reads_own_rows:
-            return self._on_own_rows(batches, workers)
+            return self._on_own_examples(batches, workers)
         spec = keras_trainer.traced_spec(model, batches)
         if model.steps_per_execution == 1:
             return self.step.on_element(_without_optionals(next(batches)), spec)
         if workers not in self._prepared_for:
             batches = self._prepared(batches, spec)
             self._prepared_for.add(workers)
-        with explaining_out_of_memory(self._rows, setup.devices, setup.options.num_micro_batches), calling_workers():
+        micro_batches = setup.options.num_micro_batches
+        with explaining_out_of_memory(self._batch_size, setup.devices, micro_batches), calling_workers():
             return self._in_graph(batches)
+
+    def end_epoch(self) -> None:
+        self._latest_batches = None
 
     def _in_graph(self, batches: Any) -> Any:
         """A worker has one function for the calls that it makes alone, and one for the others."""
         if (key := (current_workers(), self.step.calls_sync)) not in self._graphs:
-            self._graphs[key] = keras_trainer.iterator_function(
-                self._model, lambda data: self.step(_without_optionals(data))
-            )
+            self._graphs[key] = keras_trainer.iterator_function(self._model, lambda x: self.step(_without_optionals(x)))
         return self._graphs[key](batches)
 
-    def _on_own_rows(self, batches: Iterator[Any], workers: Workers) -> Any:
-        """A worker whose batches have run out goes on without rows, for as long as another has any."""
+    def _on_own_examples(self, batches: Iterator[Any], workers: Workers) -> Any:
+        """A worker whose batches have run out goes on without examples, for as long as another has any."""
         logs = []
         with contextlib.suppress(StopIteration):
             for _ in range(self._model.steps_per_execution):
@@ -124,27 +119,26 @@ class StepLoop:
         first = list(itertools.islice(batches, self._model.steps_per_execution))
         if not first:
             raise StopIteration  # How Keras learns that the data has run out.
-        self._rows = self.step.prepare_element(_without_optionals(first[0]), spec)
+        self._batch_size = self.step.prepare_element(_without_optionals(first[0]), spec)
         return iter(first if spec is None else tf.data.Dataset.from_generator(lambda: first, output_signature=spec))
 
 
 def predict_function(model: Any, setup: Setup) -> Callable[[list[Any]], Any]:
     """What `predict` calls with the batches of one execution."""
-    whole = model_step(model, "predict_step", setup)
+    on_batch = model_step(model, "predict_step", setup)
     on_shard = tf.autograph.experimental.do_not_convert(lambda data: {"outputs": model.predict_step(data)})
-    shard_options = _options_for(model, setup)
-    by_shard = TowerFunction(on_shard, setup.devices, setup.seed, shard_options, reduce_retracing=True)
+    by_shard = TowerFunction(on_shard, setup.devices, setup.seed, _options_for(model, setup), reduce_retracing=True)
     asks_for_its_tower: list[bool] = []
 
     def predict_one(data: Any) -> Any:
-        """A model that asks `current_tower()` which rows it has was written for a shard, and gets one."""
+        """A model that asks `current_tower()` which examples it has was written for a shard, and gets one."""
         if not asks_for_its_tower:
-            asks_for_its_tower.append(whole.reads_its_tower(data))
+            asks_for_its_tower.append(on_batch.reads_its_tower(data))
         workers = current_workers() if asks_for_its_tower[0] or setup.reads_own_rows else None
         if workers:
             workers.start_from_chief(model.weights)
         with alone() if workers else contextlib.nullcontext():
-            return by_shard(data).outputs["outputs"] if asks_for_its_tower[0] else whole(data)
+            return by_shard(data).outputs["outputs"] if asks_for_its_tower[0] else on_batch(data)
 
     def predict(batches: list[Any]) -> Any:
         outputs = [predict_one(_without_optionals(data)) for data in batches]

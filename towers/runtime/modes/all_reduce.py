@@ -22,13 +22,16 @@ Operands = Mapping[int, tf.Tensor]
 
 
 def by_copies(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
-    """No tower receives more than twice the bucket's bytes. If one fails, TensorFlow cancels the others' copies."""
+    """A reduce-scatter and an all-gather, so that no tower receives more than twice the bucket's bytes.
+
+    If one tower fails, TensorFlow cancels the others' copies.
+    """
     first = next(iter(operands.values()))
     count = first.shape.num_elements()
     if len(operands) == 1 or count * first.dtype.size < len(devices) * _LEAST_SLICE_BYTES or count > tf.int32.max:
         return _along_a_chain(operands, devices)
-    sums = _summed_slices(operands, devices)
-    return [_on(device, _joined, sums, first.shape) for device in devices]
+    sums = _reduce_scatter(operands, devices)
+    return [_on(device, _concatenated, sums, first.shape) for device in devices]
 
 
 def added(operands: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -36,38 +39,32 @@ def added(operands: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def is_worth_slicing(spec: tf.TensorSpec, devices: Sequence[str]) -> bool:
-    """Whether a bucket should cross between the host and these towers in slices, one through each card."""
+    """Whether a bucket should cross between the host and these towers in slices, one through each GPU."""
     are_gpus = len(set(devices)) > 1 and all(parse_device(device).kind == "GPU" for device in devices)
-    return (
-        are_gpus
-        and spec.dtype.is_floating
-        and len(devices) * _ALIGNMENT <= (spec.shape.num_elements() or 0) <= tf.int32.max
-    )
+    count = spec.shape.num_elements() or 0
+    return are_gpus and spec.dtype.is_floating and len(devices) * _ALIGNMENT <= count <= tf.int32.max
 
 
 def to_host(operands: Operands, devices: Sequence[str], uses_nccl: bool) -> tf.Tensor:
-    """The cards sum among themselves, and each gives the host one slice."""
+    """Returns the sum on the host. The GPUs reduce-scatter among themselves, and each gives the host one slice."""
     first = next(iter(operands.values()))
     if uses_nccl:
         totals = enumerate(zip(devices, by_nccl(operands, devices), strict=True))
         sums = [_on(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
     else:
-        sums = _summed_slices(operands, devices)
-    return _on(str(parse_device(devices[0]).host), _joined, sums, first.shape)
+        sums = _reduce_scatter(operands, devices)
+    return _on(str(parse_device(devices[0]).host), _concatenated, sums, first.shape)
 
 
 def from_host(value: tf.Tensor, devices: Sequence[str]) -> list[tf.Tensor]:
-    """Each card takes one slice from the host, and the rest from the other cards."""
+    """A broadcast, in which each GPU takes one slice from the host, and the rest from the other GPUs."""
     slices = _on(str(parse_device(devices[0]).host), _slices, value, len(devices))
-    # Grappler would take an identity away, and have every card read the host.
-    arrived = [
-        _on(device, lambda x: tf.raw_ops.Snapshot(input=x), x) for device, x in zip(devices, slices, strict=True)
-    ]
-    return [_on(device, _joined, arrived, value.shape) for device in devices]
+    # Grappler would take an identity away, and have every GPU read the host.
+    arrived = [_on(devices[index], lambda x: tf.raw_ops.Snapshot(input=x), x) for index, x in enumerate(slices)]
+    return [_on(device, _concatenated, arrived, value.shape) for device in devices]
 
 
-def _summed_slices(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
-    """One on each device."""
+def _reduce_scatter(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     slices = [_on(devices[index], _slices, operand, len(devices)) for index, operand in operands.items()]
     return [_on(device, added, own) for device, own in zip(devices, zip(*slices, strict=True), strict=True)]
 
@@ -78,12 +75,12 @@ def _slices(value: tf.Tensor, count: int) -> list[tf.Tensor]:
     return tf.split(tf.reshape(value, [-1]), [stop - start for start, stop in itertools.pairwise([*starts, size])])
 
 
-def _joined(slices: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:
+def _concatenated(slices: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:
     return tf.reshape(tf.concat(slices, 0), shape)
 
 
 def _along_a_chain(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
-    """Each tower adds its part to the sum so far. The first is the last to do so."""
+    """Each tower adds its operand to the sum so far. The first is the last to do so."""
     *others, (_, total) = operands.items()
     for index, operand in reversed(others):
         total = _on(devices[index], tf.add, total, operand)
@@ -95,13 +92,11 @@ def by_nccl(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     first = next(iter(operands.values()))
     if first.dtype not in _NCCL_DTYPES:
         return by_copies(operands, devices)
-    group, sums = f"towers_{next(_nccl_groups)}", []
+    group, count, sums = f"towers_{next(_nccl_groups)}", len(devices), []
     for index, device in enumerate(devices):
         with tf.device(device):
             operand = operands[index] if index in operands else tf.zeros(first.shape, first.dtype)
-            sums.append(
-                tf.raw_ops.NcclAllReduce(input=operand, reduction="sum", num_devices=len(devices), shared_name=group)
-            )
+            sums.append(tf.raw_ops.NcclAllReduce(input=operand, reduction="sum", num_devices=count, shared_name=group))
     with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.
         return [_on(device, tf.identity, total) for device, total in zip(devices, sums, strict=True)]
 
@@ -111,11 +106,11 @@ def require_nccl(devices: Sequence[str]) -> None:
     if not (
         len(set(names)) == len(names)
         and all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
-        and not any(len(tf.config.get_logical_device_configuration(card) or ()) > 1 for card in gpus)
+        and not any(len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in gpus)
         and (tf.test.is_built_with_cuda() or not gpus)
     ):
         raise TowersError(
-            "all_reduce='nccl' needs each tower on a whole NVIDIA card of its own, in this process, but the towers "
+            "all_reduce='nccl' needs each tower on a physical NVIDIA GPU of its own, in this process, but the towers "
             f"are on {', '.join(devices)}. Use all_reduce='copies'."
         )
 

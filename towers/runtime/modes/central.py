@@ -1,6 +1,6 @@
 """`central`, as with a parameter server: in every step a variable's value goes to the towers, and its gradient back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -15,7 +15,7 @@ from towers.core.pinning import home_of
 from towers.devices.names import parse_device, same_device
 from towers.runtime.modes.all_reduce import added, from_host, is_worth_slicing, to_host
 from towers.runtime.modes.home import run_at_home
-from towers.runtime.modes.interface import VariableMode
+from towers.runtime.modes.interface import ByDevice, ByTower, VariableMode
 from towers.runtime.workers import CrossWorker
 
 
@@ -24,28 +24,15 @@ class CentralMode(VariableMode):
     def home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
         return options.variable_device
 
-    @staticmethod
-    def sync(variables: Sequence[object]) -> tf.Operation | None:
-        return None if tf.executing_eagerly() else tf.no_op()
-
-    @staticmethod
-    def follow(variables: Sequence[object]) -> None:
-        """There are no copies to set."""
-
     def read(self, io: TowerIO) -> list[Values]:
         return self._broadcast(io.reads, io.packed)
 
     def reduce(
-        self,
-        io: TowerIO,
-        towers: Mapping[int, Values],
-        workers: CrossWorker | None,
-        values: Values,
-        replicas: dict[str, Values],
+        self, io: TowerIO, towers: ByTower, workers: CrossWorker | None, values: Values, replicas: ByDevice
     ) -> None:
         values |= self._reduced_at_home(io, io.buckets, towers, workers)
 
-    def run(self, ops: GlobalOps, values: Values, replicas: dict[str, Values]) -> None:
+    def run(self, ops: GlobalOps, values: Values, replicas: ByDevice) -> None:
         run_at_home(ops, values)
 
     def _broadcast(self, reads: Sequence[VariableValue], packed: bool) -> list[Values]:
@@ -58,12 +45,12 @@ class CentralMode(VariableMode):
             with tf.device(bucket.home):
                 at_home |= {value: variables[value].read_value() for value in bucket.values}
                 flat[bucket.value] = bucket.pack(*map(at_home.__getitem__, bucket.values))
-        each = [dict(flat) for _ in self.devices]
+        by_tower = [dict(flat) for _ in self.devices]
         for bucket in buckets if current_workers() else ():  # The host's link is busy with the other workers.
             if _is_on_the_host(bucket) and is_worth_slicing(bucket.spec, self.devices):
-                for own, tensor in zip(each, from_host(flat[bucket.value], self.devices), strict=True):
+                for own, tensor in zip(by_tower, from_host(flat[bucket.value], self.devices), strict=True):
                     own[bucket.value] = tensor
-        return [at_home | self._received(device, buckets, own) for device, own in zip(self.devices, each, strict=True)]
+        return [at_home | self._received(self.devices[index], buckets, own) for index, own in enumerate(by_tower)]
 
     def _received(self, device: str, buckets: Sequence[Bucket], flat: Values) -> Values:
         sent = [bucket for bucket in buckets if not same_device(bucket.home, device)]
@@ -73,13 +60,13 @@ class CentralMode(VariableMode):
             return unpack_all(sent, flat, at_home=False)
 
     def _crosses_in_slices(self, bucket: Bucket) -> bool:
-        """On its way to the other workers. A sum whose home is a GPU goes to the host from there."""
+        """Whether each GPU gives the host a slice of the sum for the other workers. Else it goes by its home."""
         return _is_on_the_host(bucket) and is_worth_slicing(bucket.spec, self.devices)
 
     def _reduced_at_home(
-        self, io: TowerIO, buckets: Sequence[Bucket], towers: Mapping[int, Values], workers: CrossWorker | None
+        self, io: TowerIO, buckets: Sequence[Bucket], towers: ByTower, workers: CrossWorker | None
     ) -> Values:
-        """Sums these buckets, and makes all the gathers."""
+        """Sums these buckets on their home devices, and makes all the all-gathers of `io`."""
         sums: Values = {}
         for bucket in buckets:
             operands = {index: tower[bucket.value] for index, tower in towers.items() if bucket.value in tower}

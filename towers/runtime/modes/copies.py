@@ -18,7 +18,7 @@ from towers.compat.tensorflow.variables import hidden_variable
 
 @dataclasses.dataclass(eq=False)
 class Copies:
-    """Those of one variable, by device."""
+    """The copies of one variable, by device. It `has_writer` once a step that writes it has been built."""
 
     on: dict[str, tf.Variable] = dataclasses.field(default_factory=dict)
     behind: set[str] = dataclasses.field(default_factory=set)
@@ -29,7 +29,7 @@ _copies: dict[int, Copies] = {}
 
 
 def copy_on(variable: Any, device: str) -> tf.Variable:
-    """Makes the copy if there is none."""
+    """The variable's copy on this device, which is made if there is none."""
     copies = _copies_of(variable := backend_variable(variable))
     if device not in copies.on:
         copies.on[device] = hidden_variable(variable.read_value, f"replica/{name_of(variable)}", device)
@@ -49,12 +49,12 @@ def refresh(variables: Iterable[Any]) -> tf.Operation | None:
 
 
 def catch_up(variable: Any, devices: Collection[str]) -> None:
-    """Call it before a step uses the variable's copies on these devices."""
+    """Sets the copies on these devices that are `behind`. A step calls it before it uses them."""
     _set(variable, [device for device in devices if device in _copies_of(variable).behind])
 
 
 def pass_on(variable: Any, apart_from: Collection[str] = ()) -> None:
-    """Call it after a step has written the variable, and its copies on the devices `apart_from`."""
+    """Sets the copies of a variable that a step has just written, `apart_from` those that it has written too."""
     copies = _copies_of(variable)
     copies.has_writer = True
     _set(variable, [device for device in copies.on if device not in apart_from])

@@ -1,4 +1,4 @@
-"""Runs a round's whole work on the variables themselves."""
+"""Runs a phase's global ops on the variables themselves. A small update on a CPU becomes one function call."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from towers.compat.tensorflow import small_updates
 from towers.compat.tensorflow.handles import is_for_eager_calls_only
 from towers.compiler.ir.branches import sides_of
 from towers.compiler.ir.effects import only_uses_variables, written_handles
-from towers.compiler.ir.nodes import Node, emit, prune
+from towers.compiler.ir.nodes import Node, emit, evaluate, prune, trace_function
 from towers.compiler.ir.spmd import SingleDeviceNode
 from towers.compiler.ir.values import Value, Values
 from towers.compiler.scheduling.global_ops import GlobalOps
@@ -60,7 +60,7 @@ def _guarded_update(ops: GlobalOps) -> Node | None:
 
 
 def _run_around(guard: Node, ops: GlobalOps, values: Values) -> None:
-    """The call itself is the branch, which saves passing every variable on to another function."""
+    """Makes the update's function call conditional in place of the `guard`, so that variables are passed only once."""
     position, others = ops.nodes.index(guard), [node for node in ops.nodes if node is not guard]
     outside = set(prune(others, [*ops.results, guard.inputs[0]]))
     # Only what has no variable among its inputs can wait until the call.
@@ -82,9 +82,6 @@ def _effects_of(branch: Node, side: int) -> list[Node]:
 
 def _function(nodes: Sequence[Node], values: Values, results: Iterable[Value]) -> Any:
     def run(token: tf.Tensor) -> list[tf.Tensor]:
-        own = dict(values)
-        emit([dataclasses.replace(node, place=None) for node in nodes], own)
-        return [token, *(own[value] for value in results)]
+        return [token, *evaluate([dataclasses.replace(node, place=None) for node in nodes], values, results)]
 
-    with tf.device(None):
-        return tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([]))
+    return trace_function(run, [tf.TensorSpec([])])

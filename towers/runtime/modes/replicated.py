@@ -8,7 +8,7 @@ treated as in `central`.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -31,58 +31,31 @@ from towers.runtime.modes.all_reduce import by_copies, by_nccl, from_host, is_wo
 from towers.runtime.modes.central import CentralMode
 from towers.runtime.modes.copies import catch_up, copy_on, pass_on, refresh
 from towers.runtime.modes.fingerprints import can_be_watched, refresh_if_assigned, refresh_what_differs
+from towers.runtime.modes.interface import ByDevice, ByTower
 from towers.runtime.workers import CrossWorker
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Replicas:
-    """The towers' `devices`, less the `home` of the `weights`. Each has copies of all the `variables`."""
-
-    home: str
-    devices: list[str]
-    weights: Sequence[Any]
-    variables: Sequence[Any]
-
-    @classmethod
-    def of(cls, update: ReplicatedUpdate, towers: Sequence[str]) -> "_Replicas | None":
-        homes = set(map(home_of, update.weights))
-        devices = [device for device in dict.fromkeys(towers) if not all(same_device(home, device) for home in homes)]
-        if not devices:
-            return None
-        if len(homes) > 1:
-            raise TowersError(
-                "variable_mode='replicated' needs the trained variables on one device, but they are spread over "
-                f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='sharded' "
-                "or 'central'."
-            )
-        replicas = cls(homes.pop(), devices, update.weights, update.variables)
-        for variable, device in itertools.product(replicas.variables, devices):
-            copy_on(variable, device)
-        return replicas
-
-    def fill_on_first_step(self) -> None:
-        """In a `tf.Graph`, no initializer that the user knows of sets the copies."""
-        done = hidden_variable(lambda: tf.constant(True), "copies_are_set", str(parse_device(self.home).host))
-        tf.cond(done.is_initialized(), tf.no_op, lambda: tf.group(refresh(self.variables), done.assign(True)))
 
 
 @dataclasses.dataclass(eq=False)
 class ReplicatedMode(CentralMode):
+    """`_replica_devices` repeat the update on their copies: all the towers' devices but the home of the weights."""
+
     has_copies = True
 
     def __post_init__(self) -> None:
         if self.options.all_reduce == "nccl" and len(self.devices) > 1:
             require_nccl(self.devices)
-        self._frozen, self._replicas = self._worth_keeping(), None
+        self._frozen = self._worth_keeping()
         for variable in self._frozen:
             for device in self._away_from(variable):
                 copy_on(variable, device)
-        if self.update and self._can_replicate(self.update):
-            self._replicas = _Replicas.of(self.update, self.devices)
+        self._replica_devices = self._devices_to_repeat(self.update) if self.update else []
+        self._replicated = self.update.variables if self.update and self._replica_devices else []
+        for variable, device in itertools.product(self._replicated, self._replica_devices):
+            copy_on(variable, device)
 
     @property
     def copied(self) -> list[Any]:
-        return [*self._frozen, *(self._replicas.variables if self._replicas else ())]
+        return [*self._frozen, *self._replicated]
 
     def _worth_keeping(self) -> list[Any]:
         """A few frozen variables are sent more quickly than they are checked. In a `tf.Graph`, nothing sets a copy."""
@@ -94,16 +67,28 @@ class ReplicatedMode(CentralMode):
         home = home_of(variable)
         return [device for device in dict.fromkeys(self.devices) if not same_device(home, device)]
 
-    def _can_replicate(self, update: ReplicatedUpdate) -> bool:
+    def _devices_to_repeat(self, update: ReplicatedUpdate) -> list[str]:
+        """Under `auto`, weights that are not all on one tower's device are updated only where they are."""
         kinds = {parse_device(device).kind or "CPU" for device in self.devices} - {"CPU"}
         dtypes = {tf.as_dtype(variable.dtype) for variable in update.variables}
-        fits = all(can_hold_variable(dtype, kind) for dtype in dtypes for kind in kinds)
-        return fits and (not self.options.may_be_central or self._are_on_one_tower(update.weights))
+        if not all(can_hold_variable(dtype, kind) for dtype in dtypes for kind in kinds):
+            return []
+        homes, towers = set(map(home_of, update.weights)), list(dict.fromkeys(self.devices))
+        others = [device for device in towers if not all(same_device(home, device) for home in homes)]
+        if self.options.may_be_central and (len(homes) > 1 or others == towers):
+            return []
+        if others and len(homes) > 1:
+            raise TowersError(
+                "variable_mode='replicated' needs the trained variables on one device, but they are spread over "
+                f"several. Create them under towers.pin_variables('{towers[0]}'), or use variable_mode='sharded' "
+                "or 'central'."
+            )
+        return others
 
-    def _are_on_one_tower(self, weights: Sequence[Any]) -> bool:
-        """`auto` updates any others where they are."""
-        homes = set(map(home_of, weights))
-        return len(homes) == 1 and any(same_device(home, device) for home in homes for device in self.devices)
+    def _fill_copies_on_first_step(self, home: str) -> None:
+        """In a `tf.Graph`, no initializer that the user knows of sets the copies."""
+        done = hidden_variable(lambda: tf.constant(True), "copies_are_set", str(parse_device(home).host))
+        tf.cond(done.is_initialized(), tf.no_op, lambda: tf.group(refresh(self._replicated), done.assign(True)))
 
     @staticmethod
     def home(options: StepOptions, devices: Sequence[str]) -> str | list[str]:
@@ -124,14 +109,14 @@ class ReplicatedMode(CentralMode):
     def read(self, io: TowerIO) -> list[Values]:
         read = {id(value.variable): value for value in io.reads}
         frozen, weights = [item for item in self._frozen if id(item) in read], []
-        if replicas := self._replicas:
+        if self.update and self._replica_devices:
             if not tf.compat.v1.executing_eagerly_outside_functions():
-                replicas.fill_on_first_step()
-            for variable in replicas.variables:
-                catch_up(variable, replicas.devices)
-            weights = [item for item in replicas.weights if id(item) in read]
+                self._fill_copies_on_first_step(home_of(self.update.weights[0]))
+            for variable in self._replicated:
+                catch_up(variable, self._replica_devices)
+            weights = [item for item in self.update.weights if id(item) in read]
             if not self.calls_sync:
-                refresh_if_assigned(weights, replicas.variables)
+                refresh_if_assigned(weights, self._replicated)
         if self.calls_sync:
             for variable in frozen:
                 catch_up(variable, self.devices)
@@ -147,36 +132,32 @@ class ReplicatedMode(CentralMode):
         return towers
 
     def reduce(
-        self,
-        io: TowerIO,
-        towers: Mapping[int, Values],
-        workers: CrossWorker | None,
-        values: Values,
-        replicas: dict[str, Values],
+        self, io: TowerIO, towers: ByTower, workers: CrossWorker | None, values: Values, replicas: ByDevice
     ) -> None:
-        if not self._replicas:
+        if not self._replica_devices:
             super().reduce(io, towers, workers, values, replicas)
             return
         values |= self._reduced_at_home(io, io.buckets if workers else io.others, towers, workers)
-        nearest = next((device for device in self.devices if device not in self._replicas.devices), self.devices[0])
+        nearest = next((device for device in self.devices if device not in self._replica_devices), self.devices[0])
         for bucket in io.for_replicas:
             if not workers:
                 all_reduce = by_nccl if self.options.all_reduce == "nccl" else by_copies
-                each = all_reduce({index: tower[bucket.value] for index, tower in towers.items()}, self.devices)
+                sums = all_reduce({index: tower[bucket.value] for index, tower in towers.items()}, self.devices)
             elif self._crosses_in_slices(bucket):
-                each = from_host(values[bucket.value], self.devices)
+                sums = from_host(values[bucket.value], self.devices)
             else:
-                each = [values[bucket.value]] * len(self.devices)
-            totals = dict(zip(self.devices, each, strict=True))
+                sums = [values[bucket.value]] * len(self.devices)
+            totals = dict(zip(self.devices, sums, strict=True))
             values[bucket.value] = totals[nearest]
-            for device in self._replicas.devices:
+            for device in self._replica_devices:
                 replicas.setdefault(device, {})[bucket.value] = totals[device]
 
     def _crosses_in_slices(self, bucket: Bucket) -> bool:
-        return is_worth_slicing(bucket.spec, self.devices) if self._replicas else super()._crosses_in_slices(bucket)
+        has_replicas = bool(self._replica_devices)
+        return is_worth_slicing(bucket.spec, self.devices) if has_replicas else super()._crosses_in_slices(bucket)
 
-    def run(self, ops: GlobalOps, values: Values, replicas: dict[str, Values]) -> None:
-        devices = self._replicas.devices if self._replicas and ops.replica_nodes else []
+    def run(self, ops: GlobalOps, values: Values, replicas: ByDevice) -> None:
+        devices = self._replica_devices if ops.replica_nodes else []
         if devices:
             for variable in ops.replica_variables.values():
                 catch_up(variable, devices)

@@ -38,7 +38,7 @@ class Tuning:
     def by_rule(cls, devices: Sequence[str]) -> "Tuning":
         """XLA is for GPUs, unless ops must be deterministic, which not all of XLA's are.
 
-        Between CPUs a tensor is handed over, not copied, so packing a large one gains nothing.
+        Between CPUs a tensor is passed by reference, not copied, so packing a large one gains nothing.
         """
         names = list(map(parse_device, devices))
         are_local = all(name.job in (None, "localhost") for name in names)
@@ -52,7 +52,7 @@ class Tuning:
         return dataclasses.replace(self, xla=bool(options.xla) if is_given else self.xla and may_compile)
 
     def target(self, devices: Sequence[str], options: StepOptions, variables: Iterable[Any]) -> Target:
-        """Small sums stay on the cards if the variables do. Between workers, each bucket is a collective."""
+        """Small sums stay on the GPUs if the variables do. Between workers, each bucket is a collective."""
         first, has_workers = parse_device(devices[0]), current_workers() is not None
         streams = mode_of(options, devices).streams_weights
         is_on_gpus = are_gpus(devices[:1]) and any(are_gpus([home_of(item)]) for item in variables)

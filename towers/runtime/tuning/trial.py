@@ -3,44 +3,37 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
 from towers.cluster.joining import alone, current_workers
 from towers.compat.tensorflow.xla import is_determinism_required
-from towers.compiler.ir.nodes import Node
+from towers.compiler.ir.spmd import Collective, SpmdProgram
 from towers.compiler.scheduling.buckets import LARGE_BYTES
+from towers.compiler.tracing.global_trace import StepInterface
 from towers.devices.hardware import are_cpus
 from towers.runtime.runner import dry_run
+from towers.runtime.step import Step
 from towers.runtime.tuning.choice import Tuning
 
-_ROUNDS, _SECONDS = 15, 3.0
+_REPEATS, _SECONDS = 15, 3.0
 _MARGIN = 0.95
 """A later candidate must be clearly faster, so that noise seldom decides."""
 _SEEN_FROM_OUTSIDE = frozenset({"EagerPyFunc", "Print", "PrintV2", "PyFunc"})
 
-
-class Rehearsable(Protocol):
-    def rehearse(self, *tensors: tf.Tensor) -> tf.Tensor: ...
+Build = Callable[[Tuning], Step]
 
 
-Step = TypeVar("Step", bound=Rehearsable)
-
-
-def settle(
-    tunings: Sequence[Tuning], build: Callable[[Tuning], Step], tensors: Sequence[tf.Tensor]
-) -> tuple[Tuning, Step]:
+def settle(tunings: Sequence[Tuning], build: Build, tensors: Sequence[tf.Tensor]) -> tuple[Tuning, Step]:
     """Workers run the trial without each other, and all take the first one's choice, so that they round alike."""
-    workers = current_workers()
-    if workers is None:
+    if (workers := current_workers()) is None:
         return _fastest(tunings, build, tensors)
     own, failure = None, None
     try:
         with alone():
             own = dataclasses.asdict(_fastest(tunings, build, tensors)[0])
-    except tf.errors.OpError as error:  # Many models cannot run on a share without rows.
+    except tf.errors.OpError as error:  # Many models cannot run on a share without examples.
         failure = error
     choices = list(filter(None, workers.gather(own)))
     if failure and not choices:
@@ -49,9 +42,7 @@ def settle(
     return tuning, build(tuning)
 
 
-def _fastest(
-    tunings: Sequence[Tuning], build: Callable[[Tuning], Step], tensors: Sequence[tf.Tensor]
-) -> tuple[Tuning, Step]:
+def _fastest(tunings: Sequence[Tuning], build: Build, tensors: Sequence[tf.Tensor]) -> tuple[Tuning, Step]:
     """Candidates take turns, and each is judged by its best time, which other work on the machine cannot lower."""
     steps = {tuning: build(tuning) for tuning in tunings}
     best = next(iter(steps))
@@ -66,7 +57,7 @@ def _fastest(
             runs[tuning] = run
     seconds = {tuning: run() for tuning, run in runs.items()}
     deadline = time.monotonic() + _SECONDS
-    for _ in range(_ROUNDS):
+    for _ in range(_REPEATS):
         if len(runs) > 1 and time.monotonic() < deadline:
             seconds = {tuning: min(seconds[tuning], run()) for tuning, run in runs.items()}
     for tuning in runs:
@@ -76,20 +67,15 @@ def _fastest(
 
 
 def candidates(
-    rule: Tuning,
-    nodes: Sequence[Node],
-    captures: Iterable[tf.Tensor],
-    sums: Iterable[tf.TensorSpec],
-    devices: Sequence[str],
-    may_compile: bool,
+    rule: Tuning, program: SpmdProgram, interface: StepInterface, devices: Sequence[str], may_compile: bool
 ) -> Iterator[Tuning]:
-    """The rule's choice, and then those that could beat it. `captures` are the trace's, apart from its variables."""
+    """The rule's choice, and then those that could beat it, unless a trial run would have visible effects."""
     yield rule
-    is_on_cpus = are_cpus(devices)
-    types = {kind for node in nodes if node.op for kind in (node.type, *node.op.inner_types())}
-    has_effects = types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in captures)
-    if has_effects:
+    types = {kind for node in program.nodes if node.op for kind in (node.type, *node.op.inner_types())}
+    if types & _SEEN_FROM_OUTSIDE or any(item.dtype == tf.resource for item in interface.captures.values()):
         return
+    is_on_cpus = are_cpus(devices)
+    sums = [program.specs[node.inputs[0]] for node in program.nodes if isinstance(node, Collective)]
     if is_on_cpus and any((spec.shape.num_elements() or 0) * spec.dtype.size >= LARGE_BYTES for spec in sums):
         yield dataclasses.replace(rule, packed=not rule.packed)
     # XLA's CPU convolutions are several times slower than oneDNN's, and take long to compile.
@@ -97,7 +83,7 @@ def candidates(
         yield dataclasses.replace(rule, xla=not rule.xla)
 
 
-def _timer(step: Rehearsable, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
+def _timer(step: Step, tensors: Sequence[tf.Tensor]) -> Callable[[], float]:
     rehearse = dry_run(step.rehearse, tensors)
 
     def run() -> float:
