@@ -58,8 +58,8 @@ def test_imports_point_down():
     assert not [(one, other) for one, other in own_imports() if LAYERS.index(other[0]) < LAYERS.index(one[0])]
 
 
-def test_no_two_parts_of_a_package_import_each_other():
-    """A part is a file, or a folder taken whole."""
+def test_no_two_members_of_a_package_import_each_other():
+    """A member is a file, or a folder with all that is in it."""
     order = graphlib.TopologicalSorter()
     for one, other in own_imports():
         depth = next(depth for depth in itertools.count(1) if one[:depth] != other[:depth])

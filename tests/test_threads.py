@@ -23,7 +23,7 @@ def together(*works):
 
 
 def test_two_parallelized_models_fit_side_by_side_and_a_plain_one_after_them():
-    class Meeting(keras.regularizers.Regularizer):
+    class Rendezvous(keras.regularizers.Regularizer):
         """Lets the other thread start, so that the two models are traced at overlapping times."""
 
         def __call__(self, x):
@@ -31,7 +31,7 @@ def test_two_parallelized_models_fit_side_by_side_and_a_plain_one_after_them():
             return tf.zeros([])
 
     def fit(wrap):
-        layer = keras.layers.Dense(3, kernel_initializer="ones", kernel_regularizer=Meeting())
+        layer = keras.layers.Dense(3, kernel_initializer="ones", kernel_regularizer=Rendezvous())
         model = wrap(keras.Sequential([keras.Input((3,)), layer]))
         model.compile("sgd", "mse", metrics=["mae"])
         return model.fit(X, X, batch_size=6, epochs=2, shuffle=False, verbose=0).history, model.get_weights()

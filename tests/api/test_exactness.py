@@ -81,7 +81,7 @@ def check(name, mode, make_step):
 
 
 def table():
-    """By default each model meets XLA in one mode, and runs without it in the next."""
+    """By default each model runs with XLA in one mode, and without it in the next."""
     for (row, name), (column, mode) in itertools.product(enumerate(MODELS), enumerate(RUNNERS)):
         for xla in (False, True):
             is_quick = (row + row // 3 + (not xla)) % 3 == column

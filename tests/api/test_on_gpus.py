@@ -93,5 +93,5 @@ def test_what_a_step_moves_and_holds(mode):
 
     traffic, weights_each_way = take_traffic(), {"central": 1, "replicated": 0}[mode]
     for direction in ("from_host", "to_host"):
-        assert_close([card.bytes / size for card in traffic[direction]], [weights_each_way] * 4, 0.01)
+        assert_close([gpu.bytes / size for gpu in traffic[direction]], [weights_each_way] * 4, 0.01)
     assert min(take_peaks()) >= size

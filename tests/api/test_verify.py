@@ -74,7 +74,7 @@ def bank(model, memory):
     """towers cannot see what the Python op does to the examples, and takes its result for each one's own."""
 
     def loss(x, y):
-        centered = tf.ensure_shape(tf.numpy_function(lambda rows: rows - rows.mean(0), [y], y.dtype), y.shape)
+        centered = tf.ensure_shape(tf.numpy_function(lambda batch: batch - batch.mean(0), [y], y.dtype), y.shape)
         memory.assign(tf.reduce_mean(centered**2, 0))
         return (model(x) - y) ** 2
 
@@ -90,7 +90,7 @@ def bank(model, memory):
         (bank, "memory"),
     ],
 )
-def test_it_fails_where_rows_meet_under_tower_fn(make, worst):
+def test_it_fails_where_examples_are_combined_under_tower_fn(make, worst):
     model, memory = dense(), tf.Variable(tf.zeros(2), trainable=False, name="memory")
     before = model.get_weights()
     found = towers.tower_fn(make(model, memory), devices=cpus(2)).verify(X, Y)

@@ -28,9 +28,9 @@ def loss_of(model, x):
 
 
 FAULTS = {
-    "check_numerics": lambda x: tf.debugging.check_numerics(x, "bad row"),
-    "assertion": lambda x: (tf.Assert(tf.reduce_all(x == x), ["bad row"]), tf.where(x == x, x, 0.0))[1],
-    "unread check": lambda x: (tf.debugging.check_numerics(x, "bad row"), tf.where(x == x, x, 0.0))[1],
+    "check_numerics": lambda x: tf.debugging.check_numerics(x, "bad example"),
+    "assertion": lambda x: (tf.Assert(tf.reduce_all(x == x), ["bad example"]), tf.where(x == x, x, 0.0))[1],
+    "unread check": lambda x: (tf.debugging.check_numerics(x, "bad example"), tf.where(x == x, x, 0.0))[1],
     "lookup": lambda x: x + tf.gather([0.0], tf.cast(x != x, tf.int64)),
     "memory": lambda x: x + tf.reduce_sum(tf.ones([1 + 2**20 * tf.reduce_sum(tf.cast(x != x, tf.int32)), 2**10])) * 0,
 }
@@ -38,18 +38,18 @@ FAULTS = {
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize(
-    ("door", "fault"),
+    ("entry_point", "fault"),
     [
-        *((door, fault) for door in ("tower_fn", "function") for fault in list(FAULTS)[:4]),
+        *((entry_point, fault) for entry_point in ("tower_fn", "function") for fault in list(FAULTS)[:4]),
         pytest.param("tower_fn", "memory", marks=pytest.mark.slow),  # The allocator waits 10 s before it gives up.
     ],
 )
 @on_gpus
-def test_one_tower_fails(door, fault):
+def test_one_tower_fails(entry_point, fault):
     optimizer, plain_optimizer = (keras.optimizers.Adam(0.01, epsilon=1e-3) for _ in range(2))
     (model, state), (twin, expected) = model_and_state(optimizer), model_and_state(plain_optimizer)
     plain = training(twin, loss_of, plain_optimizer)[0]
-    if door == "function":
+    if entry_point == "function":
         step = training(model, lambda model, x: loss_of(model, FAULTS[fault](x)), optimizer)[0]
         step = towers.function(step, devices=GPUS)
     else:
@@ -58,9 +58,14 @@ def test_one_tower_fails(door, fault):
 
     for _ in range(1 if fault == "memory" else 3):
         assert_close(step(X), plain(X))
-        with pytest.raises((tf.errors.InvalidArgumentError, towers.TowersError), match=r"bad row|is not in|of memory"):
+        with pytest.raises(
+            (tf.errors.InvalidArgumentError, towers.TowersError), match=r"bad example|is not in|of memory"
+        ):
             step(BAD)
-        if (door, fault) == ("function", "lookup"):  # As in a tf.function, the count does not wait for the gradient.
+        if (entry_point, fault) == (
+            "function",
+            "lookup",
+        ):  # As in a tf.function, the count does not wait for the gradient.
             plain_optimizer.iterations.assign(optimizer.iterations)
         assert_close(state, expected, 1e-4)
     assert_close(step(X), plain(X))
@@ -133,5 +138,5 @@ def test_nccl_is_refused_where_it_cannot_work():
     with pytest.raises(towers.TowersError, match="Use variable_mode: replicated"):
         towers.tower_fn(variable_mode="central", all_reduce="nccl")
     for mode in ("replicated", "auto"):
-        with pytest.raises(towers.TowersError, match="a whole NVIDIA card of its own"):
+        with pytest.raises(towers.TowersError, match="a physical NVIDIA GPU of its own"):
             towers.tower_fn(lambda x: w * x, devices=cpus(2), variable_mode=mode, all_reduce="nccl")(X)

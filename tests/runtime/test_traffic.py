@@ -17,23 +17,23 @@ SHARD = (X.nbytes + Y.nbytes) // 4
 
 
 def moved(call):
-    """The bytes of a call that is not the first, by direction and card."""
+    """The bytes of a call that is not the first, by direction and GPU."""
     call()
     take_traffic()
     call()
-    return {direction: [card.bytes for card in cards] for direction, cards in take_traffic().items()}
+    return {direction: [gpu.bytes for gpu in gpus] for direction, gpus in take_traffic().items()}
 
 
 def losses(model, x, y):
     return tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
 
 
-def stepping(door, model, optimizer):
-    if door == "fit":
+def stepping(entry_point, model, optimizer):
+    if entry_point == "fit":
         towers.parallelize(model, GPUS, variable_mode="replicated")
         model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
         return lambda steps=1: model.fit(np.tile(X, (steps, 1)), np.tile(Y, steps), batch_size=len(X), verbose=0)
-    if door == "function":
+    if entry_point == "function":
         step = towers.function(training(model, lambda *args: tf.reduce_mean(losses(*args)), optimizer)[0], devices=GPUS)
         return lambda: step(X, Y)
     function = towers.tower_fn(lambda x, y: losses(model, x, y), devices=GPUS, variable_mode="replicated")
@@ -47,18 +47,18 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("door", ["tower_fn", "fit"])
+@pytest.mark.parametrize("entry_point", ["tower_fn", "fit"])
 @on_gpus
-def test_a_step_takes_each_shard_to_its_card_once_and_reads_at_most_a_checksum_back(door, optimizer):
+def test_a_step_takes_each_shard_to_its_gpu_once_and_reads_at_most_a_checksum_back(entry_point, optimizer):
     """The logits are 10 MB, of which the metric needs one sum. Within an epoch of `fit`, no weight can be assigned."""
     hidden = [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.1)]
     step = stepping(
-        door, keras.Sequential([keras.Input((256,)), *hidden, layers.Dense(40_000)]), OPTIMIZERS[optimizer]()
+        entry_point, keras.Sequential([keras.Input((256,)), *hidden, layers.Dense(40_000)]), OPTIMIZERS[optimizer]()
     )
     found = moved(step)
-    if door == "fit":  # Less what an epoch costs once.
-        found = {way: np.subtract(total, found[way]).tolist() for way, total in moved(lambda: step(2)).items()}
-    assert found["to_host"] == [0 if door == "fit" else 8] * 4
+    if entry_point == "fit":  # Less what an epoch costs once.
+        found = {key: np.subtract(total, found[key]).tolist() for key, total in moved(lambda: step(2)).items()}
+    assert found["to_host"] == [0 if entry_point == "fit" else 8] * 4
     assert all(SHARD <= size < 1.02 * SHARD for size in found["from_host"]), found
     assert max(found["between_gpus"]) < 1.55 * 4 * (4 * 257 + 5 * 40_000)
 
@@ -81,11 +81,11 @@ def lora():
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("door", ["tower_fn", "function", "fit"])
+@pytest.mark.parametrize("entry_point", ["tower_fn", "function", "fit"])
 @on_gpus
-def test_frozen_weights_are_sent_once_and_again_when_they_are_assigned(door):
+def test_frozen_weights_are_sent_once_and_again_when_they_are_assigned(entry_point):
     model, twin = lora(), lora()
-    step, (plain, _) = stepping(door, model, keras.optimizers.SGD(0.05, 0.5)), training(twin, losses_mean)
+    step, (plain, _) = stepping(entry_point, model, keras.optimizers.SGD(0.05, 0.5)), training(twin, losses_mean)
     found = moved(step)
     trained = sum(weight.numpy().nbytes for weight in model.trainable_weights)
     assert sum(found["between_gpus"]) < 6.2 * trained and max(found["to_host"]) < 100, found
@@ -104,9 +104,9 @@ def losses_mean(*args):
 
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("home", ["/cpu:0", "/gpu:0"])
-@pytest.mark.parametrize("door", ["tower_fn", "function", "predict"])
+@pytest.mark.parametrize("entry_point", ["tower_fn", "function", "predict"])
 @on_gpus
-def test_a_forward_call_moves_its_rows_and_no_weights_but_sees_an_assign(door, home):
+def test_a_forward_call_moves_its_examples_and_no_weights_but_sees_an_assign(entry_point, home):
     with towers.pin_variables(home):
         model = lora()
     options = {"devices": GPUS, "variable_mode": "replicated"}
@@ -115,7 +115,7 @@ def test_a_forward_call_moves_its_rows_and_no_weights_but_sees_an_assign(door, h
         "tower_fn": lambda: tower_fn(X).outputs["y"].numpy(),
         "function": lambda: function(X).numpy(),
         "predict": lambda: model.predict(X, batch_size=len(X), verbose=0),
-    }[door]
+    }[entry_point]
     towers.parallelize(model, **options)
     found = moved(call)
     assert max(found["between_gpus"]) < 100 and max(found["from_host"]) < 1.01 * X.nbytes / 4, found
@@ -129,30 +129,30 @@ def test_a_forward_call_moves_its_rows_and_no_weights_but_sees_an_assign(door, h
 @pytest.mark.parametrize("working", [4, 3, 1])
 @pytest.mark.parametrize("shape", [[], [1000], [301, 1001]])
 @on_gpus
-def test_the_cards_share_a_reduction(shape, working):
-    parts = {}
+def test_the_gpus_share_a_reduction(shape, working):
+    operands = {}
     for index in range(working):
         with tf.device(GPUS[index]):
-            parts[index] = tf.identity(normal(*shape, seed=index))
+            operands[index] = tf.identity(normal(*shape, seed=index))
     expected = sum(normal(*shape, seed=index) for index in range(working))
     take_traffic()
-    sums = by_copies(parts, GPUS)
-    copies, size = sum(card.bytes for card in take_traffic()["between_gpus"]), 4 * np.prod(shape)
+    sums = by_copies(operands, GPUS)
+    copies, size = sum(gpu.bytes for gpu in take_traffic()["between_gpus"]), 4 * np.prod(shape)
     assert copies <= 1.01 * (3 + (working - 1) + (working == 3) * 0.25) * size
     assert [total.device[-5:] for total in sums] == ["GPU:0", "GPU:1", "GPU:2", "GPU:3"]
     assert_close(sums[0], expected)
     assert_close(sums, sums[:1] * 4, 0)
 
 
-@pytest.mark.parametrize("cards", [2, 8, 64])
+@pytest.mark.parametrize("gpus", [2, 8, 64])
 @pytest.mark.parametrize("elements", [100, 3_000_001])
-def test_no_card_receives_more_than_twice_the_gradients(cards, elements):
+def test_no_gpu_receives_more_than_twice_the_gradients(gpus, elements):
     with tf.Graph().as_default() as graph:
-        devices, parts = [f"/device:GPU:{index}" for index in range(cards)], {}
+        devices, operands = [f"/device:GPU:{index}" for index in range(gpus)], {}
         for index, device in enumerate(devices):
             with tf.device(device):
-                parts[index] = tf.compat.v1.placeholder(tf.float32, [elements])
-        by_copies(parts, devices)
+                operands[index] = tf.compat.v1.placeholder(tf.float32, [elements])
+        by_copies(operands, devices)
     received = {device: {} for device in devices}
     for op in graph.get_operations():
         received[op.device] |= {x.name: x.shape.num_elements() for x in op.inputs if x.device != op.device}
@@ -160,12 +160,12 @@ def test_no_card_receives_more_than_twice_the_gradients(cards, elements):
 
 
 @on_gpus
-def test_int32_that_a_card_computes_stays_there_and_wraps_around_as_ever():
-    def by_rows(x):
-        whole = tf.cast(x * 1e8, tf.int32)
-        return tf.reduce_sum(tf.cast((whole * 77 + 5) % 9 > tf.reduce_max(whole // -7, 1)[:, None] % 3, tf.float32))
+def test_int32_that_a_gpu_computes_stays_there_and_wraps_around_as_ever():
+    def per_example(x):
+        ints = tf.cast(x * 1e8, tf.int32)
+        return tf.reduce_sum(tf.cast((ints * 77 + 5) % 9 > tf.reduce_max(ints // -7, 1)[:, None] % 3, tf.float32))
 
-    function = towers.function(by_rows, devices=GPUS)
+    function = towers.function(per_example, devices=GPUS)
     assert max(moved(lambda: function(X))["to_host"]) < 100
     with tf.device("/cpu:0"):
-        assert function(X) == by_rows(X)
+        assert function(X) == per_example(X)

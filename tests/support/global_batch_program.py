@@ -112,7 +112,7 @@ def fit_on_own_rows():
         )
         require_equal(model, plain)
     x, y = shares[cluster.index]
-    both = [np.concatenate(part) for part in zip(*shares, strict=True)]
+    both = [np.concatenate(arrays) for arrays in zip(*shares, strict=True)]
     found = model.evaluate(x, y, 11, 0, sample_weight=np.ones(len(x)))
     assert_allclose(found[1], plain.evaluate(*both, verbose=0)[1], rtol=1e-4)
     before = int(model.optimizer.iterations)
@@ -204,8 +204,8 @@ def contrastive_step(model):
 
     def step(x, *, heat):
         with tf.GradientTape() as tape:
-            rows = model(x, training=True)
-            losses = tf.reduce_logsumexp(rows * tf.transpose(rows) / heat, 1)
+            scores = model(x, training=True)
+            losses = tf.reduce_logsumexp(scores * tf.transpose(scores) / heat, 1)
         optimizer.apply(tape.gradient(losses, model.trainable_weights), model.trainable_weights)
         return losses
 
@@ -337,7 +337,7 @@ def unlike_data_is_refused():
         fit(dataset.batch(4), 2, initial_epoch=int(IS_LAST))
     with refused("not making the same call: the chief is starting"):
         model.evaluate(dataset.batch(4), verbose=0) if cluster.is_chief else model.test_on_batch(*examples(3))
-    with refused(r"rows of /job:worker/task:0 .* shapes \[\[3\]\], but those of .* have \[\[4\]\]"):
+    with refused(r"examples of /job:worker/task:0 .* shapes \[\[3\]\], but those of .* have \[\[4\]\]"):
         towers.function(tf.reduce_mean, devices=devices, rows="own")(floats(0, 2, 3 + IS_LAST))
     with refused("has no batch at all"):
         models(rows="own")[0].make_test_function()(iter([] if IS_LAST else [examples(2)]))

@@ -58,7 +58,7 @@ def on_gpus(test):
 
 
 def on_fresh_gpus(test):
-    """For a test of memory. An allocator that earlier tests have used hands out their chunks, at up to twice the size."""
+    """For a test of memory. An allocator that earlier tests used hands out their chunks, at up to twice the size."""
 
     @functools.wraps(test)
     def in_a_new_process(**parameters):

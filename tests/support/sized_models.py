@@ -69,14 +69,14 @@ NAMES = list(_BATCHES)
 
 
 def sized(name, folder="unused", gpus=4, **sections):
-    rows, shape = _BATCHES[name]
+    batch_size, shape = _BATCHES[name]
     return config(
         folder,
         model={"factory": f"{__file__}:{name}"},
-        data={"name": "synthetic", "args": {"shape": shape, "num_classes": CLASSES, "size": 2 * rows}},
+        data={"name": "synthetic", "args": {"shape": shape, "num_classes": CLASSES, "size": 2 * batch_size}},
         optimizer={"name": "adam"},
         devices={"count": gpus},
-        **sections | {"train": {"batch_size": rows} | sections.get("train", {})},
+        **sections | {"train": {"batch_size": batch_size} | sections.get("train", {})},
     )
 
 

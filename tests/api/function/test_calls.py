@@ -94,7 +94,7 @@ def test_a_loop_and_a_branch_that_train(mode, is_open):
     assert is_open or step.report(X, Y).share > 0.95
 
 
-def test_a_loop_that_runs_until_all_rows_are_done_and_a_switch():
+def test_a_loop_that_runs_until_all_examples_are_done_and_a_switch():
     def step(x, y):
         turns = 0
         while tf.reduce_max(tf.abs(x)) > 0.1:
@@ -104,7 +104,7 @@ def test_a_loop_that_runs_until_all_rows_are_done_and_a_switch():
     same_as_tf_function(stateless(step), BATCHES)
 
 
-def test_an_op_that_the_table_does_not_know_runs_whole_and_is_reported(caplog):
+def test_an_op_without_a_sharding_rule_runs_on_one_device_and_is_reported(caplog):
     weights = tf.constant(normal(4, 64))
 
     def step(x):
@@ -122,7 +122,7 @@ def test_an_op_that_the_table_does_not_know_runs_whole_and_is_reported(caplog):
     assert not caplog.text
 
 
-def test_a_step_that_is_mostly_whole_warns_once_with_the_line(caplog):
+def test_a_step_that_is_mostly_unsharded_warns_once_with_the_line(caplog):
     weights = tf.constant(normal(4, 64))
 
     def step(x):
@@ -142,7 +142,7 @@ def test_python_runs_as_often_as_under_tf_function(capfd):
         def step(x):
             traces.append(x.shape)
             tf.print("called")
-            seen = tf.numpy_function(lambda rows: calls.append(rows.shape) or rows.sum(), [x], tf.float32)
+            seen = tf.numpy_function(lambda batch: calls.append(batch.shape) or batch.sum(), [x], tf.float32)
             return x * random.normal() + seen / x.shape[0]
 
         results = [step(X), step(X), step(X[:2])]
@@ -267,7 +267,7 @@ def test_options_that_change_no_result(options):
     same_as_tf_function(make, BATCHES[:2], devices=cpus(2), **options)
 
 
-def test_xla_compiles_the_row_work():
+def test_xla_compiles_the_sharded_ops():
     step = spread(training(dense(), squared_error)[0], xla=True)
     graph = tf.function(lambda: step(X, Y)).get_concrete_function().graph.as_graph_def()
     compiled = [f for f in graph.library.function if f.attr["_XlaMustCompile"].b]
@@ -354,7 +354,7 @@ def test_writes_inside_a_dataset_or_by_python_are_seen_by_later_reads(mode):
         w = tf.Variable(1.0)
 
         def step(x):
-            with tf.control_dependencies([tf.py_function(lambda rows: w.assign(rows[0, 0] + w), [x], tf.float32)]):
+            with tf.control_dependencies([tf.py_function(lambda batch: w.assign(batch[0, 0] + w), [x], tf.float32)]):
                 return x * w
 
         return step, lambda: [w]

@@ -1,4 +1,4 @@
-"""Whole models under `towers.function`: they train as on one device, and their work is really spread."""
+"""Complete models under `towers.function`: they train as on one device, and their work is really spread."""
 
 import logging
 
@@ -50,7 +50,7 @@ def test_an_open_trace_of_a_model_gets_steps_with_fixed_shapes(name, caplog):
 
 
 @pytest.mark.parametrize("is_open", [False, True])
-def test_dilated_convolutions_join_no_rows(is_open):
+def test_dilated_convolutions_need_no_all_gather(is_open):
     def make():
         images = [layers.Conv2D(2, 2, dilation_rate=(2, 3), padding="same"), layers.Reshape((-1, 2))]
         sequences = [layers.Conv1D(2, 3, dilation_rate=4, padding="causal"), layers.GlobalMaxPooling1D()]

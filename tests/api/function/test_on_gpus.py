@@ -25,7 +25,7 @@ from tests.support.twins import integers, normal, same_as_tf_function, training
     ],
 )
 @on_gpus
-def test_a_model_trains_as_on_one_card(name, mode):
+def test_a_model_trains_as_on_one_gpu(name, mode):
     make, loss, batch = MODELS[name]
     batches = [batch(10, seed) for seed in range(3)]
     step = same_as_tf_function(
@@ -64,7 +64,7 @@ LARGE = {
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("name", LARGE)
 @on_gpus
-def test_each_card_holds_its_share_of_the_activations(name):
+def test_each_gpu_holds_its_share_of_the_activations(name):
     make, loss, batch = LARGE[name]
     peaks = []
     for decorate in (tf.function, towers.function(devices=GPUS, xla=False)):
@@ -80,7 +80,7 @@ def test_each_card_holds_its_share_of_the_activations(name):
 
 
 @on_gpus
-def test_a_loop_in_which_the_towers_meet_keeps_their_rows_on_their_cards():
+def test_a_loop_with_collectives_keeps_the_shards_on_their_gpus():
     def step(x):
         for _ in tf.range(5):
             x = tf.tanh(x - tf.reduce_mean(x))
@@ -91,7 +91,7 @@ def test_a_loop_in_which_the_towers_meet_keeps_their_rows_on_their_cards():
     function = same_as_tf_function(lambda: (step, list), [(x,)], devices=GPUS, tolerance=1e-3)
     take_traffic()
     function(x)
-    moved = {direction: sum(card.bytes for card in cards) for direction, cards in take_traffic().items()}
+    moved = {direction: sum(gpu.bytes for gpu in gpus) for direction, gpus in take_traffic().items()}
     assert sum(moved.values()) < 1.1 * 4 * 8 * 25_000, moved
 
 

@@ -1,4 +1,4 @@
-"""Models whose rows meet, through `parallelize`. The right result is always the plain model's."""
+"""Models that combine examples, through `parallelize`. The right result is always the plain model's."""
 
 import keras
 import numpy as np
@@ -166,11 +166,11 @@ def distillation(model, x):
 
 def simclr(model, x):
     def loss():
-        rows = ops.shape(x)[0]
+        count = ops.shape(x)[0]
         views = ops.concatenate([x + 0.1 * model.noise(x, 4) for _ in range(2)])
         z = ops.normalize(model.second(model.first(views)))
-        logits = z @ ops.transpose(z) - 1e3 * tf.eye(2 * rows)
-        return ops.mean(ops.sparse_categorical_crossentropy(ops.roll(ops.arange(2 * rows), rows), logits, True))
+        logits = z @ ops.transpose(z) - 1e3 * tf.eye(2 * count)
+        return ops.mean(ops.sparse_categorical_crossentropy(ops.roll(ops.arange(2 * count), count), logits, True))
 
     return model.descend(loss, model.trainable_weights)
 
@@ -284,7 +284,7 @@ def modes(name):
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize(("name", "mode"), [row for name in CASES for row in modes(name)])
+@pytest.mark.parametrize(("name", "mode"), [case for name in CASES for case in modes(name)])
 def test_it_equals_the_plain_model(name, mode):
     everything = name.startswith(("output", "unbatched", "dice", "VAE", "ragged", "SciPy", "stateful"))
     options = {"xla": False, "variable_mode": mode, "batch_norm": "sync"}
@@ -315,7 +315,7 @@ def test_a_decoders_sparse_output():
 
 
 @pytest.mark.slow
-def test_micro_batches_with_a_loss_that_needs_the_whole_batch():
+def test_micro_batches_with_a_loss_that_needs_the_global_batch():
     _, plain = outcome("in-batch softmax", lambda model: model, False)
     _, actual = outcome(
         "in-batch softmax", lambda model: towers.parallelize(model, cpus(2), micro_batches=2, xla=False), False

@@ -41,11 +41,11 @@ def compiled(model, loss="mse", optimizer=None, **kwargs):
     return model
 
 
-class Rows(keras.metrics.Metric):
+class Examples(keras.metrics.Metric):
     """Its result is the variable itself, which is read only as the step's function returns."""
 
     def __init__(self):
-        super().__init__(name="rows")
+        super().__init__(name="examples")
         self.total = self.add_variable((), "zeros")
 
     def update_state(self, y_true, y_pred, sample_weight=None):
@@ -58,8 +58,8 @@ class Rows(keras.metrics.Metric):
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_each_batchs_logs_count_that_batch(eagerly):
-    model, seen = towers.parallelize(compiled(dense(), metrics=[Rows()]), cpus(2), xla=False), []
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(float(logs["rows"])))
+    model, seen = towers.parallelize(compiled(dense(), metrics=[Examples()]), cpus(2), xla=False), []
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(float(logs["examples"])))
     tf.config.run_functions_eagerly(eagerly)
     try:
         model.fit(X, Y, callbacks=[note], **FIT | {"epochs": 1})
@@ -242,7 +242,7 @@ def test_replicated_towers_see_weights_that_are_assigned():
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
-def test_replicated_towers_see_the_update_from_a_batch_of_one_row(steps_per_execution):
+def test_replicated_towers_see_the_update_from_a_batch_of_one_example(steps_per_execution):
     def use(model):
         def batches():
             return ((X[start : start + size], Y[start : start + size]) for start, size in enumerate([4, 1, 4, 1, 4, 4]))

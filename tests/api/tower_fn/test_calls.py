@@ -54,7 +54,7 @@ def test_reduce_retracing_opens_any_length_that_changes():
     assert shapes == [(2, 1), (2, None)]
 
 
-def test_keywords_and_scalars_go_whole():
+def test_keywords_and_scalars_are_replicated():
     function = on()(lambda x, scale, *, table, power: {"y": scale * tf.gather(table, x) ** power})
     for power in (1, 2):
         y = function(np.array([2, 0, 1]), np.float32(2), table=np.array([1, 2, 3], "f"), power=power).outputs["y"]
@@ -274,7 +274,7 @@ def test_running_out_of_memory_suggests_micro_batches():
         ({"micro_batches": 0}, "micro_batches=0 is not valid"),
         ({"xla": "sometimes"}, "xla='sometimes' is not valid"),
         ({"variable_device": "gpu0"}, "not a device name"),
-        ({"batch_norm": "sync", "micro_batches": 2}, "whole batch at once"),
+        ({"batch_norm": "sync", "micro_batches": 2}, "global batch at once"),
         ({"seed": "1"}, "seed must be an integer"),
     ],
 )

@@ -29,13 +29,13 @@ def test_uneven_batch_keeps_the_order_of_its_outputs(size, count):
     def function(x):
         tower = towers.current_tower()
         where = tf.fill([x.shape[0]], tower.index), tf.range(tower.size) + tower.offset
-        return {"loss": (w * x) ** 2, "x": x, "where": where, "rows": tower.size, "mean": tf.reduce_mean(x)}
+        return {"loss": (w * x) ** 2, "x": x, "where": where, "size": tower.size, "mean": tf.reduce_mean(x)}
 
     result = function.step(sgd(), x)
 
     assert_close((result.loss, w), (np.mean(4 * x**2), 2 - np.mean(4 * x**2)))
-    towers_of_rows = np.concatenate([[n] * len(part) for n, part in enumerate(np.array_split(x, count))])
-    assert_close(result.outputs, {"x": x, "where": (towers_of_rows, x), "rows": size, "mean": x.mean()})
+    tower_indices = np.concatenate([[n] * len(shard) for n, shard in enumerate(np.array_split(x, count))])
+    assert_close(result.outputs, {"x": x, "where": (tower_indices, x), "size": size, "mean": x.mean()})
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
@@ -59,7 +59,7 @@ def test_empty_towers_change_nothing(is_dynamic, micro_batches):
     assert_close((result.loss, model.weights), (loss, plain.weights))
 
 
-def test_a_batch_of_no_rows_is_skipped():
+def test_a_batch_of_no_examples_is_skipped():
     w = tf.Variable(1.0)
     result = on(2)(lambda x: w * x).step(sgd(), np.zeros(0, "f"))
     assert result.skipped and result.weight == 0 and w == 1

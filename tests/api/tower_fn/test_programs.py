@@ -1,4 +1,4 @@
-"""Whole programs as people write them, each against plain TensorFlow."""
+"""Complete programs as people write them, each against plain TensorFlow."""
 
 import keras
 import numpy as np
@@ -107,7 +107,7 @@ def test_a_monitored_session_saves_on_four_towers_and_restores_on_others(tmp_pat
 
     train(4, "resumed", 1, variable_mode="replicated")
     train(3, "resumed", 1, variable_mode="replicated")
-    assert_close(train(1, "resumed", 1), train(1, "whole", 3))
+    assert_close(train(1, "resumed", 1), train(1, "unbroken", 3))
 
 
 def test_primitives_build_a_keras_model_on_first_use_inside_a_function():

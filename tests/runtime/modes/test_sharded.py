@@ -1,4 +1,4 @@
-"""The sharded mode: one device's result, with no card holding the model."""
+"""The sharded mode: one device's result, with no GPU holding the model."""
 
 import functools
 import gc
@@ -30,7 +30,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
-def short_stretches(monkeypatch):
+def small_layer_groups(monkeypatch):
     """So that each layer of a small model is fetched by itself."""
     monkeypatch.setattr(layer_groups, "_MIN_GROUP_BYTES", 1)
 
@@ -121,7 +121,7 @@ def test_recomputed_layers(entry_point):
     assert_as_on_one_device(entry_point, stack, adam, loss=recomputing)
 
 
-def test_rows_that_meet():
+def test_a_step_that_combines_examples():
     def contrastive(model, x, y):
         logits = tf.matmul(model(x), model(y), transpose_b=True)
         return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(len(x)), logits))
@@ -151,11 +151,11 @@ def test_options_that_cannot_hold_are_refused(setting):
 
 
 def held_and_moved(step, batch):
-    """The fullest card's peak, and the bytes between cards, in a step after the first."""
+    """The fullest GPU's peak, and the bytes between GPUs, in a step after the first."""
     step(*batch)
     take_peaks(), take_traffic()
     step(*batch)
-    return max(take_peaks()), sum(card.bytes for card in take_traffic()["between_gpus"])
+    return max(take_peaks()), sum(gpu.bytes for gpu in take_traffic()["between_gpus"])
 
 
 def check_a_deep_model(entry_point, devices, steps):
@@ -177,13 +177,13 @@ def check_a_deep_model(entry_point, devices, steps):
     ("entry_point", "steps"), [("function", 2), *((entry_point, 20) for entry_point in ENTRY_POINTS)]
 )
 @on_gpus
-def test_no_card_holds_much_more_than_its_share(entry_point, steps):
+def test_no_gpu_holds_much_more_than_its_share(entry_point, steps):
     check_a_deep_model(entry_point, GPUS, steps)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-def test_on_eight_cards(entry_point):
+def test_on_eight_gpus(entry_point):
     subprocess.run(**command(8, "tests.runtime.modes.test_sharded", entry_point), check=True)
 
 

@@ -18,7 +18,7 @@ from towers.check.exactness import MODELS
 from towers.compat.tensorflow.graphs import op_types
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
-WHOLE_MODELS = function_models.MODELS | {
+FUNCTION_MODELS = function_models.MODELS | {
     "text": (function_models.with_text, function_models.classifying, function_models.sentences)
 }
 
@@ -38,9 +38,9 @@ def assert_compiled_for_an_h100(programs):
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("name", quick(WHOLE_MODELS, "cudnn", "strings"))
-def test_a_whole_model_under_function(name):
-    make, loss, batch = WHOLE_MODELS[name]
+@pytest.mark.parametrize("name", quick(FUNCTION_MODELS, "cudnn", "strings"))
+def test_a_model_under_function(name):
+    make, loss, batch = FUNCTION_MODELS[name]
     first, *others = (batch(9, seed) for seed in range(3))
     keras.utils.set_random_seed(0)
     plain, plain_state = training(make(), loss)

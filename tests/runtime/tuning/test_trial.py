@@ -51,8 +51,8 @@ def test_the_trial_changes_no_state_and_its_choice_holds_in_a_callers_graph(trie
     assert is_compiled(function, X[:2])
 
 
-@pytest.mark.parametrize("door", [towers.tower_fn, towers.function])
-def test_what_xla_cannot_compile_is_left_out_of_a_later_trace(door, caplog):
+@pytest.mark.parametrize("entry_point", [towers.tower_fn, towers.function])
+def test_what_xla_cannot_compile_is_left_out_of_a_later_trace(entry_point, caplog):
     kernels._log.cache_clear()
     w = tf.Variable(2.0)
 
@@ -61,16 +61,16 @@ def test_what_xla_cannot_compile_is_left_out_of_a_later_trace(door, caplog):
             x = tf.boolean_mask(tf.image.resize(x[..., None], (4, 4), "area")[..., 0], x > 0)
         return {"loss": tf.reduce_mean(w * x)}
 
-    function = door(loss, devices=cpus(2))
+    function = entry_point(loss, devices=cpus(2))
     function.tuning = {"xla": True}
     for odd in (False, True):
         result = function(X, odd=odd)
-        assert_close(result["loss"] if door is towers.function else result.loss, 2)
+        assert_close(result["loss"] if entry_point is towers.function else result.loss, 2)
         assert (f"XLA cannot compile the ResizeArea at {__file__}" in caplog.text) == odd
 
 
 @pytest.mark.parametrize(
-    ("devices", "cards_compile", "expected"),
+    ("devices", "gpus_compile", "expected"),
     [
         (["/cpu:0", "/cpu:1"], True, Tuning(xla=False, packed=False)),
         (["/gpu:0", "/gpu:1"], True, Tuning(xla=True, packed=True)),
@@ -79,8 +79,8 @@ def test_what_xla_cannot_compile_is_left_out_of_a_later_trace(door, caplog):
         (["/job:worker/task:0/gpu:0"], True, Tuning(xla=False, packed=True)),
     ],
 )
-def test_the_rule(devices, cards_compile, expected, monkeypatch):
-    monkeypatch.setattr(xla, "works_on", lambda _: cards_compile)
+def test_the_rule(devices, gpus_compile, expected, monkeypatch):
+    monkeypatch.setattr(xla, "works_on", lambda _: gpus_compile)
     assert Tuning.by_rule(devices) == expected
     assert not expected.within(StepOptions(), may_compile=False).xla
 
