@@ -13,7 +13,7 @@ ONES = np.ones((4, 64), "f")
 
 
 def in_a_loop(x):
-    return tf.map_fn(lambda row: tf.nn.dropout(row, 0.5, seed=1), x)
+    return tf.map_fn(lambda example: tf.nn.dropout(example, 0.5, seed=1), x)
 
 
 def in_a_branch(x):
@@ -41,7 +41,7 @@ NOISES = {
 
 
 def masks(noise, count=2, **options):
-    """The rows of two calls. They are gradients, which shows that the backward pass has the same masks."""
+    """Each example's mask, in two calls. They are gradients, which shows that the backward pass has the same masks."""
     w = tf.Variable(1.0)
 
     @towers.tower_fn(devices=cpus(count), **{"xla": False, **options})
@@ -80,8 +80,8 @@ def test_the_seed_decides_for_ops_that_have_none():
 
 
 def test_a_stateless_op_keeps_its_own_seed():
-    rows = masks(lambda x: x * tf.random.stateless_normal([64], [1, 2]))
-    assert len(np.unique(rows, axis=0)) == 1
+    drawn = masks(lambda x: x * tf.random.stateless_normal([64], [1, 2]))
+    assert len(np.unique(drawn, axis=0)) == 1
 
 
 def test_restoring_calls_repeats_the_draws():
@@ -183,8 +183,8 @@ def test_seeded_ops_draw_one_devices_numbers_under_function(options):
 
 def test_seeded_ops_resume_from_the_count_of_calls():
     tf.random.set_seed(1)
-    whole, resumed = (towers.function(lambda x: tf.nn.dropout(x, 0.5), devices=cpus(count)) for count in (2, 3))
-    expected = [whole(x) for x in (ONES, ONES[:3], ONES)][-1]
+    unbroken, resumed = (towers.function(lambda x: tf.nn.dropout(x, 0.5), devices=cpus(count)) for count in (2, 3))
+    expected = [unbroken(x) for x in (ONES, ONES[:3], ONES)][-1]
     resumed.calls.assign(2)
     np.testing.assert_array_equal(resumed(ONES), expected)
 

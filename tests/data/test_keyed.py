@@ -44,7 +44,7 @@ def keyed(fn, keys):
     return np.array([function(tf.constant(key, tf.int64)) for key in keys])
 
 
-def test_a_loop_draws_anew_on_each_turn():
+def test_a_loop_draws_anew_in_each_iteration():
     assert len(np.unique(keyed(DRAWS["loop"], [1]))) == 5
 
 

@@ -5,7 +5,7 @@ reads the tokens.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -16,16 +16,10 @@ from towers.compiler.ir.values import Value
 
 
 def with_tokens(nodes: Sequence[Node]) -> tuple[list[Node], list[Value]]:
-    """For a manual region: its nodes, and the values that exist only once its checks have passed."""
-    rewritten, tokens = list[Node](), list[Value]()
-    for node in nodes:
-        if is_check(node):
-            check, *others = _with_token(node)
-            rewritten += [check, *others]
-            tokens += check.outputs[:1]
-        else:
-            rewritten.append(node)
-    return rewritten, tokens
+    """A manual region's nodes with a token for each check, and those tokens. One exists once its check has passed."""
+    checks = {node: _with_token(node) for node in nodes if is_check(node)}
+    tokens = [token for check, *_ in checks.values() for token in check.outputs[:1]]
+    return [new for node in nodes for new in checks.get(node, [node])], tokens
 
 
 def gate(output: Value, source: Value, tokens: Sequence[Value], place: str | None = None) -> Node:
@@ -33,7 +27,7 @@ def gate(output: Value, source: Value, tokens: Sequence[Value], place: str | Non
 
 
 def with_writes_after_assertions(program: SpmdProgram) -> SpmdProgram:
-    """A check on the towers gives a zero, which is all-reduced together with their other results."""
+    """Gates each write on the checks before it. A tower's token is a zero, all-reduced with its other results."""
     nodes, specs, tokens = list[Node](), dict(program.specs), list[Value]()
     for node in program.nodes:
         if isinstance(node, ManualNode) or not is_check(node):
@@ -53,22 +47,26 @@ def with_writes_after_assertions(program: SpmdProgram) -> SpmdProgram:
     return dataclasses.replace(program, nodes=nodes, specs=specs)
 
 
-def _with_token(node: Node) -> Iterator[Node]:
-    """The check, with an output; and where it would hand its input on, a node that does so without waiting."""
+def _with_token(node: Node) -> list[Node]:
+    """The check with a token as its output. If it passed its input on, an alias now does that without waiting."""
     token = Value(is_local=isinstance(node, ShardedNode))
-    if node.type == "Assert":
-        yield dataclasses.replace(node, build=_assert_with_output(node), outputs=(token,))
-    elif node.type == "CheckNumerics":
-        yield dataclasses.replace(node, outputs=(token,))
-        yield alias(node.outputs[0], node.inputs[0]).converted(ShardedNode if token.is_local else Node)
-    else:
-        yield node
+    if node.type == "CheckNumerics":
+        passed_on = alias(node.outputs[0], node.inputs[0]).converted(ShardedNode if token.is_local else Node)
+        return [dataclasses.replace(node, outputs=(token,)), passed_on]
+    if node.op is None or node.type != "Assert":
+        return [node]
+    summarize = node.op.attrs["summarize"].i
+
+    def build(condition: tf.Tensor, *data: tf.Tensor) -> list[tf.Tensor]:
+        return [_once_passed(condition, tf.raw_ops.Assert(condition=condition, data=list(data), summarize=summarize))]
+
+    return [dataclasses.replace(node, build=build, outputs=(token,))]
 
 
 def _gated(write: Node, tokens: Sequence[Value]) -> list[Node]:
     """The write, with a gate before its first global input that is not a handle."""
     assert write.op is not None
-    if not isinstance(write, ManualNode):  # That writes only a tower's temporary copy of a variable.
+    if not isinstance(write, ManualNode):  # A manual node writes only a tower's temporary copy of a variable.
         for at, (value, tensor) in enumerate(zip(write.inputs, write.op.source.inputs, strict=True)):
             if tensor.dtype != tf.resource and not value.is_local:
                 inputs = (*write.inputs[:at], Value(), *write.inputs[at + 1 :])
@@ -76,17 +74,6 @@ def _gated(write: Node, tokens: Sequence[Value]) -> list[Node]:
     return [write]
 
 
-def _assert_with_output(node: Node) -> Callable[..., list[tf.Tensor]]:
-    assert node.op is not None
-    summarize = node.op.attrs["summarize"].i
-
-    def build(condition: tf.Tensor, *data: tf.Tensor) -> list[tf.Tensor]:
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=list(data), summarize=summarize)]):
-            return [tf.identity(condition)]
-
-    return build
-
-
-def _once_passed(tensor: tf.Tensor, *tokens: tf.Tensor) -> tf.Tensor:
+def _once_passed(tensor: tf.Tensor, *tokens: tf.Tensor | tf.Operation) -> tf.Tensor:
     with tf.control_dependencies(tokens):
         return tf.identity(tensor)

@@ -1,6 +1,7 @@
 """Turns the reads and writes of a variable into arithmetic on its value, so that a tower needs no handle of it."""
 
 import collections
+import functools
 from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
@@ -8,11 +9,7 @@ import tensorflow as tf
 from towers.compiler.ir.nodes import Node, alias, compute
 from towers.compiler.ir.values import Value
 
-_WRITES = {
-    "AssignVariableOp": lambda old, new: new,
-    "AssignAddVariableOp": tf.add,
-    "AssignSubVariableOp": tf.subtract,
-}
+_WRITES = {"AssignVariableOp": lambda old, new: new, "AssignAddVariableOp": tf.add, "AssignSubVariableOp": tf.subtract}
 _SIMPLE_USES = frozenset({"ReadVariableOp", "ResourceGather", "VariableShape", *_WRITES})
 
 
@@ -30,7 +27,7 @@ def can_functionalize(uses: Iterable[Node]) -> bool:
 
 
 def functionalize(uses: Iterable[Node], value: Value) -> tuple[dict[Node, Node], Value]:
-    """For a variable that starts as `value`: what replaces each of its `uses`, and its value after the last."""
+    """The node that replaces each of the `uses` of a variable that starts as `value`, and its final value."""
     replacements = {}
     for node in uses:
         assert node.op is not None
@@ -38,11 +35,10 @@ def functionalize(uses: Iterable[Node], value: Value) -> tuple[dict[Node, Node],
             old, value = value, Value()
             replacements[node] = compute(value, _WRITES[node.type], old, node.inputs[1], label=node.type)
         elif node.type == "ResourceGather":
-            depth = node.op.attrs["batch_dims"].i
-            gather = lambda table, rows, depth=depth: tf.gather(table, rows, batch_dims=depth)  # noqa: E731
+            gather = functools.partial(tf.gather, batch_dims=node.op.attrs["batch_dims"].i)
             replacements[node] = compute(node.outputs[0], gather, value, node.inputs[1], label="GatherV2")
         elif node.type == "VariableShape":
-            shape = lambda tensor, dtype=node.op.source.outputs[0].dtype: tf.shape(tensor, dtype)  # noqa: E731
+            shape = functools.partial(tf.shape, out_type=node.op.source.outputs[0].dtype)
             replacements[node] = compute(node.outputs[0], shape, value, label="Shape")
         else:
             replacements[node] = alias(node.outputs[0], value)

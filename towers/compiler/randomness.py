@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,22 +17,16 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.effects import callbacks_in_order
 from towers.compiler.ir.inlining import as_ops, new_arguments, read_function
-from towers.compiler.ir.nodes import Node, ancestors, compute, emit, output_specs, prune
+from towers.compiler.ir.nodes import Node, ancestors, compute, evaluate, output_specs, prune, trace_function
 from towers.compiler.ir.values import CALL_COUNT, SHARD_OFFSET, Value
 
 KEY, EXAMPLE = Value(label="random_key"), Value(label="example")
 _KEY_SPEC = tf.TensorSpec([2], tf.int64)
-_STATELESS_TYPES = (
-    "StatelessMultinomial",
-    "StatelessParameterizedTruncatedNormal",
-    "StatelessRandom",
-    "StatelessShuffle",
-    "StatelessTruncatedNormal",
-)
+_STATELESS_DRAW = re.compile("Stateless(Multinomial|(Parameterized)?TruncatedNormal|Random(?!Get)|Shuffle)")
 _BOX = "SampleDistortedBoundingBoxV2"
 _BOX_SETTINGS = ("aspect_ratio_range", "area_range", "max_attempts", "use_image_if_no_bounding_boxes")
 
-# Each stateful op as a function of itself, a seed, and its own inputs.
+# The stateless equivalent of each stateful op, as a function of that op, a seed, and the op's inputs.
 _STATELESS: dict[str, Callable[..., Any]] = {
     "RandomUniform": lambda op, seed, shape: tf.random.stateless_uniform(shape, seed, dtype=_dtype(op)),
     "RandomUniformInt": lambda op, seed, shape, *bounds: tf.random.stateless_uniform(shape, seed, *bounds, _dtype(op)),
@@ -70,7 +65,7 @@ Randomness: TypeAlias = Callable[[Sequence[Node]], list[Node]]
 
 
 def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: int) -> list[Node]:
-    """Keys the draws on the seeds, the op, `calls` and the shard's `offset`.
+    """Makes each draw a function of the seeds, the op, the number of earlier calls and the shard's offset.
 
     `entropy` stands in where neither `seed`, the op nor TensorFlow's global seed gives one. Without `seed`, a
     seeded op outside all loops and branches draws what its own kernel would.
@@ -79,60 +74,54 @@ def keyed_on_call_and_shard(nodes: Sequence[Node], seed: int | None, entropy: in
     def stream(op: OpRecord, number: int) -> tuple[int, int]:
         return _hash(number, _seeds(op), entropy if seed is None and not any(_seeds(op)) else seed), 0
 
-    return [_key_of_call_and_shard(), *dataclasses.replace(_keyed(stream), follows_kernels=seed is None).rewrite(nodes)]
+    return [_key_of_call_and_shard(), *_keyed(nodes, stream, follows_kernels=seed is None)]
 
 
 def keyed_as_ops(nodes: Sequence[Node], randomness: Randomness, specs: Mapping[Value, tf.TensorSpec]) -> list[Node]:
-    """A whole batch's nodes after one of these passes, with what it has made written out as plain ops again."""
+    """Applies one of these passes to a trace of the global batch, and expands the nodes that it made into plain ops."""
     known = {**specs, **output_specs(nodes), KEY: _KEY_SPEC}
     key, *keyed = randomness(nodes)
     if not any(KEY in node.inputs for node in keyed):
         return keyed
     first = compute(KEY, lambda calls: key.build(calls, tf.constant(0))[0], CALL_COUNT)
-    changed = (
-        as_ops(n, [known[name] for name in n.inputs]) if n is first or (n.op and n.op.replaced) else [n]
-        for n in (first, *keyed)
-    )
-    return list(itertools.chain.from_iterable(changed))
+    ops = as_ops(first, [known[CALL_COUNT]])
+    for node in keyed:
+        ops += as_ops(node, [known[value] for value in node.inputs]) if node.op and node.op.replaced else [node]
+    return ops
 
 
 def keyed_on_example(nodes: Sequence[Node]) -> list[Node]:
-    """Keys the draws on the op, and on the int64 scalar `example`."""
+    """Makes each draw a function of the op, and of the int64 scalar `EXAMPLE`."""
     key = compute(KEY, lambda example: tf.stack([example, 0]), EXAMPLE)
-    return [key, *_keyed(lambda op, number: (0, number)).rewrite(nodes)]
+    return [key, *_keyed(nodes, lambda op, number: (0, number))]
 
 
 def without_randomness(nodes: Sequence[Node]) -> list[Node]:
     """Makes every draw the same for any split of the batch: dropout keeps all, noise is 0, shuffles do nothing."""
 
     def applies(op_type: str) -> bool:
-        is_draw = op_type.startswith(_STATELESS_TYPES) and not op_type.startswith("StatelessRandomGet")
-        return is_draw or op_type in _STATELESS
+        return op_type in _STATELESS or bool(_STATELESS_DRAW.match(op_type))
 
-    def replacement(op: OpRecord, number: int) -> Callable[..., Any]:
-        def constant(key: tf.Tensor, *inputs: tf.Tensor) -> Any:
-            if op.type == _BOX:
-                return _STATELESS[_BOX](op, [0, 0], *inputs)
-            if "Shuffle" in op.type:
-                return inputs[0]
-            zeros = tf.zeros_like(op.copy(*inputs)[0])
-            if "UniformInt" in op.type:
-                return zeros + inputs[-2]
-            return zeros + 0.999 if "Uniform" in op.type and zeros.dtype.is_floating else zeros
-
-        return constant
+    def replacement(op: OpRecord, number: int, key: tf.Tensor, *inputs: tf.Tensor) -> Any:
+        if op.type == _BOX:
+            return _STATELESS[_BOX](op, [0, 0], *inputs)
+        if "Shuffle" in op.type:
+            return inputs[0]
+        zeros = tf.zeros_like(op.copy(*inputs)[0])
+        if "UniformInt" in op.type:
+            return zeros + inputs[-2]
+        return zeros + 0.999 if "Uniform" in op.type and zeros.dtype.is_floating else zeros
 
     return [_key_of_call_and_shard(), *_Rewriter(applies, replacement).rewrite(nodes)]
 
 
-def _keyed(stream: Callable[[OpRecord, int], tuple[int, int]]) -> "_Rewriter":
-    """`stream` gives what an op adds to the key."""
+def _keyed(nodes: Sequence[Node], stream: Callable[..., tuple[int, int]], follows_kernels: bool = False) -> list[Node]:
+    """Makes the stateful random ops stateless. Each one's seed is `KEY` plus its own `stream(op, number)`."""
 
-    def replacement(op: OpRecord, number: int) -> Callable[..., Any]:
-        own = stream(op, number)
-        return lambda key, *inputs: _STATELESS[op.type](op, key + tf.constant(own, tf.int64), *inputs)
+    def replacement(op: OpRecord, number: int, key: tf.Tensor, *inputs: tf.Tensor) -> Any:
+        return _STATELESS[op.type](op, key + tf.constant(stream(op, number), tf.int64), *inputs)
 
-    return _Rewriter(_STATELESS.__contains__, replacement)
+    return _Rewriter(_STATELESS.__contains__, replacement, follows_kernels).rewrite(nodes)
 
 
 def _as_its_kernel(op: OpRecord, key: tf.Tensor, first: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
@@ -161,14 +150,14 @@ def _key_of_call_and_shard() -> Node:
 
 @dataclasses.dataclass(frozen=True)
 class _Rewriter:
-    """Replaces the ops that it `applies` to, at any depth, by `replacement(op, number)(key, *inputs)`.
+    """Replaces the ops that it `applies` to, at any depth, by `replacement(op, number, key, *inputs)`.
 
     In a `tf.function`, ops with one seed draw alike for as long as they run equally often, which is how an image and
     its mask get the same flip. So those on one `path` of loops and branches share the number of the first.
     """
 
     applies: Callable[[str], bool]
-    replacement: Callable[[OpRecord, int], Callable[..., Any]]
+    replacement: Callable[..., Any]
     follows_kernels: bool = False
     numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     path: tuple[Hashable, ...] = ()
@@ -180,7 +169,8 @@ class _Rewriter:
     def _rewritten(self, node: Node, op: OpRecord, nodes: Sequence[Node]) -> list[Node]:
         if self.applies(op.type):
             number = next(self.numbers)
-            draw = self.replacement(op, self._first(_seeds(op), number) if any(_seeds(op)) else number)
+            number = self._first(_seeds(op), number) if any(_seeds(op)) else number
+            draw = functools.partial(self.replacement, op, number)
             # How often an op in a loop or a branch has run does not follow from the number of calls.
             if self.follows_kernels and any(_seeds(op)) and op.type in _WITH_COUNTER and not self.path:
                 draw = functools.partial(_as_its_kernel, op)
@@ -202,54 +192,44 @@ class _Rewriter:
     def _first(self, kind: Hashable, number: int) -> int:
         return self.firsts.setdefault((self.path, kind), number)
 
-    def _passing_key(
-        self, op: OpRecord, nodes: Sequence[Node], sources: Sequence[Value]
-    ) -> Callable[..., list[tf.Tensor]]:
-        """Builds a call, branch or loop again, with the key as one more argument. A loop changes it every round."""
+    def _passing_key(self, op: OpRecord, nodes: Sequence[Node], sources: Sequence[Value]) -> Callable[..., Any]:
+        """Rebuilds a call, branch or loop with the key as one more argument. A loop changes it in every iteration."""
         number, rebuilt = next(self.numbers), dict[str, Any]()
         stride = _hash(self._first("loop", number)) if "body" in op.attrs else 0
 
         def rebuild(attribute: str, graph: tf.Graph) -> Any:
-            turn = () if attribute == "f" else (attribute,) if stride else (_formula(nodes, sources[0]), attribute)
-            numbers = (_hash(number, attribute, inner) for inner in itertools.count())
-            inside = dataclasses.replace(self, numbers=numbers, path=self.path + turn)
-            return inside._with_key(graph, stride if attribute == "body" else None)
-
-        def once(attribute: str, graph: tf.Graph) -> Any:
             if graph.name not in rebuilt:
-                rebuilt[graph.name] = rebuild(attribute, graph)
+                step = () if attribute == "f" else (attribute,) if stride else (_formula(nodes, sources[0]), attribute)
+                numbers = (_hash(number, attribute, inner) for inner in itertools.count())
+                inside = dataclasses.replace(self, numbers=numbers, path=self.path + step)
+                rebuilt[graph.name] = inside._with_key(graph, stride if attribute == "body" else None)
             return rebuilt[graph.name]
 
-        return lambda key, *inputs: op.copy_with_extra_input(inputs, key, once)
+        return lambda key, *inputs: op.copy_with_extra_input(inputs, key, rebuild)
 
     def _with_key(self, graph: tf.Graph, stride: int | None) -> Any:
         """The graph as a function that takes the key last. With a `stride`, it also returns the next key."""
-        names = new_arguments(graph)
-        nodes, results = read_function(graph, names)
+        nodes, results = read_function(graph, inputs := new_arguments(graph))
         nodes = prune(self.rewrite(nodes), results)
 
         def keyed(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            values = dict(zip([*names, KEY], arguments, strict=True))
             with callbacks_in_order(nodes):
-                emit(nodes, values)
-            next_key = [] if stride is None else [values[KEY] + tf.constant([stride, 0], tf.int64)]
-            return [values[name] for name in results] + next_key
+                *outputs, key = evaluate(nodes, dict(zip([*inputs, KEY], arguments, strict=True)), [*results, KEY])
+            return outputs if stride is None else [*outputs, key + tf.constant([stride, 0], tf.int64)]
 
         keyed.__name__ = f"{graph.name}_keyed"  # Later passes tell an op's functions apart by their names.
-        specs = [*(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs), _KEY_SPEC]
-        with tf.device(None):
-            return tf.function(keyed, autograph=False).get_concrete_function(*specs)
+        return trace_function(keyed, [*(tf.TensorSpec(each.shape, each.dtype) for each in graph.inputs), _KEY_SPEC])
 
 
-def _formula(nodes: Sequence[Node], name: Value) -> Hashable:
-    """Equal for two values that are computed alike, such as one condition that is written out twice."""
+def _formula(nodes: Sequence[Node], value: Value) -> Hashable:
+    """A key that is equal for two values that are computed alike, such as one condition that is written out twice."""
     formulas: dict[Value, Hashable] = {}
-    for node in ancestors(nodes, [name]):
+    for node in ancestors(nodes, [value]):
         if node.op and (any(_seeds(node.op)) or not node.has_effect):
             attrs = sorted((key, attr.SerializeToString(deterministic=True)) for key, attr in node.op.attrs.items())
             own = _hash(node.type, attrs, [formulas.get(source, source) for source in node.inputs])
             formulas |= {output: (own, port) for port, output in enumerate(node.outputs)}
-    return formulas.get(name, name)
+    return formulas.get(value, value)
 
 
 def _fixed_shape(op: OpRecord) -> tf.Tensor | None:
@@ -270,5 +250,5 @@ def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
     return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
 
 
-def _hash(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)
+def _hash(*items: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(items).encode(), digest_size=8).digest(), "little", signed=True)

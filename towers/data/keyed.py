@@ -1,4 +1,4 @@
-"""Runs a function of one example through the towers' pass over random ops, so that its draws repeat after a resume."""
+"""Makes the random draws in a function of one example depend only on a key, so that they repeat after a resume."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,7 @@ from towers.compat.keras.variables import backend_variable, is_random_state
 from towers.compat.ledger import Ledger
 from towers.compat.tensorflow.graphs import temporary_variable
 from towers.compiler.ir.inlining import new_arguments, read_function
-from towers.compiler.ir.nodes import emit, prune
-from towers.compiler.ir.values import Values
+from towers.compiler.ir.nodes import evaluate, prune
 from towers.compiler.randomness import EXAMPLE, KEY, keyed_on_example
 
 
@@ -21,8 +20,7 @@ def call_keyed(key: tf.Tensor, fn: Callable[..., Any], *args: Any) -> Any:
         function = tf.function(fn).get_concrete_function(*args)
     graph = function.graph
     generators = {handle: item for handle, item in ledger.owners(graph).items() if is_random_state(item)}
-    names = new_arguments(graph)
-    nodes, results = read_function(graph, names)
+    nodes, results = read_function(graph, arguments := new_arguments(graph))
     nodes = prune(keyed_on_example(nodes), results)
     if not generators and not any(KEY in node.inputs for node in nodes):
         return function(*args)
@@ -30,13 +28,9 @@ def call_keyed(key: tf.Tensor, fn: Callable[..., Any], *args: Any) -> Any:
     tensors = [leaf for leaf in tf.nest.flatten(args, expand_composites=True) if tf.is_tensor(leaf)]
     stand_ins = _states_from(key, generators)
     inputs = [*tensors, *(stand_ins.get(id(item), item) for item in function.captured_inputs)]
-    values: Values = dict(zip(names, inputs, strict=True)) | {EXAMPLE: key}
-    emit(nodes, values)
-    outputs = (values[name] for name in results)
-    structure = function.structured_outputs
-    return tf.nest.map_structure(
-        lambda leaf: leaf if leaf is None else next(outputs), structure, expand_composites=True
-    )
+    outputs = iter(evaluate(nodes, dict(zip(arguments, inputs, strict=True)) | {EXAMPLE: key}, results))
+    nest = function.structured_outputs
+    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else next(outputs), nest, expand_composites=True)
 
 
 def _states_from(key: tf.Tensor, generators: dict[int, Any]) -> dict[int, tf.Tensor]:

@@ -1,11 +1,11 @@
-"""A case for each entry of the op table, and for each attribute that changes how the op can be cut.
+"""A case for each sharding rule, and for each attribute that changes how the op can be sharded.
 
-A case's `axes` label the op's inputs and outputs as `einsum` would. Each letter is one way: the op is cut along the
-axes that have it. A dot is an axis that must not be cut, since the result would be wrong, and a dash one that is not
-offered although it might be safe. An output that lacks the letter is merged from parts, unless it is `=`, which holds
-nothing. An input that has no term is never cut.
+A case's `axes` label the op's inputs and outputs as `einsum` would. Each letter is one `OpSharding`: the op is sharded
+along the axes that have it. A dot is an axis that must not be sharded, since the result would be wrong, and a dash one
+that is not offered although it might be safe. An output that lacks the letter is a partial result, unless it is `=`,
+which holds nothing. An input that has no term is always replicated.
 
-Arrays are data, and all other arguments constants. The batch has three rows, so most lengths are multiples of three.
+Arrays are data, and all other arguments constants. The batch size is three, so most lengths are multiples of three.
 """
 
 import dataclasses
@@ -47,7 +47,7 @@ class Case:
 
     @property
     def needs_a_static_batch(self):
-        """TensorFlow's own shape for a cross entropy is wrong where one row serves an open batch."""
+        """TensorFlow's own shape for a cross entropy is wrong where labels are broadcast to an unknown batch size."""
         return self.op == "SoftmaxCrossEntropyWithLogits" and ".." in self.terms
 
     def run(self, *tensors):
@@ -333,7 +333,7 @@ case("GatherNd", "..c,ab.>abc", f(3, 3, 3), i(3, 3, 3, 2))
 case("GatherNd", "a.c,b.>bc", f(6, 9, 3), np.int32([[5, 8], [0, 1], [3, 0], [4, 2], [0, 1], [1, 7]]))
 case("GatherNd", "ab,.>ab", f(3, 3), i(3, 0))
 
-# Draws, with rows that do and do not start at a new value of the counter.
+# Draws, with shards that do and do not start at a new value of the counter.
 KEY, COUNTER = tf.constant([7], tf.uint64), tf.constant([5, 9], tf.uint64)
 for shape, dtype in itertools.product([[3, 4], [6, 3], [3]], [tf.float32, tf.float64, tf.float16]):
     axes = ">a." if len(shape) > 1 else ">a"

@@ -1,4 +1,4 @@
-"""Every entry of the op table: it offers the ways that it should, each is right, and the other axes are unsafe."""
+"""Every sharding rule offers the shardings that it should, each is right, and the other axes are unsafe."""
 
 import itertools
 import re
@@ -39,7 +39,7 @@ def assert_same(actual, expected, label=""):
         assert is_same(one, other), f"{label}: {one} is not {other}"
 
 
-def listed_ways(axes):
+def listed_shardings(axes):
     inputs, outputs = (side.split(",") for side in axes.split(">"))
     return {
         letter: (
@@ -55,10 +55,10 @@ def listed_ways(axes):
 
 def assert_offers(op_shardings, axes):
     offered = [
-        (dict(op_sharding.inputs), ["merged" if isinstance(form, Partial) else form for form in op_sharding.outputs])
+        (dict(op_sharding.inputs), ["merged" if isinstance(each, Partial) else each for each in op_sharding.outputs])
         for op_sharding in op_shardings
     ]
-    assert sorted(offered, key=str) == sorted(listed_ways(axes).values(), key=str)
+    assert sorted(offered, key=str) == sorted(listed_shardings(axes).values(), key=str)
 
 
 def test_every_entry_has_a_case():
@@ -68,16 +68,16 @@ def test_every_entry_has_a_case():
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_an_op_offers_its_ways_and_each_gives_the_whole_result(case):
+def test_an_op_offers_its_shardings_and_each_gives_the_unsharded_result(case):
     # Without a device, an op that only passes its input on would be dropped.
     analysis, captures = analysed(lambda *x: _on_cpu(case.run, x), list(map(spec, case.arrays)), BATCH_SIZE)
     (node,) = (node for node in analysis.region.nodes if node.type == case.op)
     assert_offers(analysis.op_shardings[node], case.axes)
     expected = case.run(*case.arrays)
 
-    def results(op_sharding):
-        forms = dict.fromkeys(analysis.avals, REPLICATED) | dict(zip(node.outputs, op_sharding.outputs, strict=True))
-        plan = ShardingPlan(analysis.region, forms, set(), {node: op_sharding}, results=[REPLICATED] * len(expected))
+    def results(chosen):
+        shardings = dict.fromkeys(analysis.avals, REPLICATED) | dict(zip(node.outputs, chosen.outputs, strict=True))
+        plan = ShardingPlan(analysis.region, shardings, set(), {node: chosen}, results=[REPLICATED] * len(expected))
         return on_shards(plan, analysis, [*case.arrays, *captures], SIZES)
 
     for op_sharding, actual in zip(
@@ -123,25 +123,25 @@ def _on_cpu(fn, arguments):
 
 
 def assert_dotted_axes_are_unsafe(case, expected):
-    """Each is cut by itself, and with all that are as long. No join and no merge of the results may be right."""
+    """Each is sharded alone, and with others as long. No concatenation or reduction of the results may be right."""
     arrays = case.arrays
     marks = ((number, axis, mark) for number, term in enumerate(case.terms) for axis, mark in enumerate(term))
     dotted = [(number, axis) for number, axis, mark in marks if mark == "." and arrays[number].shape[axis] in LENGTHS]
     for group in itertools.chain.from_iterable(itertools.combinations(dotted, count) for count in (1, 2, 3)):
-        cuts = dict(group)
-        if len(cuts) == len(group) and len({arrays[number].shape[axis] for number, axis in group}) == 1:
-            assert not _can_be_cut(case, cuts, expected), f"It is safe to cut the arrays and axes {cuts}."
+        dims = dict(group)
+        if len(dims) == len(group) and len({arrays[number].shape[axis] for number, axis in group}) == 1:
+            assert not _can_be_sharded(case, dims, expected), f"It is safe to shard the arrays and axes {dims}."
 
 
-def _can_be_cut(case, cuts, expected):
-    def part(number, array, tower):
-        return np.split(array, [array.shape[cuts[number]] // 3 * 2], cuts[number])[tower] if number in cuts else array
+def _can_be_sharded(case, dims, expected):
+    def shard(number, array, tower):
+        return np.split(array, [array.shape[dims[number]] // 3 * 2], dims[number])[tower] if number in dims else array
 
     try:
-        parts = [case.run(*(part(*pair, tower) for pair in enumerate(case.arrays))) for tower in range(2)]
+        results = [case.run(*(shard(*pair, tower) for pair in enumerate(case.arrays))) for tower in range(2)]
     except (tf.errors.OpError, ValueError):
         return False
-    return all(any(is_same(x, whole) for x in _combined(*pair)) for whole, *pair in zip(expected, *parts, strict=True))
+    return all(any(is_same(x, full) for x in _combined(*pair)) for full, *pair in zip(expected, *results, strict=True))
 
 
 def _combined(one, other):
@@ -154,13 +154,13 @@ def _combined(one, other):
 
 
 def as_function_of_batches(case):
-    """The arrays that the case's first way cuts become batches, from which the function makes them again."""
+    """The arrays that the case's first letter shards become batches, from which the function makes them again."""
     letter = next(filter(str.isalpha, "".join(case.terms)), "?")
     pairs = [(array, term.find(letter)) for array, term in zip(case.arrays, case.terms, strict=True)]
 
     def restored(batch, axis):
-        rows = tf.reshape(batch, [tf.shape(batch)[0] * batch.shape[1], *batch.shape[2:]])
-        return tf.transpose(rows, np.insert(np.arange(1, rows.shape.rank), axis, 0))
+        flat = tf.reshape(batch, [tf.shape(batch)[0] * batch.shape[1], *batch.shape[2:]])
+        return tf.transpose(flat, np.insert(np.arange(1, flat.shape.rank), axis, 0))
 
     def fn(batches):
         remaining = iter(batches)
@@ -189,7 +189,7 @@ def test_one_op_of_each_case_under_function(group, is_open):
 
 
 def test_a_fixed_length_is_not_checked_on_shards_of_an_open_batch():
-    plan = divided(lambda x: tf.ensure_shape(x, [3, 6]), f(3, 6), BATCH)
+    plan = planned(lambda x: tf.ensure_shape(x, [3, 6]), f(3, 6), BATCH)
     assert "EnsureShape" not in types_on_shards(plan)
 
 
@@ -237,15 +237,15 @@ LISTS = [
 ]
 
 
-def divided(fn, x, batch):
-    """The division of a function of the batch `x`, once it is seen to give the right result."""
+def planned(fn, x, batch):
+    """The sharding plan of a function of the batch `x`, once it is seen to give the right result."""
     analysis, _ = analysed(fn, [tf.TensorSpec([None if batch == BATCH else len(x), *x.shape[1:]], x.dtype)], batch, [0])
     plan = plan_sharding(analysis, analysis.region.inputs[:1], [], may_span_towers=False)
     assert_same(*run(lambda: (on_shards(plan, analysis, [x], SIZES), fn(tf.constant(x)))))
     return plan
 
 
-def _joins_nothing(plan):
+def _has_no_collectives(plan):
     return all(reader is None for reader, _ in plan.collectives())
 
 
@@ -255,9 +255,9 @@ both_batches = pytest.mark.parametrize("batch", [BATCH_SIZE, BATCH], ids=["stati
 @both_batches
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]], ids=str)
 @pytest.mark.parametrize(("ops", "fn"), LISTS, ids=[fn.__name__ for _, fn in LISTS])
-def test_a_list_is_cut_as_its_items_are(ops, fn, order, batch):
-    plan = divided(lambda x: fn(tf.transpose(x, order)), f(3, 6), batch)
-    assert set(ops.split()) <= types_on_shards(plan) and _joins_nothing(plan)
+def test_a_list_is_sharded_as_its_items_are(ops, fn, order, batch):
+    plan = planned(lambda x: fn(tf.transpose(x, order)), f(3, 6), batch)
+    assert set(ops.split()) <= types_on_shards(plan) and _has_no_collectives(plan)
 
 
 def _element_shape(x):
@@ -275,12 +275,12 @@ MEASURE_CASES = {
 
 @both_batches
 @pytest.mark.parametrize("op", MEASURE_CASES)
-def test_a_tower_measures_the_whole_from_its_part(op, batch):
+def test_a_tower_measures_the_global_shape_from_its_shard(op, batch):
     def fn(x):
         length = tf.cast(tf.reduce_sum(tf.sqrt([4.0, 9.0])), tf.int32) + tf.size(tf.unique([1, 1]).y)
         return MEASURE_CASES[op](tf.transpose(tf.reshape(x[:, :, :length], [tf.shape(x)[0] * 2, length])))
 
-    assert _joins_nothing(divided(fn, f(3, 2, 9), batch))
+    assert _has_no_collectives(planned(fn, f(3, 2, 9), batch))
 
 
 OTHER = f(2, 4)
@@ -310,7 +310,7 @@ LINEAR_CASES = {
     "Mean": lambda s: tf.reduce_mean(s, 1),
 }
 NOT_LINEAR = {
-    "a product of parts": lambda s: s * (s + 1),
+    "a product of partial sums": lambda s: s * (s + 1),
     "a square": lambda s: s * s,
     "a divisor": lambda s: OTHER / s,
     "padding with ones": lambda s: tf.pad(s, [[1, 0], [0, 1]], constant_values=1),
@@ -320,7 +320,7 @@ NOT_LINEAR = {
 
 
 def in_a_branch(fn):
-    """A branch that each tower can run alone keeps parts for as long as it can."""
+    """A branch that each tower can run alone keeps partial sums for as long as it can."""
 
     def outer(x):
         branch = lambda: fn(tf.reduce_sum(x, 0))  # noqa: E731
@@ -330,24 +330,24 @@ def in_a_branch(fn):
 
 
 @pytest.mark.parametrize("op", LINEAR_CASES)
-def test_a_linear_op_works_on_parts_of_a_sum(op):
-    plan = divided(in_a_branch(LINEAR_CASES[op]), f(3, 2, 4), BATCH_SIZE)
+def test_a_linear_op_works_on_partial_sums(op):
+    plan = planned(in_a_branch(LINEAR_CASES[op]), f(3, 2, 4), BATCH_SIZE)
     (op_sharding,) = plan.op_shardings.values()
     assert op in types_on_shards(plan) and set(op_sharding.outputs) == {PARTIAL_SUM}
 
 
 @pytest.mark.parametrize("name", NOT_LINEAR)
-def test_no_other_op_does(name):
-    divided(in_a_branch(NOT_LINEAR[name]), f(3, 2, 4), BATCH_SIZE)
+def test_a_nonlinear_op_gets_the_total_of_partial_sums(name):
+    planned(in_a_branch(NOT_LINEAR[name]), f(3, 2, 4), BATCH_SIZE)
 
 
 @pytest.mark.parametrize("fn", [lambda s: tf.reduce_mean(s, 1), lambda s: tf.cast(s, tf.float32)])
-def test_integer_parts_are_added_before_they_are_divided_or_widened(fn):
-    divided(in_a_branch(fn), (100 * f(3, 2, 4, low=0.5)).astype("int8"), BATCH_SIZE)
+def test_integer_partial_sums_are_added_before_they_are_divided_or_widened(fn):
+    planned(in_a_branch(fn), (100 * f(3, 2, 4, low=0.5)).astype("int8"), BATCH_SIZE)
 
 
 def _cudnn(mode, time_major, batch, dropout=0.0):
-    """The division of a layer and its gradient. It cannot run without a GPU."""
+    """The sharding plan of a layer and its gradient. It cannot run without a GPU."""
 
     def fn(x, state):
         x, state = (tf.transpose(x, [1, 0, 2]), state[None]) if time_major else (x, state[:, None])
@@ -372,14 +372,14 @@ def _cudnn(mode, time_major, batch, dropout=0.0):
         ("gru", 0, "a,a,,,a>a,a,=,a,a", "a,a,,,a,a,a,,a,a,,a,a>a,a,=,"),
     ],
 )
-def test_cudnn_is_cut_along_the_batch_axes_of_its_kernel(mode, time_major, forward, backward, batch):
+def test_cudnn_is_sharded_along_the_batch_axes_of_its_kernel(mode, time_major, forward, backward, batch):
     """The axes are those that `ExtractForwardInput` demands, in TensorFlow's `cudnn_rnn_ops.cc`."""
     plan = _cudnn(mode, bool(time_major), batch)
     for op, axes in zip(CUDNN, (forward, backward), strict=True):
         (op_sharding,) = (op_sharding for node, op_sharding in plan.op_shardings.items() if node.type == op)
         assert_offers([op_sharding], axes)
-    assert _joins_nothing(plan)
+    assert _has_no_collectives(plan)
 
 
-def test_cudnn_with_dropout_of_its_own_runs_whole():
+def test_cudnn_with_dropout_of_its_own_is_not_sharded():
     assert types_on_shards(_cudnn("lstm", True, BATCH_SIZE, dropout=0.5)).isdisjoint(CUDNN)

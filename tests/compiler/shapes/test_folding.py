@@ -1,4 +1,4 @@
-"""What the survey says of a value's lengths and numbers is true when the graph runs."""
+"""What shape inference says of a value's lengths and numbers is true when the graph runs."""
 
 import dataclasses
 
@@ -20,7 +20,7 @@ RUNS = [(3, 5), (2, 1), (4, 0)]
 c = tf.constant
 
 
-def rows(count):
+def batches(count):
     return SymbolicDim(("batch",), count)
 
 
@@ -34,12 +34,12 @@ SHAPES = [
     ("ShapeN", lambda x, s: tf.shape_n([x, x[:, :, 0]])[1], [BATCH, STEPS, 1]),
     ("Size", lambda x, s: tf.size(x), [SymbolicDim(ALL_STEPS.symbols, 4)]),
     ("Rank", lambda x, s: raw.Rank(input=x), [4]),
-    ("Add", lambda x, s: raw.Add(x=s, y=s), [rows(2), SymbolicDim(STEPS.symbols, 2), 8, 2]),
+    ("Add", lambda x, s: raw.Add(x=s, y=s), [batches(2), SymbolicDim(STEPS.symbols, 2), 8, 2]),
     ("AddV2", lambda x, s: s + c([1, 0, -5, 1]), [None, STEPS, -1, 2]),
     ("Sub", lambda x, s: s - tf.stack([s[0], s[0], 5, s[1]]), [0, None, -1, None]),
-    ("Mul", lambda x, s: s * tf.stack([s[1], -1, s[0], 0]), [ALL_STEPS, None, rows(4), 0]),
+    ("Mul", lambda x, s: s * tf.stack([s[1], -1, s[0], 0]), [ALL_STEPS, None, batches(4), 0]),
     ("Mul", lambda x, s: s[2] * 1103515245 % 1000, [None]),
-    ("FloorDiv", lambda x, s: tf.stack([4 * s[0], s[0], -7, s[0] * s[1]]) // 2, [rows(2), None, -4, None]),
+    ("FloorDiv", lambda x, s: tf.stack([4 * s[0], s[0], -7, s[0] * s[1]]) // 2, [batches(2), None, -4, None]),
     ("FloorDiv", lambda x, s: tf.stack([4 * s[0], 4, s[0] * s[1]]) // s[0], [4, None, STEPS]),
     ("FloorMod", lambda x, s: tf.stack([s[0], -7]) % 3, [None, 2]),
     ("Maximum", lambda x, s: tf.maximum(s, c([1, 1, 1, 2])), [BATCH, None, 4, 2]),
@@ -63,16 +63,16 @@ SHAPES = [
     ("ExpandDims", lambda x, s: tf.expand_dims(s[:2], -1), [BATCH, STEPS]),
     ("Squeeze", lambda x, s: tf.squeeze(tf.reshape(s[:2], [1, 2, 1]), [0]), [BATCH, STEPS]),
     ("GatherV2", lambda x, s: tf.gather(s, [[2], [0]]), [4, BATCH]),
-    ("Prod", lambda x, s: tf.reduce_prod(s[::2], 0, keepdims=True), [rows(4)]),
+    ("Prod", lambda x, s: tf.reduce_prod(s[::2], 0, keepdims=True), [batches(4)]),
     ("Prod", lambda x, s: tf.reduce_prod(s, c([], tf.int32)), None),
-    ("Sum", lambda x, s: tf.reduce_sum(tf.stack([s[0], 2 * s[0]]), 0), [rows(3)]),
+    ("Sum", lambda x, s: tf.reduce_sum(tf.stack([s[0], 2 * s[0]]), 0), [batches(3)]),
     ("Range", lambda x, s: tf.range(s[2], 0, -3), [4, 1]),
     ("Range", lambda x, s: tf.range(s[0]), None),
     ("Fill", lambda x, s: tf.fill([2], s[0]), [BATCH, BATCH]),
     ("DynamicStitch", lambda x, s: tf.dynamic_stitch([[3, 2, 1, 0], 1], [s, 7]), [1, 7, STEPS, BATCH]),
     ("ListDiff", lambda x, s: tf.concat(raw.ListDiff(x=[5, 3, 1, 3], y=[1, 9]), 0), [5, 3, 3, 0, 1, 3]),
     ("InvertPermutation", lambda x, s: tf.math.invert_permutation([1, 2, 0]), [2, 0, 1]),
-    ("ConcatOffset", lambda x, s: raw.ConcatOffset(concat_dim=-4, shape=[s, s, s])[2], [rows(2), 0, 0, 0]),
+    ("ConcatOffset", lambda x, s: raw.ConcatOffset(concat_dim=-4, shape=[s, s, s])[2], [batches(2), 0, 0, 0]),
     ("BroadcastArgs", lambda x, s: tf.broadcast_dynamic_shape(s, [1, 1, 6]), [BATCH, STEPS, 4, 6]),
 ]
 
@@ -110,12 +110,12 @@ def test_every_op_on_shapes_has_a_case():
 
 @pytest.mark.parametrize(("op", "fn", "expected"), SHAPES, ids=[op for op, *_ in SHAPES])
 def test_the_numbers_are_those_of_any_run(op, fn, expected):
-    fact, types = aval_of(lambda x: fn(x, raw.Shape(input=x)))
-    assert op in types and fact.numbers == expected
+    aval, types = aval_of(lambda x: fn(x, raw.Shape(input=x)))
+    assert op in types and aval.numbers == expected
     for lengths in RUNS if expected else ():
         x = tf.zeros([*lengths, 4, 1])
         actual = fn(x, tf.shape(x)).numpy()
-        assert actual.shape == fact.shape
+        assert actual.shape == aval.shape
         assert all(n is None or _as_run(n, *lengths) == true for n, true in zip(expected, actual.flat, strict=True))
 
 
@@ -143,14 +143,14 @@ def test_the_lengths_of_every_cases_results_are_true_with_open_inputs():
     cases = [case for case in CASES if not case.needs_a_static_batch and "=" not in case.axes]
     arrays = [case.arrays for case in cases]
     specs = tf.nest.map_structure(_with_open_batch, arrays)
-    batches = [at for at, spec in enumerate(tf.nest.flatten(specs)) if not spec.shape.is_fully_defined()]
+    batched = [at for at, spec in enumerate(tf.nest.flatten(specs)) if not spec.shape.is_fully_defined()]
 
     def fn(arrays):
         return [case.run(*own) for case, own in zip(cases, arrays, strict=True)]
 
-    analysis, _ = analysed(fn, [specs], BATCH, batches)
+    analysis, _ = analysed(fn, [specs], BATCH, batched)
     results = ((case, result) for case in cases for result in case.run(*case.arrays))
-    for name, (case, result) in zip(analysis.region.outputs, results, strict=True):
-        for length, true in zip(analysis.avals[name].shape or (), result.shape, strict=False):
+    for value, (case, result) in zip(analysis.region.outputs, results, strict=True):
+        for length, true in zip(analysis.avals[value].shape or (), result.shape, strict=False):
             if isinstance(length, int) or length.symbols == BATCH.symbols:
                 assert _as_run(length, BATCH_SIZE, None) == true, case

@@ -25,7 +25,7 @@ class Given:
     calls: tf.Variable
 
     @property
-    def rows(self):
+    def batch_size(self):
         return tf.shape(self.x)[0]
 
     @property
@@ -83,7 +83,7 @@ def _scanned(a, b, g):
 
 def _picked(a, b, g):
     logits = tf.tile(a @ tf.transpose(g.table), [1, 2])
-    one = tf.gather_nd(logits, tf.stack([tf.range(g.rows), g.ids], 1))
+    one = tf.gather_nd(logits, tf.stack([tf.range(g.batch_size), g.ids], 1))
     return b * one[:, None] + tf.gather(logits, g.ids[:, None] + 3, batch_dims=1)
 
 
@@ -92,20 +92,20 @@ def _padded(a, b, g):
 
 
 def _other_lengths(a, b, g):
-    """The branches give different numbers of rows."""
+    """The branches give different numbers of examples."""
     some = tf.cond(g.calls % 2 == 0, lambda: a * b, lambda: a[:1] + tf.ones([2, WIDTH], a.dtype))
     return b + tf.reduce_sum(some, 0) / _count(some)
 
 
 def _growing(a, b, g):
-    def body(rows):
-        return [tf.concat([tf.tanh(rows), b[:1]], 0)]
+    def body(examples):
+        return [tf.concat([tf.tanh(examples), b[:1]], 0)]
 
-    (rows,) = tf.while_loop(lambda _: True, body, [a], [tf.TensorShape([None, WIDTH])], maximum_iterations=2)
-    return b + tf.reduce_mean(rows, 0)
+    (examples,) = tf.while_loop(lambda _: True, body, [a], [tf.TensorShape([None, WIDTH])], maximum_iterations=2)
+    return b + tf.reduce_mean(examples, 0)
 
 
-ROW_WISE = [
+PER_EXAMPLE = [
     lambda a, b, g: a @ g.kernel,
     lambda a, b, g: a * b + g.state,
     lambda a, b, g: tf.nn.softmax(a) - b[:, ::-1],
@@ -118,10 +118,10 @@ ROW_WISE = [
     lambda a, b, g: tf.reduce_sum(tf.stack([a, b]) ** 2, 0),
     lambda a, b, g: a * tf.one_hot(g.ids % WIDTH, WIDTH, dtype=a.dtype),
     lambda a, b, g: a + tf.random.stateless_normal(tf.shape(a), g.seed, dtype=a.dtype),
-    lambda a, b, g: a * tf.random.stateless_uniform([g.rows, 1], g.seed, dtype=a.dtype),
+    lambda a, b, g: a * tf.random.stateless_uniform([g.batch_size, 1], g.seed, dtype=a.dtype),
     lambda a, b, g: a * tf.random.stateless_uniform([WIDTH], g.seed, dtype=a.dtype),
-    lambda a, b, g: a + tf.cast(tf.range(g.rows), a.dtype)[:, None] / _count(a),
-    lambda a, b, g: tf.ones_like(a) @ g.kernel + tf.zeros([g.rows, 1], a.dtype),
+    lambda a, b, g: a + tf.cast(tf.range(g.batch_size), a.dtype)[:, None] / _count(a),
+    lambda a, b, g: tf.ones_like(a) @ g.kernel + tf.zeros([g.batch_size, 1], a.dtype),
     _merged_with_time,
     _attention,
     _scanned,
@@ -149,9 +149,9 @@ MIXING = [
     lambda a, b, g: tf.reshape(tf.transpose(a), [-1, WIDTH]),
     lambda a, b, g: tf.transpose(tf.reshape(a, [WIDTH, -1])),
     lambda a, b, g: tf.nn.softmax(a, 0),
-    lambda a, b, g: tf.tile(a, [2, 1])[1::2] + tf.repeat(b, 2, 0)[: g.rows],
+    lambda a, b, g: tf.tile(a, [2, 1])[1::2] + tf.repeat(b, 2, 0)[: g.batch_size],
     lambda a, b, g: a * tf.cast(tf.argmax(b + g.x, 0), a.dtype),
-    lambda a, b, g: tf.transpose(tf.random.stateless_normal([WIDTH, g.rows], g.seed, dtype=a.dtype)) * a,
+    lambda a, b, g: tf.transpose(tf.random.stateless_normal([WIDTH, g.batch_size], g.seed, dtype=a.dtype)) * a,
     _halves,
     _masked,
     _masked_and_put_back,
@@ -210,12 +210,12 @@ def _while_small(number, h, g):
     return (number < 2) & (tf.reduce_mean(h + g.x) < 0.3)
 
 
-def _piece(rng, depth, is_row_wise):
+def _piece(rng, depth, is_per_example):
     makers = [
-        (6, lambda: _pick(rng, ROW_WISE)),
-        (2 * (not is_row_wise), lambda: _pick(rng, REDUCING)),
-        (3 * (not is_row_wise), lambda: _pick(rng, MIXING)),
-        (1 * (not is_row_wise), lambda: _write(rng)),
+        (6, lambda: _pick(rng, PER_EXAMPLE)),
+        (2 * (not is_per_example), lambda: _pick(rng, REDUCING)),
+        (3 * (not is_per_example), lambda: _pick(rng, MIXING)),
+        (1 * (not is_per_example), lambda: _write(rng)),
         ([1, 0.3, 0][depth], lambda: _branches(rng, depth)),
         ([1, 0.3, 0][depth], lambda: _loop(rng, depth)),
     ]
@@ -224,9 +224,9 @@ def _piece(rng, depth, is_row_wise):
 
 
 def chain(rng, length, depth=0):
-    """Pieces in a row. Each reads the last value, and any earlier one. Half of all bodies keep to their rows."""
-    is_row_wise = depth > 0 and rng.random() < 0.5
-    plan = [(_piece(rng, depth, is_row_wise), rng.integers(2 + number)) for number in range(length)]
+    """A sequence of pieces. Each reads the last value, and any earlier one. Half of all bodies keep examples apart."""
+    is_per_example = depth > 0 and rng.random() < 0.5
+    plan = [(_piece(rng, depth, is_per_example), rng.integers(2 + number)) for number in range(length)]
 
     def run(a, b, g):
         values = [b, a]

@@ -30,7 +30,7 @@ def nested(kind, depth):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Gets an item for each pass of an analysis over a scope."""
+    """Gets an item for each pass of an analysis over a region."""
     made = []
     for owner, name in [(ShapeAnalysis, "_visit"), (Linearity, "_visit"), (Propagation, "_forward")]:
         method = getattr(owner, name)

@@ -14,32 +14,32 @@ OPTIONS = pytest.mark.parametrize(
     [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in ({"variable_mode": "replicated"}, {"xla": True}))],
     ids=str,
 )
-ROWS = {tf.bfloat16: 1024, tf.float16: 8192}
+BATCH_SIZES = {tf.bfloat16: 1024, tf.float16: 8192}
 """Enough for a running sum of ones to stop growing."""
 
 
 @HALVES
 @OPTIONS
 def test_function_over_many_micro_batches(dtype, options):
-    rows, weight = ROWS[dtype], tf.Variable(tf.ones([1, 1], dtype))
+    size, weight = BATCH_SIZES[dtype], tf.Variable(tf.ones([1, 1], dtype))
 
-    @towers.function(devices=cpus(2), micro_batches=rows // 2, **options)
+    @towers.function(devices=cpus(2), micro_batches=size // 2, **options)
     def step(x):
         with tf.GradientTape() as tape:
             total = tf.reduce_sum(x @ weight)
         weight.assign_add(tape.gradient(total, weight))
         return tf.reduce_mean(x), total
 
-    assert [float(value) for value in step(tf.ones([rows, 1], dtype))] == [1, rows]
-    assert float(weight[0, 0]) == rows
+    assert [float(value) for value in step(tf.ones([size, 1], dtype))] == [1, size]
+    assert float(weight[0, 0]) == size
 
 
 @HALVES
 @OPTIONS
 def test_tower_fn_over_many_micro_batches(dtype, options):
-    rows, weight = ROWS[dtype], keras.Variable(1.0, dtype=dtype.name)
-    function = towers.tower_fn(lambda x: x * weight, devices=cpus(2), micro_batches=rows // 2, **options)
-    result = function.step(keras.optimizers.SGD(0.5), tf.ones([rows], dtype))
+    size, weight = BATCH_SIZES[dtype], keras.Variable(1.0, dtype=dtype.name)
+    function = towers.tower_fn(lambda x: x * weight, devices=cpus(2), micro_batches=size // 2, **options)
+    result = function.step(keras.optimizers.SGD(0.5), tf.ones([size], dtype))
     assert (float(result.gradients[0][0]), result.gradients[0][0].dtype, float(weight.value)) == (1, dtype, 0.5)
 
 

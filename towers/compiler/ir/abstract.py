@@ -1,4 +1,4 @@
-"""What is known of a value before the step runs: the lengths of its axes and, if it is a shape itself, its numbers."""
+"""Abstract values: a tensor's shape, with symbolic dimensions, and its elements if it is itself a shape."""
 
 import collections
 import dataclasses
@@ -13,12 +13,12 @@ import tensorflow as tf
 from towers.compiler.ir.values import Value
 
 _GUESS = 32
-"""Stands in for an open length wherever sizes are only compared."""
+"""Stands in for each symbol in an estimate of size or cost."""
 
 
 @dataclasses.dataclass(frozen=True)
 class SymbolicDim:
-    """A length that only the running step knows: `factor` times some named unknowns. Equal ones are equal there too."""
+    """A length that is known only at run time: `factor` times the `symbols`. Equal ones have equal values there."""
 
     symbols: tuple[str, ...]
     factor: int = 1
@@ -26,16 +26,16 @@ class SymbolicDim:
 
 Dim: TypeAlias = int | SymbolicDim
 Number: TypeAlias = int | SymbolicDim | None
-"""An element of a shape's value. `None` is any number, negative ones too."""
+"""An element of a small integer tensor, such as a shape. `None` is unknown, and may be negative."""
 
 BATCH = SymbolicDim(("batch",))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AbstractValue:
-    """`shape` is `None` where the rank is unknown. `value` is an array of `Number`s.
+    """What is known of a tensor before the step runs, or of the tensors in a list or an optional.
 
-    A list or an optional has the fact of what it holds.
+    `shape` is `None` where the rank is unknown. `value`, if the tensor could be folded, is an array of `Number`s.
     """
 
     shape: tuple[Dim, ...] | None
@@ -51,7 +51,7 @@ class AbstractValue:
 
     @property
     def integers(self) -> list[int] | None:
-        """The value, if all of it is fixed."""
+        """The elements, if all of them are static."""
         numbers = self.numbers
         return numbers if numbers is not None and all(isinstance(item, int) for item in numbers) else None
 
@@ -61,12 +61,12 @@ class AbstractValue:
 
     @property
     def elements(self) -> int:
-        """A guess, where a length is open."""
+        """The number of elements, which is an estimate if a dimension is symbolic."""
         return math.prod(map(guess, self.shape or ()))
 
 
 EMPTY_LIST = AbstractValue(None)
-"""The fact of an empty list."""
+"""The abstract value of a list that has no items yet. It is recognized by identity."""
 
 
 def guess(length: Dim) -> int:
@@ -80,13 +80,12 @@ def times(one: Number, other: Number) -> Any:
     return factor if not symbols or not factor else SymbolicDim(symbols, factor) if factor > 0 else None
 
 
-def product(lengths: Iterable[Number]) -> Number:
-    start: Number = 1
-    return functools.reduce(times, lengths, start)
+def product(lengths: Iterable[Number]) -> Any:
+    return functools.reduce(times, lengths, 1)
 
 
 def quotient(one: Number, other: Number) -> Number:
-    """`None` unless the division is sure to leave nothing over."""
+    """The exact quotient, or `None` if the division may leave a remainder."""
     if one is None or other is None or not _factor(other) or _factor(one) % _factor(other):
         return None
     left = collections.Counter(_symbols(one))
@@ -104,27 +103,26 @@ def plus(one: Number, other: Number) -> Any:
     return times(_factor(one) + _factor(other), SymbolicDim(_symbols(one)))
 
 
-def is_multiple_of(length: Dim, batch: Dim) -> bool:
-    """Whether an axis of this length can be shared out as the batch's rows are: each row has as many of its slices."""
-    return bool(quotient(length, batch))
+def is_multiple_of(length: Dim, divisor: Dim) -> bool:
+    return bool(quotient(length, divisor))
 
 
 def broadcast(one: Dim, other: Dim, batch: Dim) -> Dim:
-    """The length that two axes give together, given that they do fit."""
+    """The length that two dimensions broadcast to, assuming that they are compatible."""
     if one == other or other == 1:
         return one
     if one == 1:
         return other
-    # Only a batch of one row could be stretched to the other length, and then every tower has all of it.
-    for fits in (lambda length: is_multiple_of(length, batch), lambda length: isinstance(length, int)):
-        if found := [length for length in (one, other) if fits(length)]:
-            return found[0]
-    names = {name for item in (one, other) for name in _text(item).split("|")}
+    # Only a batch of one example could be broadcast to the other length, and then every tower has all of it.
+    pair = one, other
+    if found := [dim for dim in pair if is_multiple_of(dim, batch)] or [dim for dim in pair if isinstance(dim, int)]:
+        return found[0]
+    names = {name for dim in pair for name in _text(dim).split("|")}
     return SymbolicDim(("|".join(sorted(names)),))
 
 
 def common(one: AbstractValue, other: AbstractValue, value: Value) -> AbstractValue:
-    """What is true of a value that may be either."""
+    """What is known of a `value` that may be either of the two, as after a branch."""
     if one is EMPTY_LIST or other is EMPTY_LIST:
         return other if one is EMPTY_LIST else one
     if one.shape is None or other.shape is None or one.rank != other.rank:
@@ -137,7 +135,7 @@ def common(one: AbstractValue, other: AbstractValue, value: Value) -> AbstractVa
 
 
 def unknown(value: Value, dim: int) -> SymbolicDim:
-    """A symbol of its own for this dimension of this value."""
+    """The symbol that stands for this dimension of this value, and for no other."""
     return SymbolicDim((f"%{value.id}[{dim}]",))
 
 

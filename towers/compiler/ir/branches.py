@@ -10,12 +10,12 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compiler.ir.effects import callbacks_in_order
 from towers.compiler.ir.inlining import functions_of, read_function
-from towers.compiler.ir.nodes import Node, emit, free_values, prune
+from towers.compiler.ir.nodes import Node, evaluate, free_values, prune
 from towers.compiler.ir.values import Value
 
 
 class Side(NamedTuple):
-    """Its nodes read the values around the branch directly, by their own ids."""
+    """The "then" or the "else" of a branch. Its nodes read the values of the enclosing program directly."""
 
     nodes: Sequence[Node]
     results: Sequence[Value]
@@ -36,15 +36,15 @@ def sides_of(node: Node) -> Sequence[Side]:
 
 
 def with_sides(node: Node, sides: Sequence[Side]) -> Node:
-    """The branch with other sides. Whatever else they read is added to its inputs."""
+    """The branch with new sides. Any outer values that they newly read are added to its inputs."""
     own = node.inputs[1:]
     inputs = (*own, *dict.fromkeys(value for side in sides for value in free_values(side.nodes) if value not in own))
 
     def run(side: Side, given: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         with callbacks_in_order(side.nodes):
-            emit(side.nodes, values := dict(zip(inputs, given, strict=True)))
+            results = evaluate(side.nodes, dict(zip(inputs, given, strict=True)), side.results)
         leave_results_in_place()
-        return [values[result] for result in side.results]
+        return results
 
     def build(condition: tf.Tensor, *given: tf.Tensor) -> list[tf.Tensor]:
         return tf.compat.v1.cond(condition, *(functools.partial(run, side, given) for side in sides), strict=True)

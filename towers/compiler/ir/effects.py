@@ -1,4 +1,4 @@
-"""What a node does besides computing its outputs."""
+"""The side effects of nodes: variable writes, assertions and Python callbacks."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +12,15 @@ from towers.compiler.ir.values import Value
 _CONTROL = frozenset({"Case", "If", "PartitionedCall", "StatefulPartitionedCall", "While"})
 _CHECKS = frozenset({"Assert", "CheckNumerics"})
 _HARMLESS = READS | _CONTROL | _CHECKS | {"CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
-_OF_VARIABLES = ("Assign", "Resource")
+_VARIABLE_PREFIXES = ("Assign", "Resource")
 _CALLBACKS = PYTHON_OPS | {"IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync"}
+
+_OpPairs = Iterator[tuple[tf.Operation, tf.Operation]]
+_OpTest = Callable[[tf.Operation], bool]
 
 
 def acts_outside(node: Node) -> bool:
-    """Whether a loop or a branch does what must happen once, and so not on every tower."""
+    """Whether the node, or an op inside it, has an effect that must happen once, and so not on every tower."""
     return any(kind not in _HARMLESS for kind in _stateful_types(node))
 
 
@@ -27,8 +30,8 @@ def is_check(node: Node) -> bool:
 
 
 def only_uses_variables(node: Node) -> bool:
-    """Whether the node could do all that it does again, on copies of its variables."""
-    return all(kind in _HARMLESS or kind.startswith(_OF_VARIABLES) for kind in _stateful_types(node))
+    """Whether the node changes nothing but variables, so that it can be repeated on copies of them."""
+    return all(kind in _HARMLESS or kind.startswith(_VARIABLE_PREFIXES) for kind in _stateful_types(node))
 
 
 def written_handles(node: Node) -> list[Value]:
@@ -48,27 +51,25 @@ def callbacks_in_order(nodes: Iterable[Node]) -> contextlib.AbstractContextManag
     return ordering_variables_around(is_callback) if has_callback else contextlib.nullcontext()
 
 
-def reads_after_python(graph: tf.Graph) -> Iterator[tuple[tf.Operation, tf.Operation]]:
-    """Each Python op, which may assign a variable, with a read that the code has told to wait for it."""
-    return _told_to_wait(graph, _runs_python, lambda op: bool(_handles(op)) and not written_inputs(op))
+def reads_after_python(graph: tf.Graph) -> _OpPairs:
+    """Pairs of a Python op, which may assign a variable, and a read with a control dependency on it."""
+    return _control_dependencies(graph, _runs_python, lambda op: bool(_handles(op)) and not written_inputs(op))
 
 
-def python_after_writes(graph: tf.Graph) -> Iterator[tuple[tf.Operation, tf.Operation]]:
-    """Each write to a variable, with a Python op that the code has told to wait for it."""
+def python_after_writes(graph: tf.Graph) -> _OpPairs:
+    """Pairs of a write to a variable and a Python op with a control dependency on it."""
 
     def writes(op: tf.Operation) -> bool:
-        return any(kind.startswith(_OF_VARIABLES) for kind in _types(op) - READS) and bool(written_inputs(op))
+        return any(kind.startswith(_VARIABLE_PREFIXES) for kind in _types(op) - READS) and bool(written_inputs(op))
 
-    return _told_to_wait(graph, writes, _runs_python)
+    return _control_dependencies(graph, writes, _runs_python)
 
 
-def _told_to_wait(
-    graph: tf.Graph, is_first: Callable[[tf.Operation], bool], is_second: Callable[[tf.Operation], bool]
-) -> Iterator[tuple[tf.Operation, tf.Operation]]:
-    """The pairs of which the second was made under `control_dependencies` on the first, or on a result of it.
+def _control_dependencies(graph: tf.Graph, is_first: _OpTest, is_second: _OpTest) -> _OpPairs:
+    """The pairs of ops of which the second was made under `tf.control_dependencies` on the first, or on its result.
 
-    TensorFlow leaves out the control edge of an op that has an input from the same block, so those are followed. An
-    identity is not: it only ties a side effect to a value, which all the rest of the model then uses.
+    TensorFlow leaves out the control edge of an op that has an input from the same `with` block, so those inputs are
+    followed. An identity is not: it only ties a side effect to a value, which all the rest of the model then uses.
     """
     follows: dict[tf.Operation, tf.Operation] = {}
     in_block: dict[tf.Operation, tf.Operation] = {}

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.compiler.ir.nodes import BRANCHES, CALLS, HOST, LOOPS, PYTHON_OPS, READS, TOWER, Node, prune
+from towers.compiler.ir.nodes import BRANCHES, CALLS, HOST, LOOPS, PYTHON_OPS, READS, TOWER, Node, prune, trace_function
 from towers.compiler.ir.shard_sums import SHARD_SUM
 from towers.compiler.ir.values import Value
 
@@ -22,6 +21,7 @@ FUNCTION_ATTRIBUTES = {
 }
 
 T = TypeVar("T")
+_Visit = Callable[[tf.Operation, list[T]], Sequence[T]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Region:
     graph: tf.Graph | None = None
 
 
-def inline(graph: tf.Graph, arguments: Sequence[T], visit: Callable[[tf.Operation, list[T]], Sequence[T]]) -> list[T]:
+def inline(graph: tf.Graph, arguments: Sequence[T], visit: _Visit[T]) -> list[T]:
     """Interprets a function's graph: `visit` gives an op's outputs for its inputs. Returns the function's results."""
     found = _interpreted(graph, dict(zip((tensor.name for tensor in graph.inputs), arguments, strict=False)), visit)
     return [found[tensor.name] for tensor in graph.outputs]
@@ -46,7 +46,7 @@ def functions_of(op: OpRecord) -> list[tf.Graph]:
 
 
 def argument_positions(op_type: str, count: int) -> range:
-    """Those of an op's `count` inputs that it hands to its functions. A branch keeps the first, its selector."""
+    """The positions of the inputs that an op passes to its functions. A branch's first input only selects one."""
     return range(op_type not in LOOPS | CALLS, count)
 
 
@@ -54,19 +54,17 @@ def new_arguments(graph: tf.Graph) -> list[Value]:
     return [Value() for _ in graph.inputs]
 
 
-def read_function(
-    graph: tf.Graph, inputs: Sequence[Value], inlines_xla: bool = False
-) -> tuple[list[Node], list[Value]]:
-    """The nodes and the results of a function whose arguments are `inputs`. All other values are new.
+def read_function(graph: tf.Graph, args: Sequence[Value], inlines_xla: bool = False) -> tuple[list[Node], list[Value]]:
+    """The nodes and the results of a function that is called on `args`. All other values are new.
 
     Identities are dropped and calls are inlined, those of functions with `jit_compile=True` only with `inlines_xla`.
     """
     nodes: list[Node] = []
-    return nodes, inline(graph, inputs, functools.partial(_read_op, nodes, inlines_xla))
+    return nodes, inline(graph, args, functools.partial(_read_op, nodes, inlines_xla))
 
 
 def read_graph(graph: tf.Graph, inputs: Mapping[str, Value]) -> tuple[list[Node], dict[str, Value]]:
-    """As `read_function`, for a graph that is still growing. Inputs and results go by the names of their tensors."""
+    """Reads a graph that is still being traced. Its `inputs`, and the values returned, are keyed by tensor name."""
     nodes: list[Node] = []
     return nodes, _interpreted(graph, inputs, functools.partial(_read_op, nodes, False))
 
@@ -84,19 +82,15 @@ def read_bodies(node: Node, inlines_xla: bool = False) -> list[Region]:
 
 
 def as_ops(node: Node, specs: Sequence[tf.TensorSpec]) -> list[Node]:
-    """A node that a pass has made, as the ops that it builds for inputs of these specs."""
+    """Traces a node that a pass has made, on inputs of these specs, and returns one node for each op."""
 
     def build(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         with tf.device(node.op.device if node.op else ""):
             return node.build(*inputs)
 
-    with tf.device(None):
-        graph = tf.function(build, autograph=False).get_concrete_function(*specs).graph
-    nodes, results = read_function(graph, node.inputs)
+    nodes, results = read_function(trace_function(build, specs).graph, node.inputs)
     # A loop's result for a handle is its input, by which all later nodes already know the variable.
-    outputs = {
-        result: output for result, output in zip(results, node.outputs, strict=True) if result not in node.inputs
-    }
+    outputs = {new: old for new, old in zip(results, node.outputs, strict=True) if new not in node.inputs}
     return [each.renamed(outputs) for each in nodes]
 
 
@@ -106,9 +100,7 @@ def node_of(op: OpRecord, inputs: Sequence[Value]) -> Node:
     return Node(op.copy, tuple(inputs), outputs, op, _place(op, is_stateful), is_stateful and op.type not in READS)
 
 
-def _interpreted(
-    graph: tf.Graph, given: Mapping[str, T], visit: Callable[[tf.Operation, list[T]], Sequence[T]]
-) -> dict[str, T]:
+def _interpreted(graph: tf.Graph, given: Mapping[str, T], visit: _Visit[T]) -> dict[str, T]:
     found = dict(given)
     for op in _in_order(graph.get_operations()):
         # A small captured tensor is among the inputs too, but is a constant in the graph, and is read as one.
@@ -119,7 +111,7 @@ def _interpreted(
 
 
 def _in_order(operations: list[tf.Operation]) -> Iterator[tf.Operation]:
-    """Program order, except that a loop's gradient gives the loop inputs that were made after it."""
+    """Sorts the ops topologically. They are in order already, except where a gradient has added inputs to a loop."""
     done: set[tf.Operation] = set()
     pending = operations[::-1]
     while pending:
@@ -142,7 +134,7 @@ def _read_op(nodes: list[Node], inlines_xla: bool, source: tf.Operation, inputs:
     nodes.append(node := node_of(op, inputs))
     if op.type not in LOOPS:
         return node.outputs
-    # A loop hands its handles on, and their later uses are uses of the variable.
+    # A loop returns its handles unchanged, and their later uses are uses of the variable.
     passed = zip(source.outputs, inputs, node.outputs, strict=True)
     return [before if tensor.dtype == tf.resource else after for tensor, before, after in passed]
 
@@ -156,14 +148,10 @@ def _may_be_inlined(op: OpRecord, inlines_xla: bool) -> bool:
 
 
 def _place(op: OpRecord, is_stateful: bool) -> str | None:
-    dtypes = {tensor.dtype for tensor in itertools.chain(op.source.inputs, op.source.outputs)}
     if op.device:
         return op.device
-    if tf.string in dtypes or op.type in PYTHON_OPS or op.type.startswith("LookupTable") or _only_reports(op):
+    dtypes = {tensor.dtype for tensor in (*op.source.inputs, *op.source.outputs)}
+    is_assertion_or_summary = op.type == "If" and all(tensor.dtype == tf.bool for tensor in op.source.outputs)
+    if tf.string in dtypes or op.type in PYTHON_OPS or op.type.startswith("LookupTable") or is_assertion_or_summary:
         return HOST
     return TOWER if is_stateful or dtypes & {tf.resource, tf.variant} else None
-
-
-def _only_reports(op: OpRecord) -> bool:
-    """Whether this is the branch around an assertion or a summary."""
-    return op.type == "If" and all(tensor.dtype == tf.bool for tensor in op.source.outputs)

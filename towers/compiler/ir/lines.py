@@ -19,7 +19,7 @@ def line_of(node: Node) -> tuple[str, int]:
 
 
 def line_of_op(op: tf.Operation | None) -> tuple[str, int]:
-    """The innermost one outside TensorFlow, Keras and towers."""
+    """The file and line of the innermost frame outside TensorFlow, Keras and towers."""
     frames = [] if op is None else list(op.traceback or ())
     frame = next((frame for frame in reversed(frames) if is_users_file(frame.filename)), None)
     return (frame.filename, frame.lineno) if frame else ("<unknown>", 0)

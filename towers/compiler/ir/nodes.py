@@ -28,8 +28,8 @@ NodeType = TypeVar("NodeType", bound="Node")
 class Node:
     """`outputs = build(*inputs)`. Most nodes copy one traced `op`; those that a pass has made have a `label` instead.
 
-    A node with no `place` is pure arithmetic, which may be compiled together with its neighbours. Any other runs by
-    itself: on the `TOWER`'s device, on that device's `HOST`, or on a named device.
+    A node with no `place` is pure arithmetic, which may be compiled together with its neighbours. Any other runs as
+    an op of its own: on the `TOWER`'s device, on that device's `HOST`, or on a named device.
     """
 
     build: Callable[..., Sequence[tf.Tensor]]
@@ -54,16 +54,13 @@ class Node:
 
     def converted(self, kind: "Callable[..., NodeType]", **changes: Any) -> NodeType:
         """The same computation as a node of another class."""
-        return kind(**{name: getattr(self, name) for name in _FIELDS} | changes)
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Node)} | changes)
 
     def renamed(self: NodeType, new: Mapping[Value, Value]) -> NodeType:
-        """With other values in place of some that it reads or writes."""
+        """The node with its inputs and outputs replaced by their entries in `new`, where they have one."""
         inputs, outputs = (tuple(new.get(value, value) for value in old) for old in (self.inputs, self.outputs))
         is_same = inputs == self.inputs and outputs == self.outputs
         return self if is_same else dataclasses.replace(self, inputs=inputs, outputs=outputs)
-
-
-_FIELDS = [field.name for field in dataclasses.fields(Node)]
 
 
 def compute(
@@ -115,7 +112,7 @@ def ancestors(nodes: Sequence[Node], results: Iterable[Value], with_effects: boo
 
 
 def free_values(nodes: Sequence[Node]) -> list[Value]:
-    """What the nodes read that none of them makes."""
+    """The values that the nodes read and do not make."""
     made = {value for node in nodes for value in node.outputs}
     return list(dict.fromkeys(value for node in nodes for value in node.inputs if value not in made))
 
@@ -126,7 +123,9 @@ def emit(nodes: Iterable[Node], values: MutableMapping[Value, Any], device: str 
     for place, run in itertools.groupby(nodes, key=lambda node: node.place):
         with tf.device(device), tf.device(places.get(place, place)):
             for node in run:
-                outputs = node.build(*(_as_tensor(values[value]) for value in node.inputs))
+                # A plain number becomes a constant where it is used, which saves sending it there.
+                given = (values[value] for value in node.inputs)
+                outputs = node.build(*(each if isinstance(each, tf.Tensor) else tf.constant(each) for each in given))
                 values.update(zip(node.outputs, outputs, strict=True))
 
 
@@ -140,8 +139,3 @@ def trace_function(function: Callable[..., Any], specs: Iterable[tf.TensorSpec],
     """A concrete function whose ops do not inherit the caller's device scope. `options` go to `tf.function`."""
     with tf.device(None):
         return tf.function(function, autograph=False, **options).get_concrete_function(*specs)
-
-
-def _as_tensor(given: Any) -> tf.Tensor:
-    """A number becomes a constant where it is used, which saves sending it there."""
-    return given if isinstance(given, tf.Tensor) else tf.constant(given)

@@ -1,4 +1,4 @@
-"""The one op of a whole batch's trace whose result depends on the shards. Local batch norm is written with it."""
+"""A sum within each shard, for local batch norm. No other op in a trace has a result that depends on the sharding."""
 
 import tensorflow as tf
 
@@ -9,13 +9,13 @@ SHARD_SUM = "_towers_shard_sum"
 
 
 @custom_gradient
-def shard_sum(rows: tf.Tensor) -> tuple[tf.Tensor, object]:
-    """Each row becomes the sum of the rows in its shard. Where the op runs whole, the batch is one shard."""
-    function = tf.function(sum_over_rows, autograph=False).get_concrete_function(tf.TensorSpec(rows.shape, rows.dtype))
-    marked = call(function, [rows])
+def shard_sum(x: tf.Tensor) -> tuple[tf.Tensor, object]:
+    """Replaces each example with the sum of those in its shard. Where the op is not sharded, that is the batch."""
+    function = tf.function(broadcast_sum, autograph=False).get_concrete_function(tf.TensorSpec(x.shape, x.dtype))
+    marked = call(function, [x])
     set_text_attribute(marked.op, SHARD_SUM, "")
     return marked, shard_sum
 
 
-def sum_over_rows(rows: tf.Tensor) -> tf.Tensor:
-    return tf.broadcast_to(tf.reduce_sum(rows, 0, keepdims=True), tf.shape(rows))
+def broadcast_sum(x: tf.Tensor) -> tf.Tensor:
+    return tf.broadcast_to(tf.reduce_sum(x, 0, keepdims=True), tf.shape(x))

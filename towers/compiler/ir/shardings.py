@@ -1,4 +1,4 @@
-"""How the towers hold a value, as DTensor's placements say it."""
+"""How a value is distributed over the towers. These correspond to the placements of PyTorch's DTensor."""
 
 import dataclasses
 from typing import TypeAlias

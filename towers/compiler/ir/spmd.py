@@ -15,7 +15,7 @@ from towers.compiler.ir.values import Value
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShardedNode(Node):
-    """Runs on every tower. If it `takes_size`, its `build` first gets the shard's static size, or `None`.
+    """A node that runs on every tower. If it `takes_size`, its `build` first gets the shard's static size, or `None`.
 
     One that `is_slice` takes the tower's shard out of a global value.
     """
@@ -29,7 +29,7 @@ class ShardedNode(Node):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ManualNode(ShardedNode):
-    """An op of a manual region. That is traced for each size of shard, and a tower runs only the ops for its own."""
+    """An op of a manual region, which is traced once for each size of shard. A tower runs only those of its size."""
 
     shard_size: int | None = None
 
@@ -37,7 +37,6 @@ class ManualNode(ShardedNode):
         return super().for_size(size) if size == self.shard_size else None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class SingleDeviceNode(Node):
     """An op on values that grow with the batch, which could not be sharded. It runs once, on one device."""
 
@@ -49,7 +48,6 @@ class CrossTowerControlFlow(SingleDeviceNode):
     bodies: Sequence["SpmdProgram"] = ()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Collective(Node):
     """Makes one global value of the towers' local ones. The runtime does that, and `build` only passes it on."""
 
@@ -62,7 +60,6 @@ class AllReduce(Collective):
     is_checked: bool = False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class AllGather(Collective):
     """A concatenation along dimension 0, in the order of the towers."""
 

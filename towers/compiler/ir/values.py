@@ -9,7 +9,7 @@ _ids = itertools.count()
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Value:
-    """A tensor in a program, told from all others by identity.
+    """A tensor in a program, which is compared by identity.
 
     Each tower has its own tensor for a value that `is_local`: a shard, or a partial sum. Any other value is global:
     it is the tensor that the step would have on one device.
@@ -20,7 +20,7 @@ class Value:
     id: int = dataclasses.field(default_factory=lambda: next(_ids))
 
     def __lt__(self, other: "Value") -> bool:
-        """So that a dict of tensors by value is a `tf.nest`, which a function or a loop can take."""
+        """`tf.nest` sorts a dict's keys, so this lets a function or a loop take a dict of tensors by value."""
         return self.id < other.id
 
 

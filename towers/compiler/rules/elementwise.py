@@ -1,4 +1,4 @@
-"""Ops that treat every element, or every vector or matrix on their last axes, by itself."""
+"""Rules for ops that treat each element, or each vector or matrix in the last dimensions, independently."""
 
 from collections.abc import Iterator
 
@@ -6,38 +6,37 @@ from towers.compiler.ir.shardings import REPLICATED
 from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Rule, corresponding, entries
 
 MAX_RANK = 8
-"""The axes that are offered for a list whose elements have no known rank."""
+"""The number of dimensions that a rule offers for a list, whose items may have no known rank."""
 
 
-def broadcasting(info: OpInfo, inner: int = 0) -> Iterator[OpSharding]:
-    """Inputs line up at their last axes. One that lacks the axis, or is stretched along it, goes whole."""
+def _broadcasting(info: OpInfo, inner: int = 0) -> Iterator[OpSharding]:
+    """Dimensions correspond from the last, as in NumPy. An input is replicated along those that it is broadcast in."""
     rank = max(info.rank(position) for position in range(len(info.inputs)))
     for axis in range(rank - inner):
-        own = {position: axis - rank + info.rank(position) for position in range(len(info.inputs))}
-        cut = {position: at for position, at in own.items() if at >= 0 and info.shape(position)[at] != 1}
-        if cut and rank == len(info.result):  # Equal gives a scalar for shapes that do not fit.
-            yield corresponding(cut, [axis] * len(info.outputs))
+        aligned = {position: axis - rank + info.rank(position) for position in range(len(info.inputs))}
+        dims = {position: dim for position, dim in aligned.items() if dim >= 0 and info.shape(position)[dim] != 1}
+        if dims and rank == len(info.result):  # Equal gives a scalar for incompatible shapes.
+            yield corresponding(dims, [axis] * len(info.outputs))
 
 
-def _alike(info: OpInfo) -> Iterator[OpSharding]:
+def _same_shapes(info: OpInfo) -> Iterator[OpSharding]:
     """All inputs have one shape, and may be lists."""
     for axis in range(max(aval.rank or 0 for aval in info.inputs) or MAX_RANK * (info.inputs[0].shape is None)):
         yield info.along(axis, *range(len(info.inputs)))
 
 
 def _select(info: OpInfo) -> Iterator[OpSharding]:
-    """Its condition is a scalar, or lines up with the first axes."""
+    """The condition is a scalar, or corresponds to the leading dimensions of the other inputs."""
     for axis in range(info.rank(1)):
         yield info.along(axis, *range(0 if axis < info.rank(0) else 1, 3))
 
 
-def _but_last(inner: int, *positions: int) -> Rule:
+def _all_but_last(inner: int, *positions: int) -> Rule:
     return lambda info: (info.along(axis, *positions) for axis in range(info.rank() - inner))
 
 
 def _bias_add(info: OpInfo) -> Iterator[OpSharding]:
-    channels = channel_axis(info)
-    return (info.along(axis) for axis in range(info.rank()) if axis != channels)
+    return (info.along(axis) for axis in range(info.rank()) if axis != channel_axis(info))
 
 
 def channel_axis(info: OpInfo) -> int:
@@ -45,26 +44,22 @@ def channel_axis(info: OpInfo) -> int:
 
 
 def _cross_entropy(info: OpInfo) -> Iterator[OpSharding]:
-    """Dense labels may be one row that serves all. TensorFlow then takes an open batch for one row too."""
-    cut = [position for position in (0, 1) if info.rank(position) == 2 and info.shape(position)[0] != 1]
-    if cut and info.result != (1,):
-        yield info.along(0, *cut)
+    """Dimension 0 of dense labels may be broadcast. If the logits' is not static, TensorFlow then infers 1 for it."""
+    positions = [position for position in (0, 1) if info.rank(position) == 2 and info.shape(position)[0] != 1]
+    if positions and info.result != (1,):
+        yield info.along(0, *positions)
 
 
-def _spectrum(info: OpInfo) -> Iterator[OpSharding]:
-    """Vectors that are not asked for are empty tensors."""
+def _decomposition(info: OpInfo) -> Iterator[OpSharding]:
+    """Eigenvectors and singular vectors that are not asked for are empty tensors."""
     has_vectors = info.attr("compute_v") or info.attr("compute_uv")
     for axis in range(info.rank() - 2):
         yield corresponding({0: axis}, [axis, *[axis if has_vectors else REPLICATED] * (len(info.outputs) - 1)])
 
 
 def _ensure_shape(info: OpInfo) -> Iterator[OpSharding]:
-    """A shard cannot check the length of its axis."""
+    """A tower cannot check the length of a sharded dimension, so only those that are sure to pass correspond."""
     return (info.along(axis) for axis, length in enumerate(info.shape()) if length == info.result[axis])
-
-
-def _bitcast(info: OpInfo) -> Iterator[OpSharding]:
-    return (info.along(axis) for axis in range(min(info.rank(), len(info.result))))
 
 
 _UNARY = """
@@ -82,24 +77,22 @@ _BINARY = """
     GreaterEqual Igamma Igammac LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual
     Polygamma Pow RealDiv RightShift SelectV2 SquaredDifference Sub TruncateDiv Xdivy Xlog1py Xlogy
 """
-ELEMENTWISE = entries(broadcasting, _UNARY + _GRADIENTS + _BINARY)
+_OF_MATRICES = "MatrixBandPart Cholesky MatrixInverse MatrixDeterminant LogMatrixDeterminant Qr FFT2D IFFT2D"
+ELEMENTWISE = entries(_broadcasting, _UNARY + _GRADIENTS + _BINARY)
 
 RULES = {
     **ELEMENTWISE,
-    **entries(_alike, "AddN ZerosLike"),
-    **entries(_but_last(1), "Softmax LogSoftmax TopKV2 FFT IFFT RFFT IRFFT RGBToHSV HSVToRGB"),
-    **entries(
-        _but_last(2),
-        "MatrixBandPart Cholesky MatrixInverse MatrixDeterminant LogMatrixDeterminant Qr FFT2D IFFT2D",
-    ),
-    **entries(_but_last(2, 0, 1), "MatrixSolve"),
-    **entries(_but_last(3), "AdjustContrastv2 AdjustHue AdjustSaturation"),
-    "MatrixTriangularSolve": lambda info: broadcasting(info, inner=2),
-    **entries(_spectrum, "SelfAdjointEigV2 Svd"),
+    **entries(_same_shapes, "AddN ZerosLike"),
+    **entries(_all_but_last(1), "Softmax LogSoftmax TopKV2 FFT IFFT RFFT IRFFT RGBToHSV HSVToRGB"),
+    **entries(_all_but_last(2), _OF_MATRICES),
+    **entries(_all_but_last(3), "AdjustContrastv2 AdjustHue AdjustSaturation"),
+    "MatrixSolve": _all_but_last(2, 0, 1),
+    "MatrixTriangularSolve": lambda info: _broadcasting(info, inner=2),
+    **entries(_decomposition, "SelfAdjointEigV2 Svd"),
     "EnsureShape": _ensure_shape,
     "Select": _select,
     "BiasAdd": _bias_add,
-    "Bitcast": _bitcast,
+    "Bitcast": lambda info: map(info.along, range(min(info.rank(), len(info.result)))),
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     **entries(lambda info: [info.along(0, 0, 1)], "SparseSoftmaxCrossEntropyWithLogits InTopKV2 LowerBound UpperBound"),
 }

@@ -20,7 +20,7 @@ class Shard(NamedTuple):
     total: Count
 
     def of(self, length: Dim | None) -> "Shard":
-        """The same share of a fixed length that is no multiple of `total`, in elements. Both ends are rounded down."""
+        """The same share in elements, if `length` is static and no multiple of `total`. Both ends are rounded down."""
         if not (isinstance(length, int) and isinstance(self.total, int) and length % self.total):
             return self
         ends = (tf.cast(end, tf.int64) * length // self.total for end in (self.offset, self.offset + self.size))
@@ -30,15 +30,15 @@ class Shard(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OpSharding:
-    """Given its `inputs` in these shardings, and all others replicated, the op gives `outputs` in these.
+    """One way to run an op on shards: given its `inputs` in these shardings, it gives its `outputs` in these.
 
     Attributes:
-        inputs: By position.
-        outputs: One for each.
+        inputs: The shardings by position. An input that is not listed is replicated.
+        outputs: The sharding of each output.
         shape_inputs: The inputs that are shapes, by position, each with the element that is the sharded length.
         build: `build(op, shard, *inputs)` replaces the op, where a copy of it would not give the tower's result.
         private: The outputs that mean nothing outside the tower that made them.
-        aligned: Lengths that must consist of whole units of a `Shard`, for the dimensions to correspond.
+        aligned: Lengths that must be multiples of the `Shard`'s `total`, for the dimensions to correspond.
     """
 
     inputs: Mapping[int, Sharding]
@@ -56,20 +56,15 @@ class OpSharding:
         return {position: each.dim for position, each in self.inputs.items() if isinstance(each, Sharded)}
 
 
-def corresponding(
-    inputs: Mapping[int, int],
-    outputs: Sequence[int | Sharding],
-    shape_inputs: Mapping[int, int] | None = None,
-    **more: Any,
-) -> OpSharding:
-    """Says that these dimensions are one: of some `inputs`, by position, and of each of the `outputs`.
+def corresponding(inputs: Mapping[int, int], outputs: Sequence[int | Sharding], **fields: Any) -> OpSharding:
+    """Says that these dimensions correspond: one of some `inputs`, by position, and one of each of the `outputs`.
 
-    For an output that lacks the dimension, give a `Partial` if the op reduces over it, and else `REPLICATED`. A matrix
-    product has `corresponding({0: 0}, [0])`, `corresponding({1: 1}, [1])` and `corresponding({0: 1, 1: 0},
-    [PARTIAL_SUM])`.
+    For an output that lacks the dimension, give a `Partial` if the op reduces over it, and else `REPLICATED`. So a
+    matrix product has `({0: 0}, [0])`, `({1: 1}, [1])` and `({0: 1, 1: 0}, [PARTIAL_SUM])`. Any other `fields` of the
+    `OpSharding`, such as `shape_inputs`, are given by keyword.
     """
     results = [Sharded(each) if isinstance(each, int) else each for each in outputs]
-    return OpSharding({position: Sharded(dim) for position, dim in inputs.items()}, results, shape_inputs or {}, **more)
+    return OpSharding({position: Sharded(dim) for position, dim in inputs.items()}, results, **fields)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,12 +91,12 @@ class OpInfo:
         return self.outputs[0].shape or ()
 
     def axes(self, position: int, rank: int) -> list[int] | None:
-        """An input that lists axes, counted from the front, if it is a constant."""
+        """The axes that an input lists, made non-negative, or `None` unless it is a constant."""
         given = self.inputs[position].integers
         return None if given is None else [axis % max(rank, 1) for axis in given]
 
     def along(self, dim: int, *positions: int) -> OpSharding:
-        """The usual case: the same dimension of these inputs, or else of the first, and of all outputs."""
+        """Says that `dim` corresponds in all outputs and in the inputs at `positions`, by default the first."""
         return corresponding(dict.fromkeys(positions or (0,), dim), [dim] * len(self.outputs))
 
 

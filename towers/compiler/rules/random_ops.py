@@ -1,4 +1,4 @@
-"""Random ops. Each tower draws its own rows of the very numbers that one device would draw.
+"""Rules for random ops. Each tower draws its own slice, along dimension 0, of the numbers that one device would draw.
 
 Philox makes 16 bytes from each value of a counter, so a draw can start anywhere in the stream. A distribution that
 rejects samples, such as the truncated normal, cannot.
@@ -14,13 +14,12 @@ from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Shard, corresp
 
 def _draw(info: OpInfo) -> Iterator[OpSharding]:
     if info.result:
-        yield corresponding({}, [0], {0: 0}, build=_own_rows)
+        yield corresponding({}, [0], shape_inputs={0: 0}, build=_draw_shard)
 
 
-def _own_rows(
-    op: OpRecord, shard: Shard, shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, *others: tf.Tensor
-) -> list[tf.Tensor]:
+def _draw_shard(op: OpRecord, shard: Shard, *inputs: tf.Tensor) -> list[tf.Tensor]:
     assert op.shapes is not None
+    shape, key, counter, *others = inputs
     per_count, elements = 2 if op.source.outputs[0].dtype.size == 8 else 4, op.shapes[0].num_elements()
     is_aligned = isinstance(shard.size, int) and elements is not None and elements % (shard.size * per_count) == 0
     count = tf.reduce_prod(tf.cast(shape, tf.int64)) if elements is None else tf.constant(elements, tf.int64)

@@ -1,4 +1,4 @@
-"""Ops that lose an axis. Cut along it, each tower gives a part, and the parts are merged."""
+"""Rules for reductions and scatters. Sharded along a dimension that is reduced, they give partial results."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,19 +9,19 @@ from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.abstract import Dim
 from towers.compiler.ir.shardings import PARTIAL_SUM, REDUCTIONS, Partial
 from towers.compiler.rules.elementwise import channel_axis
-from towers.compiler.rules.lookups import own_segments, scattering_own_rows
+from towers.compiler.rules.lookups import scatter_into_shards, segments_into_shards
 from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Shard, corresponding, entries
 
 
 @dataclasses.dataclass(frozen=True)
 class MaybeReduced:
-    """An axis that the gradient of a broadcast sums if an open length turns out to be 1."""
+    """An axis that the gradient of a broadcast sums if a symbolic length turns out to be 1."""
 
     axis: int
 
 
 def reduced_axes(info: OpInfo) -> tuple[set[int], set[int]] | None:
-    """Those that are reduced for sure, and those that may be."""
+    """The axes that are certainly reduced, and those that may be."""
     listed = info.inputs[1].numbers
     if listed is None or not all(isinstance(axis, int | MaybeReduced) for axis in listed):
         return None
@@ -44,9 +44,8 @@ def _reduction(info: OpInfo) -> Iterator[OpSharding]:
     reduced, unsure = axes
     for axis in sorted(set(range(info.rank())) - unsure):
         if axis not in reduced:
-            yield corresponding(
-                {0: axis}, [axis if info.attr("keep_dims") else axis - sum(other < axis for other in reduced)]
-            )
+            dropped = 0 if info.attr("keep_dims") else sum(other < axis for other in reduced)
+            yield corresponding({0: axis}, [axis - dropped])
         elif info.op.type in REDUCTIONS:
             yield corresponding({0: axis}, [Partial(info.op.type)])
         elif info.op.type == "Mean" and not info.op.source.outputs[0].dtype.is_integer:
@@ -58,7 +57,7 @@ def _share_of_mean(op: OpRecord, shard: Shard, *inputs: tf.Tensor) -> list[tf.Te
     return [mean * tf.cast(tf.cast(shard.size, tf.float64) / tf.cast(shard.total, tf.float64), mean.dtype)]
 
 
-def _running(info: OpInfo) -> Iterator[OpSharding]:
+def _other_axes(info: OpInfo) -> Iterator[OpSharding]:
     if (along := info.axes(1, info.rank())) is not None:
         yield from (info.along(axis) for axis in range(info.rank()) if axis not in along)
 
@@ -68,24 +67,24 @@ def _bias_gradient(info: OpInfo) -> Iterator[OpSharding]:
 
 
 def _segments(info: OpInfo) -> Iterator[OpSharding]:
-    """Where the result is larger than the rows, as an embedding's gradient is, it is the rows that should travel."""
+    """Where the result is larger than the data, as an embedding's gradient is, gathering the data is cheaper."""
     indexed = info.rank(1)
     if info.outputs[0].elements <= info.inputs[0].elements:
         partial = Partial(info.op.type.removeprefix("UnsortedSegment"))
         yield from (corresponding({0: axis, 1: axis}, [partial]) for axis in range(indexed))
     yield from (corresponding({0: axis}, [axis - indexed + 1]) for axis in range(indexed, info.rank()))
-    yield from own_segments(info)
+    yield from segments_into_shards(info)
 
 
 def _scatter(info: OpInfo) -> Iterator[OpSharding]:
     if info.outputs[0].elements <= info.inputs[1].elements and info.op.source.outputs[0].dtype.is_numeric:
         yield from (corresponding({0: axis, 1: axis}, [PARTIAL_SUM]) for axis in range(info.rank(0) - 1))
-    yield from scattering_own_rows(info)
+    yield from scatter_into_shards(info)
 
 
 RULES = {
     **entries(_reduction, "Sum Mean Max Min Prod All Any ArgMax ArgMin EuclideanNorm"),
-    **entries(_running, "Cumsum Cumprod CumulativeLogsumexp ReverseV2"),
+    **entries(_other_axes, "Cumsum Cumprod CumulativeLogsumexp ReverseV2"),
     **entries(_segments, "UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin"),
     "L2Loss": lambda info: (corresponding({0: axis}, [PARTIAL_SUM]) for axis in range(info.rank())),
     "BiasAddGrad": _bias_gradient,
@@ -100,9 +99,7 @@ LINEAR = {
     "ConcatV2": slice(-1),
     "StridedSliceGrad": slice(4, 5),
     "Split": slice(1, 2),
-    **dict.fromkeys(
-        "Cast ExpandDims Mean Neg Pad RealDiv Reshape Slice SplitV Squeeze StridedSlice Sum Transpose Unpack".split(),  # noqa: SIM905
-        slice(1),
-    ),
+    **dict.fromkeys(["Cast", "Mean", "Neg", "RealDiv", "Sum", "ExpandDims", "Reshape", "Squeeze"], slice(1)),
+    **dict.fromkeys(["Pad", "Slice", "SplitV", "StridedSlice", "Transpose", "Unpack"], slice(1)),
 }
-"""Ops that are linear in these inputs, and so can work on parts that are yet to be added. `Mul` is, in either one."""
+"""Ops that are linear in these inputs, and so can run on partial sums. `Mul` is linear in either input, not both."""

@@ -1,9 +1,9 @@
-"""The rules of all ops."""
+"""The table of all sharding rules, by op type. Each entry needs a case in tests/compiler/rules/cases.py."""
 
 import tensorflow as tf
 
 from towers.compiler.ir.abstract import Dim, is_multiple_of
-from towers.compiler.ir.shard_sums import SHARD_SUM, sum_over_rows
+from towers.compiler.ir.shard_sums import SHARD_SUM, broadcast_sum
 from towers.compiler.rules import elementwise, lists, products, random_ops, reductions, shaping
 from towers.compiler.rules.op_sharding import OpInfo, OpSharding, corresponding
 
@@ -11,9 +11,9 @@ RULES = elementwise.RULES | reductions.RULES | products.RULES | shaping.RULES | 
 
 
 def op_shardings_of(info: OpInfo, units: Dim) -> list[OpSharding]:
-    """How the op can be sharded, if the towers get whole numbers of so many `units` of each sharded dimension."""
+    """How the op can be sharded, if each sharded dimension is divided into so many `units`, which are never split."""
     if SHARD_SUM in info.op.attrs:
-        return [corresponding({0: 0}, [0], build=lambda op, shard, value: [sum_over_rows(value)])]
+        return [corresponding({0: 0}, [0], build=lambda op, shard, value: [broadcast_sum(value)])]
     tensors = zip([*info.op.source.inputs, *info.op.source.outputs], [*info.inputs, *info.outputs], strict=True)
     has_ranks = all(aval.shape is not None or is_opaque(item) for item, aval in tensors)
     if info.op.type not in RULES or not (has_ranks or info.op.type in products.RECURRENT):

@@ -1,4 +1,4 @@
-"""Ops that move elements about. They can be cut along an axis that they leave as it is."""
+"""Rules for ops that move elements about. A dimension corresponds where the op leaves its order and length alone."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.abstract import product
-from towers.compiler.rules.lookups import gathering_own_rows
+from towers.compiler.rules.lookups import gather_from_shards
 from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Rule, Shard, corresponding, entries
 
 
@@ -18,7 +18,7 @@ def _reshape(info: OpInfo) -> Iterator[OpSharding]:
     before, after = info.shape(), info.result
     for dim, other in itertools.product(range(len(before)), range(len(after))):
         if product(before[dim:]) == product(after[other:]) or product(before[:dim]) == product(after[:other]):
-            yield corresponding({0: dim}, [other], {1: other}, aligned=[before[dim], after[other]])
+            yield corresponding({0: dim}, [other], shape_inputs={1: other}, aligned=[before[dim], after[other]])
 
 
 def _transpose(info: OpInfo) -> Iterator[OpSharding]:
@@ -42,7 +42,7 @@ def _without_axes(info: OpInfo, lost: Sequence[int]) -> Iterator[OpSharding]:
 
 
 def _squeeze(info: OpInfo) -> Iterator[OpSharding]:
-    """Left to find its axes by itself, it would take that of a shard with one row too."""
+    """Without a list of axes, the op would also drop a sharded dimension wherever the shard's length is 1."""
     if listed := info.attr("squeeze_dims"):
         yield from _without_axes(info, listed)
     elif all(isinstance(length, int) for length in info.shape()):
@@ -55,12 +55,12 @@ def _squeeze(info: OpInfo) -> Iterator[OpSharding]:
 
 
 def _apart_from(axis_at: int, data: slice) -> Rule:
-    """An op that joins or splits its `data` along the axes in the input `axis_at`."""
+    """All dimensions of the `data` inputs correspond, apart from those that the input at `axis_at` lists."""
 
     def rule(info: OpInfo) -> Iterator[OpSharding]:
         positions = range(len(info.inputs))[data]
-        if (busy := info.axes(axis_at, rank := info.rank(positions[0]))) is not None:
-            yield from (info.along(axis, *positions) for axis in range(rank) if axis not in busy)
+        if (listed := info.axes(axis_at, rank := info.rank(positions[0]))) is not None:
+            yield from (info.along(axis, *positions) for axis in range(rank) if axis not in listed)
 
     return rule
 
@@ -74,11 +74,11 @@ def _slice(info: OpInfo) -> Iterator[OpSharding]:
     starts, sizes = (info.inputs[position].numbers or [None] * info.rank() for position in (1, 2))
     for axis, length in enumerate(info.shape()):
         if starts[axis] == 0 and sizes[axis] in (-1, length):
-            yield corresponding({0: axis}, [axis], {2: axis})
+            yield corresponding({0: axis}, [axis], shape_inputs={2: axis})
 
 
-def _whole_axes(info: OpInfo, shape: Sequence[Any]) -> Iterator[tuple[int, int, dict[int, int]]]:
-    """The axes that a strided slice takes all of, each with its place in the result and its `lengths`."""
+def _unsliced_axes(info: OpInfo, shape: Sequence[Any]) -> Iterator[tuple[int, int, dict[int, int]]]:
+    """The axes that a strided slice takes all of, each with its axis in the result and its `shape_inputs`."""
     if not isinstance(count := info.shape(1)[0], int):
         return
     begin, end, strides = (info.inputs[position].numbers or [None] * count for position in (1, 2, 3))
@@ -104,11 +104,12 @@ def _whole_axes(info: OpInfo, shape: Sequence[Any]) -> Iterator[tuple[int, int, 
 
 
 def _strided_slice(info: OpInfo) -> Iterator[OpSharding]:
-    return (corresponding({0: axis}, [to], lengths) for axis, to, lengths in _whole_axes(info, info.shape()))
+    return (corresponding({0: axis}, [to], shape_inputs=ends) for axis, to, ends in _unsliced_axes(info, info.shape()))
 
 
 def _strided_slice_gradient(info: OpInfo) -> Iterator[OpSharding]:
-    return (corresponding({4: to}, [axis], {0: axis} | lengths) for axis, to, lengths in _whole_axes(info, info.result))
+    for axis, to, ends in _unsliced_axes(info, info.result):
+        yield corresponding({4: to}, [axis], shape_inputs={0: axis} | ends)
 
 
 def _tile(info: OpInfo) -> Iterator[OpSharding]:
@@ -116,13 +117,13 @@ def _tile(info: OpInfo) -> Iterator[OpSharding]:
         if count == 1:
             yield info.along(axis)
         elif info.shape()[axis] == 1:
-            yield corresponding({}, [axis], {1: axis})
+            yield corresponding({}, [axis], shape_inputs={1: axis})
 
 
 def _broadcast_to(info: OpInfo) -> Iterator[OpSharding]:
     for axis in range(len(info.result)):
         own = axis - len(info.result) + info.rank()
-        yield corresponding({0: own} if own >= 0 and info.shape()[own] != 1 else {}, [axis], {1: axis})
+        yield corresponding({0: own} if own >= 0 and info.shape()[own] != 1 else {}, [axis], shape_inputs={1: axis})
 
 
 def _gather(info: OpInfo) -> Iterator[OpSharding]:
@@ -135,16 +136,15 @@ def _gather(info: OpInfo) -> Iterator[OpSharding]:
     if info.op.type != "ResourceGather":
         yield from (info.along(axis, 0, 1) for axis in range(shared))
         yield from (info.along(axis) for axis in range(shared, along[0]))
-        yield from (
-            corresponding({0: axis}, [axis + indexed - shared - 1]) for axis in range(along[0] + 1, info.rank())
-        )
+        added = indexed - shared - 1
+        yield from (corresponding({0: axis}, [axis + added]) for axis in range(along[0] + 1, info.rank()))
 
 
 def _gather_nd(info: OpInfo) -> Iterator[OpSharding]:
     yield from (info.along(axis, 1) for axis in range(info.rank(1) - 1))
     if isinstance(depth := info.shape(1)[-1], int):
         yield from (corresponding({0: axis}, [axis - depth + info.rank(1) - 1]) for axis in range(depth, info.rank()))
-    yield from gathering_own_rows(info)
+    yield from gather_from_shards(info)
 
 
 def _diagonal(info: OpInfo) -> Iterator[OpSharding]:
@@ -170,7 +170,7 @@ RULES = {
     "StridedSliceGrad": _strided_slice_gradient,
     "Tile": _tile,
     "BroadcastTo": _broadcast_to,
-    "Fill": lambda info: (corresponding({}, [axis], {0: axis}) for axis in range(len(info.result))),
+    "Fill": lambda info: (corresponding({}, [axis], shape_inputs={0: axis}) for axis in range(len(info.result))),
     **entries(_gather, "GatherV2 ResourceGather"),
     "GatherNd": _gather_nd,
     "ReverseSequence": lambda info: [corresponding({0: info.attr("batch_dim"), 1: 0}, [info.attr("batch_dim")])],

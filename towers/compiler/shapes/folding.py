@@ -1,4 +1,4 @@
-"""Works out the small integer tensors with which a graph computes its own shapes."""
+"""Constant folding, with symbolic dimensions, of the small integer tensors in which a graph computes its shapes."""
 
 import functools
 import itertools
@@ -8,18 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.compiler.ir.abstract import (
-    BATCH,
-    Dim,
-    Number,
-    SymbolicDim,
-    broadcast,
-    is_multiple_of,
-    plus,
-    product,
-    quotient,
-    times,
-)
+from towers.compiler.ir import abstract
+from towers.compiler.ir.abstract import BATCH, Dim, Number, SymbolicDim, plus, product, quotient, times
 from towers.compiler.rules.op_sharding import OpInfo
 from towers.compiler.rules.reductions import MaybeReduced
 
@@ -28,28 +18,21 @@ MAX_NUMBERS = 32
 
 
 def numbers_of(info: OpInfo, batch: Dim) -> list[np.ndarray] | None:
-    """The op's outputs as arrays of `Number`s, where it is one that shapes are made with."""
-    outputs = info.op.source.outputs
-    if (
-        not outputs
-        or outputs[0].dtype not in (tf.int32, tf.int64)
-        or (outputs[0].shape.num_elements() or 0) > MAX_NUMBERS
-    ):
+    """The op's outputs as arrays of `Number`s, or `None` if it cannot be folded."""
+    kind, first, found = info.op.type, next(iter(info.op.source.outputs), None), None
+    if first is None or first.dtype not in (tf.int32, tf.int64) or (first.shape.num_elements() or 0) > MAX_NUMBERS:
         return None
-    if info.op.type in _FROM_SHAPES:
-        has_ranks = all(aval.shape is not None for aval in info.inputs)
-        found = _FROM_SHAPES[info.op.type](info) if has_ranks else None
-    elif info.op.type in _FROM_VALUES or info.op.type in _BROADCASTS:
-        fold = _FROM_VALUES.get(info.op.type) or functools.partial(_BROADCASTS[info.op.type], batch)
+    if kind in _FROM_SHAPES and all(aval.shape is not None for aval in info.inputs):
+        found = _FROM_SHAPES[kind](info)
+    elif kind in _FROM_VALUES or kind in _BROADCASTS:
+        fold = _FROM_VALUES.get(kind) or functools.partial(_BROADCASTS[kind], batch)
         values = [_array(aval.value, aval.static_shape) for aval in info.inputs]
         try:
             found = None if any(value is None for value in values) else fold(info, *values)
-        except (TypeError, ValueError, IndexError):  # An index is not fixed, or the op will fail when it runs.
-            found = None
-    else:
-        return None
+        except (TypeError, ValueError, IndexError):  # An index is not static, or the op will fail when it runs.
+            return None
     arrays = None if found is None else [np.array(item, dtype=object) for item in found]
-    return arrays if arrays and all(_fits(array, outputs[0].dtype) for array in arrays) else None
+    return arrays if arrays and all(_fits(array, first.dtype) for array in arrays) else None
 
 
 def _fits(array: np.ndarray, dtype: tf.DType) -> bool:
@@ -59,30 +42,32 @@ def _fits(array: np.ndarray, dtype: tf.DType) -> bool:
 
 
 def _array(value: np.ndarray | None, shape: tf.TensorShape) -> np.ndarray | None:
-    """A few numbers of which nothing is known can still be packed beside others."""
+    """A small tensor of unknown numbers becomes an array of `None`, which can still be packed beside known ones."""
     if value is not None and not any(isinstance(item, MaybeReduced) for item in value.flat):
         return value
     is_small = shape.is_fully_defined() and shape.num_elements() <= MAX_NUMBERS
     return np.full(shape.as_list(), None) if is_small else None
 
 
-def _each(fixed: Callable[[int, int], int | None], open_: Callable[[Number, Number], Number] | None = None) -> Any:
+def _each(static: Callable[[int, int], int | None], symbolic: Callable[[Number, Number], Number] | None = None) -> Any:
+    """Folds a binary element-wise op: with `static` for two integers, and with `symbolic` for any other pair."""
+
     def apply(one: Number, other: Number) -> Number:
         if isinstance(one, int) and isinstance(other, int):
-            return fixed(one, other)
-        return open_(one, other) if open_ else None
+            return static(one, other)
+        return symbolic(one, other) if symbolic else None
 
     return lambda info, *values: [np.frompyfunc(apply, 2, 1)(*values)]
 
 
 def _at_least_one(one: Number, other: Number) -> Number:
-    """Gradients guard their divisions by a length with this. Only the batch is sure not to be empty."""
+    """Gradients divide by `maximum(length, 1)`. Of all symbols, only the batch size is sure to be positive."""
     is_positive = isinstance(one, SymbolicDim) and set(one.symbols) == set(BATCH.symbols)
     return one if one == other or (is_positive and other == 1) else None
 
 
 def _fixed(value: np.ndarray) -> Any:
-    """Raises a `TypeError` unless all numbers are fixed."""
+    """Raises a `TypeError` unless all numbers are static."""
     return value.astype(int).tolist()
 
 
@@ -133,26 +118,24 @@ def _aligned(*shapes: np.ndarray) -> list[list[Any]]:
 
 
 def _summed_axes(batch: Dim, info: OpInfo, *shapes: np.ndarray) -> list[Any]:
-    """The axes along which each of two inputs was stretched. Summing an axis of length 1 does no harm."""
+    """The axes along which each of two inputs was broadcast. Summing an axis of length 1 does no harm."""
+
+    def may_be_broadcast(length: Number, other: Number) -> bool:
+        if isinstance(length, int) or other == 1:
+            return length == 1
+        return length is None or not (length == other or abstract.is_multiple_of(length, batch))
 
     def axes(own: list[Number], others: list[Number]) -> list[int | MaybeReduced]:
-        return [
-            axis if length == 1 else MaybeReduced(axis)
-            for axis, (length, other) in enumerate(zip(own, others, strict=True))
-            if length == 1 or not (isinstance(length, int) or other == 1 or _is_never_stretched(length, other, batch))
-        ]
+        summed = (axis for axis, pair in enumerate(zip(own, others, strict=True)) if may_be_broadcast(*pair))
+        return [axis if own[axis] == 1 else MaybeReduced(axis) for axis in summed]
 
     one, other = _aligned(*shapes)
     return [axes(one, other), axes(other, one)]
 
 
-def _is_never_stretched(length: Number, other: Number, batch: Dim) -> bool:
-    return length is not None and (length == other or is_multiple_of(length, batch))
-
-
 def _broadcast_shape(batch: Dim, info: OpInfo, *shapes: np.ndarray) -> list[Any]:
     pairs = zip(*_aligned(*shapes), strict=True)
-    return [[None if None in pair else broadcast(pair[0], pair[1], batch) for pair in pairs]]
+    return [[None if None in pair else abstract.broadcast(pair[0], pair[1], batch) for pair in pairs]]
 
 
 def _reduced(combine: Callable[[Any], Number]) -> Any:

@@ -1,4 +1,4 @@
-"""Shape inference over a whole trace, loops and branches included. It also asks the rules how each op can be sharded.
+"""Shape inference over a trace, loops and branches included. It also asks the rules how each op can be sharded.
 
 TensorFlow says `None` for a length that it does not know. Here such a length is a product of symbols, so that two of
 them can be known to be equal, or to be a multiple of the batch's size.
@@ -10,17 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from towers.compiler.ir.abstract import (
-    BATCH,
-    EMPTY_LIST,
-    AbstractValue,
-    Dim,
-    Number,
-    SymbolicDim,
-    common,
-    is_multiple_of,
-    unknown,
-)
+from towers.compiler.ir import abstract
+from towers.compiler.ir.abstract import BATCH, EMPTY_LIST, AbstractValue, Dim, Number, SymbolicDim, common, unknown
 from towers.compiler.ir.inlining import Region, argument_positions, read_bodies
 from towers.compiler.ir.nodes import LOOPS, Node
 from towers.compiler.ir.values import Value
@@ -41,16 +32,16 @@ class ShapeAnalysis:
 
     Attributes:
         avals: The abstract value of every value, in the region or in any of its bodies.
-        op_shardings: Those that each node's rule offers.
+        op_shardings: The ways to shard each node, by its rule.
         bodies: Each branch's sides, and each loop's body and condition.
     """
 
     def __init__(
-        self, region: Region, specs: Mapping[Value, tf.TensorSpec], batched: Sequence[Value], batch: Dim
+        self, region: Region, specs: Mapping[Value, tf.TensorSpec], batched: Iterable[Value], batch: Dim
     ) -> None:
         self.region, self.batch = region, batch
         self.dtypes = {value: spec.dtype for value, spec in specs.items()}
-        self.avals = {value: refined(value, spec.shape, None) for value, spec in specs.items()}
+        self.avals = {value: refined(value, spec.shape) for value, spec in specs.items()}
         self.avals |= {value: AbstractValue((batch, *(self.avals[value].shape or ())[1:])) for value in batched}
         self.op_shardings: dict[Node, list[OpSharding]] = {}
         self.bodies: dict[Node, list[Region]] = {}
@@ -73,14 +64,15 @@ class ShapeAnalysis:
 
     def is_batch_multiple(self, length: object) -> bool:
         """Whether each example can have equally many slices of a dimension of this length."""
-        return isinstance(length, int | SymbolicDim) and is_multiple_of(length, self.batch)
+        return isinstance(length, int | SymbolicDim) and abstract.is_multiple_of(length, self.batch)
 
     def _visit(self, region: Region) -> None:
         for node in region.nodes:
             assert node.op is not None
             tensors = dict(zip(node.outputs, node.op.source.outputs, strict=False))
-            self.dtypes |= {value: tensor.dtype for value, tensor in tensors.items()}
-            self.avals |= {value: _declared(value, tensor) for value, tensor in tensors.items()}
+            for value, tensor in tensors.items():
+                self.dtypes[value] = tensor.dtype
+                self.avals[value] = AbstractValue(None) if is_opaque(tensor) else refined(value, tensor.shape)
             found = self._of_control_flow(node) if _has_bodies(node) else self._of_op(node)
             for (value, tensor), aval in zip(tensors.items(), found, strict=False):
                 self.avals[value] = aval if is_opaque(tensor) else refined(value, tensor.shape, aval.shape, aval)
@@ -106,7 +98,7 @@ class ShapeAnalysis:
         return carried(info, batch)
 
     def _list_item(self, value: Value, aval: AbstractValue) -> AbstractValue:
-        """A symbol from inside a loop, or one that stands for several items' lengths, is another for each item."""
+        """Forgets the symbols that may differ between a list's items, such as those from inside a loop."""
         if aval.shape is None or self.dtypes[value] == tf.variant:
             return aval
 
@@ -126,7 +118,7 @@ class ShapeAnalysis:
                 self._invariant_symbols.update(unknown(value, dim).symbols[0] for dim in dims)
 
     def _of_control_flow(self, node: Node) -> list[AbstractValue]:
-        """What holds after any side of a branch, or in every iteration of a loop.
+        """The abstract values that hold after any side of a branch, or in every iteration of a loop.
 
         An inner loop is visited again in each pass over the outer one. It starts from what it is already known to
         change, such as its counter, or the number of passes would double with each level.
@@ -164,7 +156,3 @@ def _has_bodies(node: Node) -> bool:
     """Only traced control flow has this attribute. The loops in `tf.nn.ctc_loss` call TF1 functions, with no graph."""
     is_control_flow = node.type.removeprefix("Stateless") in ("While", "If", "Case")
     return is_control_flow and node.op is not None and "_read_only_resource_inputs" in node.op.attrs
-
-
-def _declared(value: Value, tensor: tf.Tensor) -> AbstractValue:
-    return AbstractValue(None) if is_opaque(tensor) else refined(value, tensor.shape, None)

@@ -1,23 +1,12 @@
-"""The shapes of one op's outputs, where TensorFlow leaves lengths open that follow from those of the inputs."""
+"""The output shapes of single ops, for the lengths that TensorFlow leaves unknown but that follow from the inputs."""
 
 import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from towers.compiler.ir.abstract import (
-    EMPTY_LIST,
-    AbstractValue,
-    Dim,
-    Number,
-    broadcast,
-    common,
-    plus,
-    product,
-    quotient,
-    times,
-    unknown,
-)
+from towers.compiler.ir import abstract
+from towers.compiler.ir.abstract import EMPTY_LIST, AbstractValue, Dim, Number, broadcast, common, product, unknown
 from towers.compiler.ir.shardings import REDUCTIONS, Sharded
 from towers.compiler.ir.values import Value
 from towers.compiler.rules.elementwise import ELEMENTWISE
@@ -42,9 +31,9 @@ LIST_READS = (*_STACKS, "TensorListGetItem", "TensorListPopBack")
 
 
 def refined(
-    value: Value, static: tf.TensorShape, found: Sequence[Number] | None, aval: AbstractValue | None = None
+    value: Value, static: tf.TensorShape, found: Sequence[Number] | None = None, aval: AbstractValue | None = None
 ) -> AbstractValue:
-    """TensorFlow's own lengths where it has them, else those that were worked out, else new unknowns."""
+    """An abstract value with the `static` lengths where TensorFlow has them, else those `found`, else new symbols."""
     if found is None or static.rank not in (None, len(found)):
         if static.rank is None:
             return AbstractValue(None)
@@ -56,23 +45,20 @@ def refined(
 
 
 def result_dims(info: OpInfo, batch: Dim) -> Sequence[Number] | None:
-    """The lengths of an op's one result, where they do not simply come from the axes that it keeps."""
+    """The shape of an op's only result, for ops whose sharding rule does not give all of it."""
     kind = info.op.type
     if kind in _SHAPE_ARGUMENTS and (lengths := info.inputs[_SHAPE_ARGUMENTS[kind]].numbers) is not None:
         if kind == "Slice":
-            return [
-                kept if size == -1 else size
-                for size, kept in zip(lengths, carried(info, batch)[0].shape or lengths, strict=True)
-            ]
+            kept = carried(info, batch)[0].shape
+            return [full if size == -1 else size for size, full in zip(lengths, kept or lengths, strict=True)]
         if kind == "Reshape" and -1 in lengths and info.inputs[0].shape is not None:
-            lengths[lengths.index(-1)] = quotient(product(info.shape()), product(n for n in lengths if n != -1))
+            given = product(length for length in lengths if length != -1)
+            lengths[lengths.index(-1)] = abstract.quotient(product(info.shape()), given)
         return lengths
-    if kind == "BroadcastTo" and info.outputs[0].shape is not None:  # An open length may be 1, and be stretched.
+    if kind == "BroadcastTo" and info.outputs[0].shape is not None:  # A symbolic length may be 1, and be broadcast.
         return info.result
     if kind == "Range" and (info.inputs[0].numbers, info.inputs[2].numbers) == ([0], [1]):
-        return [
-            length if not isinstance(length, int) else max(length, 0) for length in info.inputs[1].numbers or [None]
-        ]
+        return [max(limit, 0) if isinstance(limit, int) else limit for limit in info.inputs[1].numbers or [None]]
     if not info.inputs or any(aval.shape is None for aval in info.inputs):
         return None
     if kind == "LookupTableFindV2" and not info.rank(2):
@@ -86,9 +72,9 @@ def result_dims(info: OpInfo, batch: Dim) -> Sequence[Number] | None:
     if kind.startswith("UnsortedSegment") and info.rank(2) == 0:
         return [*(info.inputs[2].numbers or [None]), *info.shape()[info.rank(1) :]]
     if kind == "Tile" and (counts := info.inputs[1].numbers) is not None:
-        return list(map(times, info.shape(), counts))
+        return list(map(abstract.times, info.shape(), counts))
     if kind == "ConcatV2" and (along := info.axes(-1, info.rank())) and (kept := carried(info, batch)[0].shape):
-        total = functools.reduce(plus, (info.shape(at)[along[0]] for at in range(len(info.inputs) - 1)), 0)
+        total = functools.reduce(abstract.plus, (info.shape(at)[along[0]] for at in range(len(info.inputs) - 1)), 0)
         return [total if axis == along[0] else length for axis, length in enumerate(kept)]
     return None
 
@@ -103,7 +89,7 @@ def broadcast_shape(info: OpInfo, batch: Dim, positions: Sequence[int]) -> tuple
 
 
 def carried(info: OpInfo, batch: Dim) -> list[AbstractValue]:
-    """Dimensions that correspond, by the op's sharding rule, have one length."""
+    """The outputs' shapes by the op's sharding rule: dimensions that correspond have one length."""
     shapes = [None if aval.shape is None else list(aval.shape) for aval in info.outputs]
     for op_sharding in op_shardings_of(info, batch):
         lengths = [info.shape(at)[dim] for at, dim in op_sharding.input_dims.items() if dim < info.rank(at)]
@@ -114,7 +100,7 @@ def carried(info: OpInfo, batch: Dim) -> list[AbstractValue]:
 
 
 def list_contents(info: OpInfo, output: Value) -> Sequence[AbstractValue]:
-    """The facts of an op on lists or optionals."""
+    """The abstract values of the outputs of an op on lists or optionals."""
     kind, first = info.op.type, info.inputs[0] if info.inputs else EMPTY_LIST
     if kind in ("EmptyTensorList", "TensorListReserve", "OptionalNone"):
         return [EMPTY_LIST]
@@ -132,9 +118,7 @@ def list_contents(info: OpInfo, output: Value) -> Sequence[AbstractValue]:
         return [first if first is EMPTY_LIST else AbstractValue(first.shape)]
     if kind == "TensorListGetItem":  # An item that was never set is zeros.
         return [AbstractValue(first.shape)]
-    is_single = len(info.inputs) == len(info.outputs) == 1
-    if kind in ("TensorListPopBack", "TensorListResize") or (
-        kind in ("OptionalFromValue", "OptionalGetValue") and is_single
-    ):
+    is_optional = kind in ("OptionalFromValue", "OptionalGetValue") and len(info.inputs) == len(info.outputs) == 1
+    if is_optional or kind in ("TensorListPopBack", "TensorListResize"):
         return [first] * len(info.outputs)
     return info.outputs

@@ -1,6 +1,6 @@
-"""Finds where a sum over the towers is cheaper later: linear ops that make a small value of a large one.
+"""Finds where an all-reduce is cheaper later, after linear ops that make a small value of a large one.
 
-LoRA is the usual case. The gradient of a whole kernel is only multiplied by the two thin factors, so each tower does
+LoRA is the usual case. The gradient of the full kernel is only multiplied by the two thin factors, so each tower does
 that with its own partial sum, and the thin results are summed.
 """
 
@@ -30,6 +30,7 @@ def deferred_sums(analysis: ShapeAnalysis, sharded: Collection[Value]) -> dict[N
         takes_it = node.type in _PRODUCTS or (node.type in _OF_FIRST_INPUT and node.inputs[0] == value)
         return is_alone and takes_it and all(analysis.dtypes[each].is_floating for each in (value, *node.outputs))
 
+    # Going backward, `least` is the fewest bytes that must be all-reduced for a value, at it or after it.
     least, found = dict[Value, int](), dict[Node, int]()
     for value in reversed([value for node in region.nodes for value in node.outputs if value in from_batch]):
         least[value] = analysis.bytes(value)

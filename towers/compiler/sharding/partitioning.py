@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.abstract import BATCH, AbstractValue, Dim, Number, SymbolicDim, quotient
-from towers.compiler.ir.nodes import LOOPS, SHAPE_OPS, TOWER, Node, compute, constant, emit, prune
+from towers.compiler.ir.nodes import LOOPS, SHAPE_OPS, TOWER, Node, compute, constant, evaluate, prune, trace_function
 from towers.compiler.ir.shardings import PARTIAL_SUM, REPLICATED, Sharded
 from towers.compiler.ir.spmd import CrossTowerControlFlow, ShardedNode, SingleDeviceNode, SpmdProgram, for_size
-from towers.compiler.ir.values import BATCH_SIZE, Value, Values
+from towers.compiler.ir.values import BATCH_SIZE, Value
 from towers.compiler.rules.op_sharding import OpSharding, Shard
 from towers.compiler.rules.reductions import ACCUMULATING
 from towers.compiler.shapes.inference import ShapeAnalysis, arguments_of
@@ -20,9 +20,11 @@ from towers.compiler.sharding.plan import ControlFlowSharding, ShardingPlan
 from towers.compiler.sharding.resharding import SHARD_VALUES, SpmdBuilder, with_shape
 from towers.core.splitting import Count
 
+_Ids = tuple[Value, ...]
+
 
 def partition(plan: ShardingPlan, analysis: ShapeAnalysis) -> SpmdProgram:
-    """Every global value, a shape too, keeps the meaning that it has on one device."""
+    """The SPMD program for a plan. Every global value, a shape too, keeps the meaning that it has on one device."""
     return _Partitioner(plan, analysis).program()
 
 
@@ -73,7 +75,7 @@ class _Partitioner(SpmdBuilder):
         for at, element in chosen.shape_inputs.items():
             inputs[at] = self._shape_of_shard(node.inputs[at], element)
         outputs = tuple(map(self.id_of, node.outputs, chosen.outputs))
-        self._add_copy(node, chosen, node.op, inputs, outputs)
+        self._add_copy(node, chosen, node.op, tuple(inputs), outputs)
 
         # From a reduction to its all-reduce, half precision is also computed in float32. A matrix product or a
         # convolution is not: it would be slower, and its kernel accumulates in float32.
@@ -81,26 +83,22 @@ class _Partitioner(SpmdBuilder):
         if is_accumulating and self.is_accumulated_in_float32(node.outputs[0], chosen.outputs[0]):
             dtypes, half = self._analysis.dtypes, self._analysis.dtypes[node.outputs[0]]
             pairs = zip(node.inputs, inputs, strict=True)
-            wide = [self.in_float32(local) if dtypes[value] == half else local for value, local in pairs]
+            wide = tuple(self.in_float32(local) if dtypes[value] == half else local for value, local in pairs)
             op = node.op.with_dtype(half, tf.float32)
             self._add_copy(node, chosen, op, wide, tuple(map(self.float32_id_of, outputs)))
 
-    def _add_copy(
-        self, node: Node, chosen: OpSharding, op: OpRecord, inputs: Sequence[Value], outputs: tuple[Value, ...]
-    ) -> None:
+    def _add_copy(self, node: Node, chosen: OpSharding, op: OpRecord, inputs: _Ids, outputs: _Ids) -> None:
+        """Adds the node's copy for each tower, or what its rule builds in place of one."""
+
         def resized(size: int | None) -> OpRecord:
             return op.with_shapes(self._output_shapes(node, chosen, size))
 
         if (replacement := chosen.build) is None:
             copy = lambda size, *given: resized(size).copy(*given)  # noqa: E731
-            self.add(
-                node.converted(ShardedNode, build=copy, inputs=tuple(inputs), outputs=outputs, op=op, takes_size=True)
-            )
+            self.add(node.converted(ShardedNode, build=copy, inputs=inputs, outputs=outputs, op=op, takes_size=True))
             return
-        pairs = (
-            *((node.inputs[at], own) for at, own in chosen.inputs.items()),
-            *zip(node.outputs, chosen.outputs, strict=True),
-        )
+        pairs = [(node.inputs[at], own) for at, own in chosen.inputs.items()]
+        pairs += zip(node.outputs, chosen.outputs, strict=True)
         length = next(self._analysis.length(value, own.dim) for value, own in pairs if isinstance(own, Sharded))
 
         def build(size: int | None, shard: Shard, *given: tf.Tensor) -> Sequence[tf.Tensor]:
@@ -117,17 +115,24 @@ class _Partitioner(SpmdBuilder):
         inputs = tuple(self.reshard(value, chosen.input(at)) for at, value in enumerate(node.inputs))
         outputs = tuple(map(self.id_of, node.outputs, chosen.outputs))
         if chosen.spans_towers:
-            self.add(
-                node.converted(CrossTowerControlFlow, build=op.copy, inputs=inputs, outputs=outputs, bodies=bodies)
-            )
+            spanning = node.converted(CrossTowerControlFlow, build=op.copy, bodies=bodies)
+            self.add(dataclasses.replace(spanning, inputs=inputs, outputs=outputs))
             return
         regions, shardings = [body.region for body in chosen.bodies], list(map(chosen.input, arguments_of(node)))
 
         @functools.cache
         def function(name: str, size: int | None) -> Any:
+            """A body for one tower. It takes the `Shard` as one more argument, and a loop's body also returns it."""
             number = next(at for at, region in enumerate(regions) if region.graph and region.graph.name == name)
+            body, returns_shard = bodies[number], node.type in LOOPS and number == 0
+
+            def local(*arguments: tf.Tensor) -> list[tf.Tensor]:
+                *given, shard = arguments
+                values = dict(zip([*body.inputs, *SHARD_VALUES], [*given, *tf.unstack(shard)], strict=True))
+                return evaluate(for_size(body.nodes, size), values, body.outputs) + [shard] * returns_shard
+
             specs = [self.spec_of(*pair, size) for pair in zip(regions[number].inputs, shardings, strict=True)]
-            return _per_tower_function(bodies[number], specs, size, returns_shard=node.type in LOOPS and number == 0)
+            return trace_function(local, [*specs, tf.TensorSpec([3], tf.int32)])
 
         def build(size: int | None, shard: Shard, *given: tf.Tensor) -> list[tf.Tensor]:
             own = op.with_shapes(self._output_shapes(node, chosen, size))
@@ -188,31 +193,13 @@ class _Partitioner(SpmdBuilder):
             return [_rescaled(full, element, shard.total, shard.size)]
 
         if numbers == [-1]:  # A list's items may have any shape, which TensorFlow must see as a constant.
-            self.add(
-                compute(result, lambda: tf.constant(-1, dtype, aval.static_shape), label="Const").converted(ShardedNode)
-            )
-        elif aval.rank == 1 and (lengths := _lengths_by_size(numbers, element, self._analysis.batch)):
-            self.add_with_shard(
-                lambda size, shard: [_stacked(lengths(shard.size), dtype)], [], [result], label="shard_shape"
-            )
+            any_shape = compute(result, lambda: tf.constant(-1, dtype, aval.static_shape), label="Const")
+            self.add(any_shape.converted(ShardedNode))
+        elif aval.rank == 1 and (for_shard := _shape_by_size(numbers, element, self._analysis.batch, dtype)):
+            self.add_with_shard(lambda size, shard: [for_shard(shard.size)], [], [result], label="shard_shape")
         else:
             self.add_with_shard(rescaled, [self.reshard(shape, REPLICATED)], [result], label="shard_shape")
         return result
-
-
-def _per_tower_function(
-    body: SpmdProgram, specs: Sequence[tf.TensorSpec], size: int | None, returns_shard: bool
-) -> Any:
-    """A loop's body or a branch, for one tower. It takes the tower's `Shard` as one more argument."""
-
-    def local(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        *given, shard = arguments
-        values: Values = dict(zip([*body.inputs, *SHARD_VALUES], [*given, *tf.unstack(shard)], strict=True))
-        emit(for_size(body.nodes, size), values)
-        return [*(values[output] for output in body.outputs), *[shard] * returns_shard]
-
-    with tf.device(None):
-        return tf.function(local, autograph=False).get_concrete_function(*specs, tf.TensorSpec([3], tf.int32))
 
 
 def _follows_from_batch_size(number: object) -> bool:
@@ -226,24 +213,24 @@ def _evaluated(aval: AbstractValue, dtype: tf.DType, batch_size: tf.Tensor) -> t
     return fixed + per_example * tf.cast(batch_size, dtype)
 
 
-def _lengths_by_size(numbers: Sequence[Number], element: int, batch: Dim) -> Callable[[Count], list[Any]] | None:
-    """A shape as a function of the shard's size, if it depends on nothing else."""
-    before, after = numbers[:element], numbers[element + 1 :]
-    if element >= len(numbers) or not all(isinstance(number, int) for number in (*before, *after)):
+def _shape_by_size(numbers: Sequence[Number], at: int, batch: Dim, dtype: tf.DType) -> Callable[[Count], Any] | None:
+    """A shape that is sharded `at` one element, as a function of the shard's size, if it depends on nothing else."""
+    before, after = numbers[:at], numbers[at + 1 :]
+    if at >= len(numbers) or not all(isinstance(number, int) for number in (*before, *after)):
         return None
-    if numbers[element] == -1:
-        return lambda size: list(numbers)
-    per_example = quotient(numbers[element], batch)
-    return (lambda size: [*before, per_example * size, *after]) if isinstance(per_example, int) else None
 
+    def stacked(own: Count) -> tf.Tensor:
+        """Built from a list, the shape's static lengths stay visible to TensorFlow's shape inference."""
+        return tf.convert_to_tensor([*before, tf.cast(own, dtype) if tf.is_tensor(own) else own, *after], dtype)
 
-def _stacked(lengths: Sequence[Count], dtype: tf.DType) -> tf.Tensor:
-    """Built like this, TensorFlow's shape inference sees the fixed ones."""
-    return tf.convert_to_tensor([tf.cast(n, dtype) if tf.is_tensor(n) else n for n in lengths], dtype)
+    if numbers[at] == -1:
+        return lambda size: stacked(-1)
+    per_example = quotient(numbers[at], batch)
+    return (lambda size: stacked(per_example * size)) if isinstance(per_example, int) else None
 
 
 def _rescaled(lengths: tf.Tensor, element: int, before: Any, after: Any) -> tf.Tensor:
     """A shape with one length multiplied by `after / before`. A negative one, which means "any", stays."""
-    is_it = tf.reshape(tf.equal(tf.range(tf.size(lengths)), element), tf.shape(lengths))
+    is_element = tf.reshape(tf.equal(tf.range(tf.size(lengths)), element), tf.shape(lengths))
     changed = lengths // tf.cast(before, lengths.dtype) * tf.cast(after, lengths.dtype)
-    return with_shape(tf.where(is_it & (lengths > 0), changed, lengths), lengths.shape)
+    return with_shape(tf.where(is_element & (lengths > 0), changed, lengths), lengths.shape)

@@ -12,7 +12,7 @@ from towers.compiler.rules.op_sharding import OpSharding
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ControlFlowSharding(OpSharding):
-    """That of a loop or a branch. Each tower runs its own, unless it has collectives inside and so `spans_towers`."""
+    """The sharding of a loop or a branch. Each tower runs its own, unless it has collectives and so `spans_towers`."""
 
     bodies: Sequence["ShardingPlan"] = ()
     spans_towers: bool = False
@@ -20,13 +20,13 @@ class ControlFlowSharding(OpSharding):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShardingPlan:
-    """The choices for one region.
+    """The sharding of every value and op in one region.
 
     Attributes:
         region: A step, a loop's body or a branch.
-        shardings: The one in which each value is made.
+        shardings: The sharding in which each value is made.
         batch_sized: The replicated values that grow with the batch, as an all-gathered one does.
-        op_shardings: A node that has none runs on replicated inputs.
+        op_shardings: How each node runs on shards. One that is not listed runs on replicated inputs.
         recomputable: The sharded values that can also be computed in full from replicated ones, with no all-gather.
         results: The shardings that the region's outputs must have.
     """
@@ -39,7 +39,7 @@ class ShardingPlan:
     results: Sequence[Sharding] = ()
 
     def reads(self) -> Iterator[tuple[Node | None, Value, Sharding]]:
-        """Each reader, with a value that it reads and the sharding that it needs. The region's results have `None`."""
+        """Each use of a value: its reader, or `None` for a result of the region, and the sharding that it needs."""
         for node in self.region.nodes:
             if node.type not in SHAPE_OPS:
                 needed = self.op_shardings[node].inputs if node in self.op_shardings else {}

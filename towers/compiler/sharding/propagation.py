@@ -1,7 +1,7 @@
 """Sharding propagation: chooses for each op whether it runs on shards, and along which dimension.
 
 Any choice gives the right result, since an op only ever runs in an `OpSharding` of its rule, and its inputs are
-resharded as that asks. The choice decides only what has to travel.
+resharded as that asks. The choice decides only how much is communicated.
 """
 
 import dataclasses
@@ -27,21 +27,24 @@ _MAX_BACKWARD_PASSES = 4
 _LINEAR_SHAPE_OPS = frozenset({"AddN", "AddV2", "ExpandDims", "Reshape", "Squeeze", "Sum", "Transpose"})
 """Outside a per-tower loop, a partial sum is all-reduced as soon as any other op reads it."""
 
+_Choices = Mapping[Node, OpSharding]
+_Shardings = Sequence[Sharding]
+_Planned = tuple[_Shardings, _Shardings, list[ShardingPlan]]
+"""The shardings of a loop's or a branch's arguments and results, and the plans of its bodies."""
+
 
 def plan_sharding(
     analysis: ShapeAnalysis, sharded: Collection[Value], batch_sized: Collection[Value], may_span_towers: bool
 ) -> ShardingPlan:
-    """The inputs that are `sharded` arrive so on dimension 0. The `batch_sized` ones may grow with the batch too."""
+    """Plans a step whose `sharded` inputs arrive sharded on dimension 0. The `batch_sized` ones may grow with them."""
     region = analysis.region
-    shardings: dict[Value, Sharding] = {
-        value: Sharded(0) if value in sharded else REPLICATED for value in region.inputs
-    }
+    shardings = {value: Sharded(0) if value in sharded else REPLICATED for value in region.inputs}
     propagation = Propagation(analysis, may_span_towers, deferred_sums(analysis, sharded))
     return propagation.plan(region, shardings, set(batch_sized), False, [REPLICATED] * len(region.outputs))
 
 
 class Propagation:
-    """A region that `is_per_tower` is a loop's body or a branch that each tower runs by itself, with no collective."""
+    """Plans regions. One that `is_per_tower` is a body that each tower runs by itself, and so has no collective."""
 
     def __init__(self, analysis: ShapeAnalysis, may_span_towers: bool, deferred_sums: Mapping[Node, int]) -> None:
         self._analysis, self._may_span_towers, self._deferred_sums = analysis, may_span_towers, deferred_sums
@@ -54,12 +57,10 @@ class Propagation:
         shardings: Mapping[Value, Sharding],
         batch_sized: set[Value],
         is_per_tower: bool,
-        results: Sequence[Sharding] = (),
+        results: _Shardings = (),
     ) -> ShardingPlan:
         """Propagates from inputs to outputs, and then backward, so that masks and fills are created already sharded."""
-        from_readers: dict[Node, OpSharding] = {}
-        unsharded: set[Node] = set()
-        passes = 0
+        from_readers, unsharded, passes = dict[Node, OpSharding](), set[Node](), 0
         while True:
             plan = ShardingPlan(region, dict(shardings), set(batch_sized), results=results)
             self._forward(plan, from_readers, unsharded, is_per_tower)
@@ -72,9 +73,7 @@ class Propagation:
 
     # From inputs to outputs.
 
-    def _forward(
-        self, plan: ShardingPlan, from_readers: Mapping[Node, OpSharding], unsharded: set[Node], is_per_tower: bool
-    ) -> None:
+    def _forward(self, plan: ShardingPlan, from_readers: _Choices, unsharded: set[Node], is_per_tower: bool) -> None:
         for node in plan.region.nodes:
             if node in unsharded:
                 chosen = None
@@ -94,33 +93,24 @@ class Propagation:
             if node.type not in SHAPE_OPS and (_is_random(node) or any(map(plan.grows_with_batch, node.inputs))):
                 plan.batch_sized.update(value for value in node.outputs if self._may_be_batch_sized(value, plan))
 
-    def _choose(
-        self, node: Node, plan: ShardingPlan, from_readers: Mapping[Node, OpSharding], is_per_tower: bool
-    ) -> OpSharding | None:
-        return (
-            self._following_inputs(node, plan)
-            or from_readers.get(node)
-            or self._on_partial_sums(node, plan, is_per_tower)
-            or self._sharding_again(node, plan)
-        )
+    def _choose(self, node: Node, plan: ShardingPlan, from_readers: _Choices, is_per_tower: bool) -> OpSharding | None:
+        chosen = self._following_inputs(node, plan) or from_readers.get(node)
+        return chosen or self._on_partial_sums(node, plan, is_per_tower) or self._sharding_again(node, plan)
 
     def _following_inputs(self, node: Node, plan: ShardingPlan) -> OpSharding | None:
-        """Of the op shardings that take some input as it is sharded, the one that moves the fewest bytes."""
+        """Of the op shardings that match how some input is already sharded, the one that moves the fewest bytes."""
         sharded = {at: plan.shardings[value] for at, value in enumerate(node.inputs) if plan.is_sharded(value)}
         if not sharded:
             return None
 
         def traffic(option: OpSharding) -> int:
             gathered = {node.inputs[at] for at in sharded if option.input(at) != sharded[at]} - plan.recomputable
-            reduced = {
-                value for value, own in zip(node.outputs, option.outputs, strict=True) if isinstance(own, Partial)
-            }
+            reduced = {node.outputs[port] for port, own in enumerate(option.outputs) if isinstance(own, Partial)}
             return sum(map(self._analysis.bytes, gathered | reduced))
 
-        options = (
-            each for each in self._analysis.op_shardings[node] if any(each.input(at) == sharded[at] for at in sharded)
-        )
-        return min(options, key=traffic, default=None)
+        options = self._analysis.op_shardings[node]
+        matching = (each for each in options if any(each.input(at) == sharded[at] for at in sharded))
+        return min(matching, key=traffic, default=None)
 
     def _on_partial_sums(self, node: Node, plan: ShardingPlan, is_per_tower: bool) -> OpSharding | None:
         """A linear op on partial sums gives partial sums. So a loop adds up a gradient with no tower waiting."""
@@ -139,7 +129,7 @@ class Propagation:
         return OpSharding(dict.fromkeys(linear, PARTIAL_SUM), [PARTIAL_SUM] * len(node.outputs))
 
     def _sharding_again(self, node: Node, plan: ShardingPlan) -> OpSharding | None:
-        """Heavy ops on values that were all-gathered, drawn or padded go back to the towers."""
+        """Shards a heavy op whose inputs are replicated, after an all-gather, a random draw or padding."""
         if node.type not in HEAVY:
             return None
         analysis = self._analysis
@@ -150,10 +140,9 @@ class Propagation:
                 if node.inputs[at] in plan.batch_sized and analysis.is_batch_multiple(length):
                     yield dim > 0 and length != analysis.batch, dim
 
-        options = [
-            each for each in analysis.op_shardings[node] if PARTIAL_SUM not in each.outputs and any(preferences(each))
-        ]
-        return min(options, key=lambda option: min(preferences(option)), default=None)
+        options = (each for each in analysis.op_shardings[node] if PARTIAL_SUM not in each.outputs)
+        costs = {each: min(found) for each in options if (found := list(preferences(each)))}
+        return min(costs, key=costs.__getitem__, default=None)
 
     def _may_be_batch_sized(self, value: Value, plan: ShardingPlan) -> bool:
         analysis, shape = self._analysis, self._analysis.avals[value].shape
@@ -172,19 +161,15 @@ class Propagation:
                 if option.outputs[asked[0][0]] == asked[0][1] and all(isinstance(x, Sharded) for x in option.outputs):
                     found[node] = option
                     reads = ((node.inputs[at], needed) for at, needed in option.inputs.items())
-                    wanted |= {
-                        value: own for value, own in self._only_sliced(reads, plan).items() if value not in wanted
-                    }
+                    for value, needed in self._only_sliced(reads, plan).items():
+                        wanted.setdefault(value, needed)
                     break
         return found
 
     def _only_sliced(self, reads: Iterable[tuple[Value, Sharding]], plan: ShardingPlan) -> dict[Value, Sharding]:
         """The replicated values that these reads would slice, and that could be made sharded instead."""
-        return {
-            value: needed
-            for value, needed in reads
-            if isinstance(needed, Sharded) and plan.shardings[value] == REPLICATED and self._suits(value, needed)
-        }
+        replicated = ((value, needed) for value, needed in reads if plan.shardings[value] == REPLICATED)
+        return {value: own for value, own in replicated if isinstance(own, Sharded) and self._suits(value, own)}
 
     def _suits(self, value: Value, sharding: Sharding) -> bool:
         """Plans shard only dimensions of which each example has a whole number of slices."""
@@ -215,35 +200,32 @@ class Propagation:
     def _control_flow_sharding(
         self, node: Node, shardings: tuple[Sharding, ...], batch_sized: tuple[bool, ...]
     ) -> OpSharding | None:
-        """One for each tower if that needs no collective, or else one around all towers."""
-        if not any(batch_sized) and all(each == REPLICATED for each in shardings) and not _has_random_inside(node):
+        """Each tower runs its own loop or branch if that needs no collective. Otherwise one spans all towers."""
+        draws = node.op is not None and any(kind.startswith("StatelessRandom") for kind in node.op.inner_types())
+        if not draws and not any(batch_sized) and all(each == REPLICATED for each in shardings):
             return None
         for is_per_tower in [True] * (not acts_outside(node)) + [False] * self._may_span_towers:
             found = self._with_planned_bodies(node, shardings, batch_sized, is_per_tower)
-            bodies = found.bodies
-            if any(body.op_shardings for body in bodies) and all(self._can_run(body, is_per_tower) for body in bodies):
+            is_sharded = any(body.op_shardings for body in found.bodies)
+            if is_sharded and all(self._can_run(body, is_per_tower) for body in found.bodies):
                 return found
         return None
 
     def _with_planned_bodies(
-        self, node: Node, shardings: Sequence[Sharding], batch_sized: Sequence[bool], is_per_tower: bool
+        self, node: Node, shardings: _Shardings, batch_sized: Sequence[bool], is_per_tower: bool
     ) -> ControlFlowSharding:
-        plan_bodies = self._plan_loop if node.type in LOOPS else self._plan_branches
-        given, results, bodies = plan_bodies(node, list(shardings), batch_sized, is_per_tower)
-        inputs = {
-            at: sharding for at, sharding in zip(arguments_of(node), given, strict=True) if sharding != REPLICATED
-        }
+        plan_bodies = self._plan_loop if node.type in LOOPS else self._plan_branch
+        given, results, bodies = plan_bodies(node, shardings, batch_sized, is_per_tower)
+        inputs = {at: own for at, own in zip(arguments_of(node), given, strict=True) if own != REPLICATED}
         return ControlFlowSharding(inputs, results, bodies=bodies, spans_towers=not is_per_tower)
 
-    def _plan_loop(
-        self, node: Node, shardings: list[Sharding], batch_sized: Sequence[bool], is_per_tower: bool
-    ) -> tuple[list[Sharding], list[Sharding], list[ShardingPlan]]:
+    def _plan_loop(self, node: Node, given: _Shardings, batch_sized: Sequence[bool], is_per_tower: bool) -> _Planned:
         """A loop's variable keeps one sharding. It is replicated only if no iteration shards it, or would slice it."""
         body, condition = self._analysis.bodies[node]
-        shardings, batch_sized = list(map(self._first_that_suits, body.inputs, shardings)), list(batch_sized)
+        shardings, batch_sized = list(map(self._first_that_suits, body.inputs, given)), list(batch_sized)
         while True:
             plan = self._plan_body(body, shardings, batch_sized, is_per_tower, list(map(_reduced, shardings)))
-            leaving = [_leaving(plan.shardings[value], is_per_tower) for value in body.outputs]
+            leaving = _output_shardings(plan, is_per_tower)
             found = list(map(self._first_that_suits, body.inputs, shardings, leaving, self._wanted_inputs(plan)))
             grown = [was or value in plan.batch_sized for was, value in zip(batch_sized, body.outputs, strict=True)]
             if (found, grown) == (shardings, batch_sized):
@@ -251,36 +233,26 @@ class Propagation:
                 return shardings, shardings, [dataclasses.replace(plan, results=shardings), test]
             shardings, batch_sized = found, grown
 
-    def _plan_branches(
-        self, node: Node, shardings: list[Sharding], batch_sized: Sequence[bool], is_per_tower: bool
-    ) -> tuple[list[Sharding], list[Sharding], list[ShardingPlan]]:
-        def plans(given: Sequence[Sharding], results: Sequence[Sharding] = ()) -> list[ShardingPlan]:
-            return [
-                self._plan_body(side, given, batch_sized, is_per_tower, results) for side in self._analysis.bodies[node]
-            ]
+    def _plan_branch(self, node: Node, given: _Shardings, batch_sized: Sequence[bool], is_per_tower: bool) -> _Planned:
+        sides = self._analysis.bodies[node]
 
-        wanted = map(self._wanted_inputs, plans(shardings))
-        shardings = [_first_not_replicated(each) for each in zip(shardings, *wanted, strict=True)]
-        leaving = (
-            [_leaving(plan.shardings[value], is_per_tower) for value in plan.region.outputs]
-            for plan in plans(shardings)
-        )
+        def plans(inputs: _Shardings, results: _Shardings = ()) -> list[ShardingPlan]:
+            return [self._plan_body(side, inputs, batch_sized, is_per_tower, results) for side in sides]
+
+        wanted = map(self._wanted_inputs, plans(given))
+        inputs = [_first_not_replicated(each) for each in zip(given, *wanted, strict=True)]
+        leaving = (_output_shardings(plan, is_per_tower) for plan in plans(inputs))
         results = list(map(self._first_that_suits, node.outputs, *leaving))
-        return shardings, results, plans(shardings, results)
+        return inputs, results, plans(inputs, results)
 
     def _plan_body(
-        self,
-        region: Region,
-        shardings: Sequence[Sharding],
-        batch_sized: Sequence[bool],
-        is_per_tower: bool,
-        results: Sequence[Sharding],
+        self, body: Region, given: _Shardings, batch_sized: Sequence[bool], is_per_tower: bool, results: _Shardings
     ) -> ShardingPlan:
-        key = region, tuple(shardings), tuple(batch_sized), is_per_tower, tuple(results)
+        key = body, tuple(given), tuple(batch_sized), is_per_tower, tuple(results)
         if key not in self._body_plans:
-            growing = {value for value, grows in zip(region.inputs, batch_sized, strict=True) if grows}
-            given = dict(zip(region.inputs, shardings, strict=True))
-            self._body_plans[key] = self.plan(region, given, growing, is_per_tower, results)
+            growing = {value for value, grows in zip(body.inputs, batch_sized, strict=True) if grows}
+            shardings = dict(zip(body.inputs, given, strict=True))
+            self._body_plans[key] = self.plan(body, shardings, growing, is_per_tower, results)
         return self._body_plans[key]
 
     def _wanted_inputs(self, body: ShardingPlan) -> list[Sharding]:
@@ -291,7 +263,7 @@ class Propagation:
         return [wanted.get(value, REPLICATED) for value in body.region.inputs]
 
     def _first_that_suits(self, value: Value, *shardings: Sharding) -> Sharding:
-        """For a value whose length may differ between iterations, or between the sides of a branch."""
+        """Picks a sharding for a value whose length may differ between iterations, or between a branch's sides."""
         return _first_not_replicated(sharding for sharding in shardings if self._suits(value, sharding))
 
     def _can_run(self, body: ShardingPlan, is_per_tower: bool) -> bool:
@@ -299,19 +271,19 @@ class Propagation:
             inner = (each for each in body.op_shardings.values() if isinstance(each, ControlFlowSharding))
             if any(each.spans_towers for each in inner) or any(body.collectives()):
                 return False
-        resharded_lists = (
-            (v, needed) for _, v, needed in body.reads() if needed != body.shardings[v] and self._is_list(v)
-        )
-        return all(needed == REPLICATED and value in body.recomputable for value, needed in resharded_lists)
+        resharded = ((value, needed) for _, value, needed in body.reads() if needed != body.shardings[value])
+        lists = (read for read in resharded if self._is_list(read[0]))
+        return all(needed == REPLICATED and value in body.recomputable for value, needed in lists)
 
 
 def _reduced(sharding: Sharding) -> Sharding:
     return REPLICATED if isinstance(sharding, Partial) else sharding
 
 
-def _leaving(sharding: Sharding, is_per_tower: bool) -> Sharding:
-    """The sharding in which a value leaves a body. Only a per-tower one hands on partial sums."""
-    return sharding if is_per_tower and sharding == PARTIAL_SUM else _reduced(sharding)
+def _output_shardings(body: ShardingPlan, is_per_tower: bool) -> list[Sharding]:
+    """The shardings in which a body's results leave it. Only a per-tower body returns partial sums."""
+    made = (body.shardings[value] for value in body.region.outputs)
+    return [sharding if is_per_tower and sharding == PARTIAL_SUM else _reduced(sharding) for sharding in made]
 
 
 def _first_not_replicated(shardings: Iterable[Sharding]) -> Sharding:
@@ -320,7 +292,3 @@ def _first_not_replicated(shardings: Iterable[Sharding]) -> Sharding:
 
 def _is_random(node: Node) -> bool:
     return node.type.startswith("Stateless") and ("Random" in node.type or "Normal" in node.type)
-
-
-def _has_random_inside(node: Node) -> bool:
-    return node.op is not None and any(kind.startswith("StatelessRandom") for kind in node.op.inner_types())

@@ -12,7 +12,7 @@ from towers.compiler.shapes.inference import ShapeAnalysis
 from towers.compiler.sharding.plan import ControlFlowSharding, ShardingPlan
 
 _ASSUMED_ITERATIONS = 10
-"""Of a loop that has no `maximum_iterations`."""
+"""The count that is used for a loop without `maximum_iterations`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _all_gathers(plan: ShardingPlan, analysis: ShapeAnalysis) -> Iterator[tuple[
 
 
 def _work(plan: ShardingPlan, analysis: ShapeAnalysis) -> Iterator[tuple[Node, bool, int]]:
-    """Each op on the batch, whether it is sharded, and its arithmetic. What costs the same for any batch is left out."""
+    """Each op whose cost grows with the batch, whether it is sharded, and its arithmetic."""
     nodes = plan.region.nodes
     ends = [value for node in nodes if node in plan.op_shardings or node.type in HEAVY for value in node.inputs]
     before_update = set(ancestors(nodes, [*ends, *plan.region.outputs]))

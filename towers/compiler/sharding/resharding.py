@@ -17,9 +17,11 @@ from towers.core.averaging import accumulator_dtype, widened
 SHARD_VALUES = (SHARD_OFFSET, SHARD_SIZE, BATCH_SIZE)
 """The fields of a tower's `Shard`: its units are the batch's examples."""
 
+_Transform = Callable[[tf.Tensor], tf.Tensor]
+
 
 class SpmdBuilder:
-    """The trace's values, which are made in these `shardings`, keep their ids for their global tensors."""
+    """Collects a program's nodes. A traced value's id means its global tensor, and other shardings get new ids."""
 
     def __init__(self, analysis: ShapeAnalysis, shardings: Mapping[Value, Sharding]) -> None:
         self._analysis, self._shardings = analysis, shardings
@@ -36,7 +38,7 @@ class SpmdBuilder:
     def add_with_shard(
         self, build: Callable[..., Any], inputs: Sequence[Value], outputs: Sequence[Value], **fields: Any
     ) -> None:
-        """`build(size, shard, *inputs)` gets the static size, if any, and a `Shard` that is static as far as it can be."""
+        """Adds a node whose `build(size, shard, *inputs)` gets the shard's static size, if any, and its `Shard`."""
         batch, count = self._analysis.batch, len(inputs)
 
         def with_shard(size: int | None, *given: tf.Tensor) -> Any:
@@ -55,7 +57,7 @@ class SpmdBuilder:
         return self._local[value, sharding]
 
     def spec_of(self, value: Value, sharding: Sharding, size: int | None = None) -> tf.TensorSpec:
-        """That of a tower's tensor, for a shard of `size` examples."""
+        """The spec of a tower's tensor, for a shard of `size` examples."""
         dtype, aval = self._analysis.dtypes[value], self._analysis.avals[value]
         if dtype in (tf.variant, tf.resource):
             return tf.TensorSpec(None, dtype)
@@ -76,7 +78,7 @@ class SpmdBuilder:
             case _, Partial("Sum"):
                 self.add_with_shard(_on_first_tower, [self.reshard(value, REPLICATED)], [result], label="first_tower")
             case Sharded(dim), _:
-                self._add_all_gather(self.id_of(value, source), dim, value, self.spec_of(value, REPLICATED))
+                self._add_all_gather(value, dim)
             case Partial() as partial, _:
                 self._add_reduction(value, partial)
         return result
@@ -113,32 +115,30 @@ class SpmdBuilder:
             self.add(all_reduce(total, local))
         else:  # Only sums of fixed shapes can travel in buckets. The others are stacked, and reduced on one device.
             reduce, stacked = REDUCTIONS[partial.reduction], tf.TensorShape([None]).concatenate(spec.shape)
-            self._add_concatenation(local, lambda x: x[None], stacked, lambda x: reduce(x, 0), total, spec)
+            gathered = self._concatenate(local, lambda x: x[None], tf.TensorSpec(stacked, spec.dtype))
+            self._receive(total, lambda x: reduce(x, 0), gathered, spec)
         if total is not value:
             self.add(compute(value, lambda tensor: tf.cast(tensor, dtype), total, label="Cast"))
 
-    def _add_all_gather(self, local: Value, dim: int, result: Value, spec: tf.TensorSpec) -> None:
+    def _add_all_gather(self, value: Value, dim: int) -> None:
         """The collective concatenates along dimension 0, so `dim` is moved there and back."""
+        local, spec = self.id_of(value, Sharded(dim)), self.spec_of(value, REPLICATED)
         order = [dim, *(other for other in range(spec.shape.rank or 0) if other != dim)]
         back = [order.index(other) for other in range(len(order))]
-        sent = tf.TensorShape([None, *(spec.shape.as_list()[other] for other in order[1:])])
-        self._add_concatenation(
-            local, lambda x: _transposed(x, order), sent, lambda x: _transposed(x, back), result, spec
-        )
+        sent = tf.TensorSpec([None, *(spec.shape.as_list()[other] for other in order[1:])], spec.dtype)
+        gathered = self._concatenate(local, lambda x: _transposed(x, order), sent)
+        self._receive(value, lambda x: _transposed(x, back), gathered, spec)
 
-    def _add_concatenation(
-        self,
-        local: Value,
-        before: Callable[[tf.Tensor], tf.Tensor],
-        sent_shape: tf.TensorShape,
-        after: Callable[[tf.Tensor], tf.Tensor],
-        result: Value,
-        spec: tf.TensorSpec,
-    ) -> None:
+    def _concatenate(self, local: Value, before: _Transform, spec: tf.TensorSpec) -> Value:
+        """All-gathers `before(local)`, which has this `spec` on each tower."""
         sent, gathered, place = Value(is_local=True), Value(), HOST if spec.dtype == tf.string else None
-        self.specs[sent] = tf.TensorSpec(sent_shape, spec.dtype)
+        self.specs[sent] = spec
         self.add(compute(sent, before, local, place=place, label="send").converted(ShardedNode))
         self.add(all_gather(gathered, sent))
+        return gathered
+
+    def _receive(self, result: Value, after: _Transform, gathered: Value, spec: tf.TensorSpec) -> None:
+        place = HOST if spec.dtype == tf.string else None
         received = compute(result, lambda x: with_shape(after(x), spec.shape), gathered, place=place, label="receive")
         self.add(received.converted(SingleDeviceNode))
 
@@ -154,7 +154,7 @@ def _on_first_tower(size: int | None, shard: Shard, full: tf.Tensor) -> list[tf.
 
 
 def _slice(full: tf.Tensor, aval: AbstractValue, dim: int, shard: Shard) -> tf.Tensor:
-    """A fixed length may be any. One that is open has been taken to match the other operands', and is checked here.
+    """A tower's slice of `full`. A symbolic length was assumed to match the other operands', and is checked here.
 
     If it turns out to be 1 it is broadcast, and any other that does not fit makes the slice fail, as one device would.
     """

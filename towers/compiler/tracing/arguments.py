@@ -11,19 +11,21 @@ from towers.compat.tensorflow.functions import bind
 from towers.core.splitting import Shards, as_input, length_of
 
 Given = Literal["alone", "whole", "share", "trusted share"]
-"""What a process is given of the batch. The trainer has compared its workers already, and so trusts their shares."""
+"""What a process gets of the batch: all as the only worker, all as one of several, or only its share.
+
+The trainer has already compared its workers' batches, and so passes a "trusted share", which is not checked again.
+"""
 
 _DENSE = tf.Tensor | Shards
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arguments:
-    """A call's arguments, as `tf.function` binds them. The caller gave the first `by_position` of `args` that way.
+    """A call's arguments, as `tf.function` binds them. The caller passed the first `by_position` of `args` by position.
 
-    The batch is the dense positional tensors that are as long as the first, and has `batch_size` examples. Of those,
-    this process computes its `local_batch_size`. Among several workers it is `given` either those alone, or the whole
-    batch. `shares` are every worker's numbers of examples, where they have been compared. `traced_as` has shapes for
-    `tf.function` to see in place of some tensors' own, by the tensors' `id`.
+    The batch is the dense positional tensors that are as long as the first. Of its `batch_size` examples, this process
+    computes `local_batch_size`. `shares` are all workers' numbers of examples, where they have been compared.
+    `traced_as` has shapes for `tf.function` to see in place of some tensors' own, by the tensors' `id`.
     """
 
     args: tuple[Any, ...]
@@ -50,28 +52,26 @@ class Arguments:
 
     @functools.cached_property
     def batch(self) -> list[Any]:
-        with_rows = _with_rows(self.args[: self.by_position])
-        return [leaf for leaf in with_rows if isinstance(leaf, _DENSE) and length_of(leaf) == length_of(with_rows[0])]
+        arrays = _arrays(self.args[: self.by_position])
+        return [leaf for leaf in arrays if isinstance(leaf, _DENSE) and length_of(leaf) == length_of(arrays[0])]
 
     @property
     def left_out_of_batch(self) -> list[Any]:
         """The positional arguments that have a first axis, and yet are not split."""
         batch = set(map(id, self.batch))
-        return [leaf for leaf in _with_rows(self.args[: self.by_position]) if id(leaf) not in batch]
+        return [leaf for leaf in _arrays(self.args[: self.by_position]) if id(leaf) not in batch]
 
     @functools.cached_property
     def shapes(self) -> dict[int, tf.TensorShape]:
-        """Those of all dense arguments, by their `id`. A worker's share has the shape of the whole batch."""
+        """The shapes of all dense arguments, by their `id`. A worker's share has the shape of the global batch."""
         shapes = {id(leaf): leaf.shape for leaf in self.leaves if isinstance(leaf, _DENSE)}
         if self.given in ("alone", "whole"):
             return shapes
         return shapes | {id(leaf): tf.TensorShape([self.batch_size, *leaf.shape[1:]]) for leaf in self.batch}
 
     def as_share_of(self, batch_size: int | None, shares: tuple[int, ...] = (), given: Given = "share") -> "Arguments":
-        local_batch_size = batch_size and self.local_batch_size
-        return dataclasses.replace(
-            self, batch_size=batch_size, local_batch_size=local_batch_size, given=given, shares=shares
-        )
+        local = batch_size and self.local_batch_size
+        return dataclasses.replace(self, batch_size=batch_size, local_batch_size=local, given=given, shares=shares)
 
     def traced_for(self, specs: Any) -> "Arguments":
         """Has `tf.function` see the shapes of these specs, a nest with one for each leaf."""
@@ -80,13 +80,13 @@ class Arguments:
         return dataclasses.replace(self, traced_as=shapes)
 
     def replacing(self, replacements: Mapping[int, Any]) -> "Arguments":
-        """With other leaves in place of some, which are given by their `id`."""
+        """The arguments with some leaves replaced. `replacements` are keyed by the old leaves' `id`."""
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.leaves]
         args, kwargs = _with_leaves((self.args, self.kwargs), self.leaves, leaves)
         return dataclasses.replace(self, args=args, kwargs=kwargs)
 
     def for_tracing(self) -> tuple["Arguments", dict[int, Any]]:
-        """With placeholders for the leaves that `tf.function` must not see as they are; and each one's leaf, by id."""
+        """Replaces the leaves that `tf.function` must not see with placeholders, and maps their `id`s to the leaves."""
         placeholders, leaves = {}, {}
         for at, leaf in enumerate(self.leaves):
             shape = self.traced_as.get(id(leaf), self.shapes.get(id(leaf)))
@@ -98,16 +98,17 @@ class Arguments:
 
 def batch_size_of(nest: Any) -> int | None:
     """The static length of the first tensor that has an axis, or 0 without one."""
-    return next(map(length_of, _with_rows(nest)), 0)
+    return next(map(length_of, _arrays(nest)), 0)
 
 
 def count_examples(nest: Any) -> int | tf.Tensor:
     """As `batch_size_of`, but a length that is not static is measured."""
     size = batch_size_of(nest)
-    return tf.cast(tf.shape(_with_rows(nest)[0])[0], tf.int32) if size is None else size
+    return tf.cast(tf.shape(_arrays(nest)[0])[0], tf.int32) if size is None else size
 
 
-def _with_rows(nest: Any) -> list[Any]:
+def _arrays(nest: Any) -> list[Any]:
+    """The tensors that have at least one dimension."""
     kinds = _DENSE | tf.RaggedTensor | tf.SparseTensor | tf.TensorSpec
     return [leaf for leaf in tf.nest.flatten(nest) if isinstance(leaf, kinds) and leaf.shape.rank]
 

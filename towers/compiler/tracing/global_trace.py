@@ -25,13 +25,13 @@ class StepInterface:
 
     Attributes:
         arguments: The dense tensors that it takes.
-        specs: Theirs, as this process is given them.
+        specs: The arguments' specs, as this process is given them.
         is_split: For each, whether it belongs to the batch.
         must_agree: For each, whether all workers must be given the same tensor.
-        batch_size: The global batch's, if that is static.
+        batch_size: The size of the global batch, if that is static.
         local_batch_size: The number of examples that this process computes, if that is static.
         is_given_global_batch: Whether it is given all examples, rather than only those.
-        variables: Those that the variable mode manages, by handle.
+        variables: The variables that the variable mode manages, by handle.
         unmanaged: Variables among the `captures` whose uses cannot be followed. Any may be written.
         captures: All other tensors that it reads from outside.
         function: The concrete function whose results it returns, in the same nest.
@@ -51,7 +51,7 @@ class StepInterface:
 
     @property
     def captured(self) -> Values:
-        """All that is the same in every call."""
+        """The tensors that are the same in every call."""
         return self.captures | {handle: backend_variable(item).handle for handle, item in self.variables.items()}
 
     def given(self, tensors: Sequence[tf.Tensor]) -> Values:
@@ -102,16 +102,13 @@ def read_trace(call: TracedCall, key: StepKey) -> GlobalTrace:
     inputs, captures = _inputs(call)
     arguments = [inputs[at] for at in call.inputs]
     shapes = dict(zip(arguments, key.shapes, strict=True))
-    specs = {
-        value: tf.TensorSpec(shapes.get(value, x.shape), x.dtype) for value, x in zip(inputs, graph.inputs, strict=True)
-    }
+    pairs = zip(inputs, graph.inputs, strict=True)
+    specs = {value: tf.TensorSpec(shapes.get(value, tensor.shape), tensor.dtype) for value, tensor in pairs}
     nodes, results = read_function(graph, inputs, inlines_xla=True)
     nodes = prune(nodes, results)
 
-    known, escaping = (
-        {value: owners[id(item)] for value, item in captures.items() if id(item) in owners},
-        _escaping(nodes),
-    )
+    known = {value: owners[id(item)] for value, item in captures.items() if id(item) in owners}
+    escaping = _escaping(nodes)
     variables = {handle: variable for handle, variable in known.items() if handle not in escaping}
     unmanaged = [variable for handle, variable in known.items() if handle in escaping]
     if tables := list(filter(is_split, unmanaged)):
@@ -158,12 +155,11 @@ def _inputs(call: TracedCall) -> tuple[list[Value], dict[Value, tf.Tensor]]:
 
 
 def _escaping(nodes: Sequence[Node]) -> set[Value]:
-    """Handles that go on as another value, or inside a dataset. No mode could keep track of their variables' uses."""
-
-    def hands_on(node: Node) -> bool:
-        if node.op is None or node.type in LOOPS:
-            return False
-        is_dataset = any("Dataset" in kind for kind in (node.type, *node.op.inner_types()))
-        return is_dataset or tf.resource in {tensor.dtype for tensor in node.op.source.outputs}
-
-    return {value for node in filter(hands_on, nodes) for value in node.inputs}
+    """The inputs of ops that make a handle or a dataset. No mode can follow a variable's uses through those."""
+    escaping = set[Value]()
+    for node in nodes:
+        if node.op and node.type not in LOOPS:
+            is_dataset = any("Dataset" in kind for kind in (node.type, *node.op.inner_types()))
+            if is_dataset or any(tensor.dtype == tf.resource for tensor in node.op.source.outputs):
+                escaping.update(node.inputs)
+    return escaping

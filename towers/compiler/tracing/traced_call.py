@@ -1,4 +1,4 @@
-"""A call of `function` with the trace that serves it, and what a step for it has to be built for."""
+"""A call of `function` with the trace that serves it, and the key under which its compiled step is cached."""
 
 import dataclasses
 import functools
@@ -60,7 +60,8 @@ class TracedCall:
                 "the first call, or run the function once without towers.function."
             ) from None
         flat = [replaced.get(id(tensor), tensor) for tensor in flat_arguments(function, seen.args, seen.kwargs)]
-        variables = {id(leaf.handle): leaf for leaf in arguments.leaves if _is_resource_variable(leaf)}
+        with_handles = (leaf for leaf in arguments.leaves if isinstance(leaf, tf.Variable) and hasattr(leaf, "handle"))
+        variables = {id(leaf.handle): leaf for leaf in with_handles}
         passed = {at: variables[id(tensor)] for at, tensor in enumerate(flat) if id(tensor) in variables}
         inputs = {at: tensor for at, tensor in enumerate(flat) if at not in passed}
         late = captured_at_call_time(function)
@@ -68,17 +69,16 @@ class TracedCall:
 
     @functools.cached_property
     def tensors(self) -> list[Any]:
-        """What the step takes."""
+        """The step's arguments."""
         return list(self.inputs.values())
 
     @functools.cached_property
     def key(self) -> StepKey:
-        """That of the step which serves every shape that the trace does."""
+        """The key of the step that serves every shape that the trace does."""
         arguments, batch = self.arguments, set(map(id, self.arguments.batch))
         shapes = tuple(self.function.graph.inputs[at].shape for at in self.inputs)
-        is_split = tuple(
-            id(item) in batch and bool(shape.rank) for item, shape in zip(self.tensors, shapes, strict=True)
-        )
+        pairs = zip(self.tensors, shapes, strict=True)
+        is_split = tuple(id(tensor) in batch and bool(shape.rank) for tensor, shape in pairs)
         if arguments.given == "share" and sum(is_split) < len(batch):
             raise TowersError("With rows='own', the batch needs a known rank. Give it one in the input_signature.")
         handles = tuple(id(variable.handle) for variable in self.passed.values())
@@ -88,7 +88,7 @@ class TracedCall:
 
     @functools.cached_property
     def narrow_key(self) -> StepKey | None:
-        """That of a step for this call's shapes alone, if the trace leaves lengths open that the call has fixed."""
+        """The key of a step for this call's shapes alone, if the trace has unknown lengths that the call fixes."""
         key, known = self.key, self.arguments.shapes
         if not key.is_open:
             return None
@@ -97,13 +97,5 @@ class TracedCall:
         return None if narrow.is_open or (narrow.batch_size or 0) < 2 else narrow
 
     def _with_batch_size(self, key: StepKey) -> StepKey:
-        size, local_batch_size, shares = (
-            self.arguments.batch_size,
-            self.arguments.local_batch_size,
-            self.arguments.shares,
-        )
-        return dataclasses.replace(key, batch_size=size, local_batch_size=local_batch_size, shares=shares)
-
-
-def _is_resource_variable(leaf: Any) -> bool:
-    return isinstance(leaf, tf.Variable) and hasattr(leaf, "handle")
+        size, local = self.arguments.batch_size, self.arguments.local_batch_size
+        return dataclasses.replace(key, batch_size=size, local_batch_size=local, shares=self.arguments.shares)

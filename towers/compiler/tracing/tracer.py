@@ -1,4 +1,4 @@
-"""Has `tf.function` trace a function of the whole batch. Its cache and its rules alone decide when."""
+"""Has `tf.function` trace a function of the global batch. Its cache and its rules alone decide when."""
 
 import contextlib
 import contextvars
@@ -24,7 +24,7 @@ from towers.core.pinning import Pin
 from towers.core.splitting import Count
 
 is_tracing = contextvars.ContextVar("is_tracing", default=False)
-"""A function that another calls is part of the caller's step."""
+"""Whether a step is being traced. A `towers.function` that is called then becomes part of that step."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,21 +62,16 @@ class Observations:
 
 
 class _OnlyTower(TowerContext):
-    """The code sees the whole batch, and so itself as the only tower."""
+    """The code sees the global batch, and so itself as the only tower. Its collectives are identities."""
 
     def all_sum(self, x: tf.Tensor) -> tf.Tensor:
         return tf.convert_to_tensor(x)
 
-    def all_gather(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.convert_to_tensor(x)
+    all_gather = all_sum
 
 
 def tracer_of(
-    fn: Callable[..., Any],
-    tracing: TracingOptions,
-    pin: Pin,
-    options: StepOptions,
-    scope: Callable[[], contextlib.AbstractContextManager[Any]],
+    fn: Callable[..., Any], tracing: TracingOptions, pin: Pin, options: StepOptions, scope: Callable[[], Any]
 ) -> Any:
     """A `tf.function` with `fn`'s parameters, which is only ever asked for its traces. Each is made in a `scope()`."""
 
@@ -110,8 +105,8 @@ def observations_of(concrete: Any) -> Observations:
     return concrete.graph.towers_observations
 
 
-def only_tower(rows: Count) -> TowerContext:
-    return _OnlyTower(1, tf.constant(0), tf.identity(rows), tf.constant(0), tf.convert_to_tensor(rows))
+def only_tower(size: Count) -> TowerContext:
+    return _OnlyTower(1, tf.constant(0), tf.identity(size), tf.constant(0), tf.convert_to_tensor(size))
 
 
 @contextlib.contextmanager
