@@ -30,7 +30,7 @@ class Shard(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OpSharding:
-    """One way to run an op on shards: given its `inputs` in these shardings, it gives its `outputs` in these.
+    """How an op can run on shards: given its `inputs` in these shardings, it gives its `outputs` in these.
 
     Attributes:
         inputs: The shardings by position. An input that is not listed is replicated.

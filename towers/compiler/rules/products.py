@@ -39,7 +39,7 @@ def _product(info: OpInfo) -> Iterator[OpSharding]:
 def _images(*positions: int, sizes: int | None = None) -> Rule:
     """The rule of an op on images: dimension 0 corresponds in the inputs at `positions` and in all outputs.
 
-    The input at `sizes` is the output's shape, or only its height and width.
+    The input at `sizes` is the output's shape, or only its height and width. No window may extend along dimension 0.
     """
 
     def rule(info: OpInfo) -> Iterator[OpSharding]:

@@ -32,7 +32,7 @@ class ShapeAnalysis:
 
     Attributes:
         avals: The abstract value of every value, in the region or in any of its bodies.
-        op_shardings: The ways to shard each node, by its rule.
+        op_shardings: The `OpSharding`s that each node's rule offers.
         bodies: Each branch's sides, and each loop's body and condition.
     """
 

@@ -172,7 +172,7 @@ class Propagation:
         return {value: own for value, own in replicated if isinstance(own, Sharded) and self._suits(value, own)}
 
     def _suits(self, value: Value, sharding: Sharding) -> bool:
-        """Plans shard only dimensions of which each example has a whole number of slices."""
+        """Plans shard only dimensions whose length is a multiple of the batch size."""
         if not isinstance(sharding, Sharded) or self._is_list(value):
             return True
         return self._analysis.is_batch_multiple(self._analysis.length(value, sharding.dim))

@@ -113,7 +113,7 @@ class SpmdBuilder:
         if partial == PARTIAL_SUM and spec.shape.is_fully_defined():
             self.specs[local] = spec
             self.add(all_reduce(total, local))
-        else:  # Only sums of fixed shapes can travel in buckets. The others are stacked, and reduced on one device.
+        else:  # An all-reduce needs a sum of a static shape. The others are stacked, and reduced on one device.
             reduce, stacked = REDUCTIONS[partial.reduction], tf.TensorShape([None]).concatenate(spec.shape)
             gathered = self._concatenate(local, lambda x: x[None], tf.TensorSpec(stacked, spec.dtype))
             self._receive(total, lambda x: reduce(x, 0), gathered, spec)
