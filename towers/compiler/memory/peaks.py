@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.compat.tensorflow.variables import held_by
+from towers.compiler.ir.nodes import trace_function
 from towers.compiler.memory.flat import Action, Array, flatten, short_name
 from towers.compiler.rules.elementwise import ELEMENTWISE
 
@@ -49,8 +50,7 @@ def predict_peaks(run: Callable[..., Any], specs: Sequence[Any], devices: Sequen
     def step(*tensors: Any) -> None:
         run(*tensors)
 
-    with tf.device(None):
-        graph = tf.function(step, autograph=False).get_concrete_function(*specs).graph
+    graph = trace_function(step, specs).graph
     variables, shapes = collections.Counter[str](), set[tuple[int, ...]]()
     for handle, _ in graph.captures:
         if spec := held_by(handle):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from towers.compat.tensorflow import philox
 from towers.compat.tensorflow.graphs import call, standing_in
 from towers.compiler.ir.effects import is_check
-from towers.compiler.ir.nodes import TOWER, Node, alias, compute, emit, free_values
+from towers.compiler.ir.nodes import TOWER, Node, alias, compute, emit, evaluate, free_values, trace_function
 from towers.compiler.ir.values import Value, Values, VariableHandle
 from towers.compiler.xla import origins
 from towers.compiler.xla.kernels import MaybeCompilable, for_xla
@@ -123,20 +123,16 @@ def _stage(body: list[Node], outputs: tuple[Value, ...], xla: str | None) -> Nod
     """A call of `body`, traced once for each kind of argument. If XLA refuses some of it, it becomes smaller stages."""
     inputs, builders = tuple(free_values(body)), dict[Hashable, _Builder]()
 
-    def run(nodes: Sequence[Node], arguments: Sequence[tf.Tensor], values: Values) -> list[tf.Tensor]:
-        values.update(zip(inputs, arguments, strict=True))
-        emit(nodes, values)
-        return [values[value] for value in outputs]
-
     def new_builder(specs: Sequence[tf.TensorSpec], given: Sequence[tf.Tensor]) -> _Builder:
         values: Values = {}
 
         def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            values.update(zip(inputs, arguments, strict=True))
             with standing_in(philox.UNDER_XLA) if xla else contextlib.nullcontext():
-                return run(body, arguments, values)
+                emit(body, values)
+            return [values[value] for value in outputs]
 
-        with tf.device(None):
-            traced = tf.function(stage, autograph=False, jit_compile=bool(xla)).get_concrete_function(*specs)
+        traced = trace_function(stage, specs, jit_compile=bool(xla))
         if not xla:
             return functools.partial(call, traced)
         trial = StageTrial(traced, body, values, given, xla)
@@ -144,7 +140,7 @@ def _stage(body: list[Node], outputs: tuple[Value, ...], xla: str | None) -> Nod
             return trial.caller()
         nodes = [node.converted(Node, place=places[node]) if node in places else node for node in body]
         pieces = _staged(nodes, outputs, xla)
-        return lambda arguments: run(pieces, arguments, {})
+        return lambda arguments: evaluate(pieces, dict(zip(inputs, arguments, strict=True)), outputs)
 
     def build(*arguments: tf.Tensor) -> list[tf.Tensor]:
         specs = tuple(tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments)
