@@ -199,7 +199,7 @@ class _Rewriter:
 
         def rebuild(attribute: str, graph: tf.Graph) -> Any:
             if graph.name not in rebuilt:
-                step = () if attribute == "f" else (attribute,) if stride else (_formula(nodes, sources[0]), attribute)
+                step = () if attribute == "f" else (attribute,) if stride else (formula(nodes, sources[0]), attribute)
                 numbers = (_hash(number, attribute, inner) for inner in itertools.count())
                 inside = dataclasses.replace(self, numbers=numbers, path=self.path + step)
                 rebuilt[graph.name] = inside._with_key(graph, stride if attribute == "body" else None)
@@ -221,7 +221,7 @@ class _Rewriter:
         return trace_function(keyed, [*(tf.TensorSpec(each.shape, each.dtype) for each in graph.inputs), _KEY_SPEC])
 
 
-def _formula(nodes: Sequence[Node], value: Value) -> Hashable:
+def formula(nodes: Sequence[Node], value: Value) -> Hashable:
     """A key that is equal for two values that are computed alike, such as one condition that is written out twice."""
     formulas: dict[Value, Hashable] = {}
     for node in ancestors(nodes, [value]):

@@ -413,3 +413,64 @@ def test_ragged_and_sparse_rows(warnings):
     assert (int(words), float(bags.result()), warnings) == (8, 24, [])
     on(2)(lambda ids: tf.reduce_mean(tf.gather(table, ids.to_tensor()), 1))(ids)
     assert "RaggedTensorToTensor" in warnings[0]
+
+
+PER_EXAMPLE = [
+    lambda x, y: x,
+    lambda x, y: tf.nn.softmax(x),
+    lambda x, y: x * tf.cast(y[:, None], tf.float32),
+    lambda x, y: tf.ones_like(x),
+    lambda x, y: x / rows(x),
+    lambda x, y: tf.sin(x * rows(x)),
+    lambda x, y: tf.boolean_mask(x, y > 0),
+    lambda x, y: tf.map_fn(tf.sin, x),
+    lambda x, y: tf.concat([x, 2 * x], 0),
+    lambda x, y: tf.cumsum(x),
+    lambda x, y: tf.maximum(x, rows(x) / 9),
+]
+OVER_EXAMPLES = [tf.reduce_sum, tf.reduce_sum, tf.reduce_mean, tf.reduce_mean, tf.reduce_max, tf.nn.l2_loss, rows]
+AFTERWARDS = [
+    lambda a, b, x: a,
+    lambda a, b, x: 0.3 * a + 1,
+    lambda a, b, x: a - b,
+    lambda a, b, x: a * b,
+    lambda a, b, x: a / rows(x),
+    lambda a, b, x: a * rows(x),
+    lambda a, b, x: a / (rows(x) + 1),
+    lambda a, b, x: tf.sqrt(a + 9),
+    lambda a, b, x: tf.cond(tf.constant(True) | False, lambda: a, lambda: b),
+    lambda a, b, x: tf.cast(tf.cast(rows(x), tf.int32) // 2, tf.float32),
+]
+WRITES = [lambda v, new: v.assign(new), lambda v, new: v.assign_add(new), lambda v, new: v.assign(0.5 * v + new)]
+
+
+@pytest.mark.quick(8)
+@pytest.mark.parametrize("seed", range(80))
+def test_random_state_is_one_devices_or_is_refused(seed, warnings):
+    """Of three random writes, each to a function of two reductions over the examples."""
+    random = np.random.default_rng(seed)
+    size, count, is_open = *[(8, 2), (7, 3), (3, 3)][seed % 3], seed % 4 == 3
+    for _ in range(3):
+        tables = PER_EXAMPLE, OVER_EXAMPLES, PER_EXAMPLE, OVER_EXAMPLES, AFTERWARDS, WRITES
+        picks = [random.integers(len(table)) for table in tables]
+        one, reduce_one, other, reduce_other, afterwards, write = map(list.__getitem__, tables, picks)
+
+        def writing(variable):
+            @tf.autograph.experimental.do_not_convert
+            def function(x, y):
+                write(variable, afterwards(reduce_one(one(x, y)), reduce_other(other(x, y)), x))  # noqa: B023
+                return x
+
+            return function
+
+        ours, plain = tf.Variable(1.0), tf.Variable(1.0)
+        step = on(count)(writing(ours))
+        call = tf.function(lambda x, y, step=step: step(x, y).loss, OPEN, autograph=False) if is_open else step
+        try:
+            for number in range(2):
+                call(*batch(size, number))
+                writing(plain)(*map(tf.constant, batch(size, number)))
+        except towers.TowersError as refusal:
+            assert "cannot merge" in str(refusal) and ours == 1, picks
+        else:
+            np.testing.assert_allclose(ours, plain, 1e-4, 1e-5, err_msg=str(picks))

@@ -1,4 +1,4 @@
-"""`all_sum` and `all_gather` inside a manual region. Each is traced as a marked op, which is then read as a collective."""
+"""`all_sum` and `all_gather` in a manual region. Each is traced as a marked op, and then read as a collective."""
 
 import dataclasses
 

@@ -107,8 +107,8 @@ class _Lowering:
         signature, size = self._signature, self._signature.batch_size or None
         interface = StepInterface(
             arguments=self._arguments,
-            specs=signature.specs,
-            is_split=signature.is_split,
+            specs=list(signature.specs),
+            is_split=list(signature.is_split),
             must_agree=[False] * len(signature.specs),
             batch_size=None,
             local_batch_size=size,

@@ -1,12 +1,12 @@
-"""What about the arguments of a call of `tower_fn` decides whether an earlier trace can serve it."""
+"""Decides whether an earlier trace of a manual region can serve a call. Python values compare as in `tf.function`."""
 
 import collections.abc
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
@@ -20,82 +20,50 @@ _BATCH_SIZES_BEFORE_RELAXING = 3
 """Enough for full batches, and the last of training and of evaluation."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _TensorLeaf:
-    dtype: tf.DType
-    rank: int | None
+class _Slot(NamedTuple):
+    """A tensor argument, which the step takes as so many dense `tensors`: several for a ragged or sparse one."""
+
+    tensors: int
     is_split: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class _CompositeLeaf:
-    """A ragged or sparse tensor, which a step takes as several dense ones."""
-
-    composite: CompositeSpec
-    parts: tuple[_TensorLeaf, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class _PythonLeaf:
-    """A value that is fixed in the trace. The signature's `skeleton` tells it from others."""
-
-    kind: type
-    value: Any = dataclasses.field(compare=False)
-
-
-_Leaf = _TensorLeaf | _CompositeLeaf | _PythonLeaf
-_Shape = tuple[int | None, ...] | None
+    composite: CompositeSpec | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """The nest of a call's arguments, with the shapes of its tensors.
+    """A call's arguments without their tensors' values. `is_split` and `specs` have an item for each dense tensor.
 
-    `is_relaxed` says that it serves calls of several shapes, as it always does with a ragged or sparse tensor.
+    It `is_relaxed` if it serves calls of several shapes, as it always does with a ragged or sparse tensor.
     """
 
-    skeleton: Hashable
-    leaves: tuple[_Leaf, ...]
-    shapes: tuple[_Shape, ...]
-    structure: Any = dataclasses.field(compare=False)
+    key: Hashable
+    specs: tuple[tf.TensorSpec, ...]
+    is_split: tuple[bool, ...]
     is_relaxed: bool = dataclasses.field(compare=False)
-
-    @property
-    def is_split(self) -> list[bool]:
-        """For each tensor, whether it is split or goes whole to every tower."""
-        return [leaf.is_split for leaf in _tensor_leaves(self.leaves)]
-
-    @property
-    def specs(self) -> list[tf.TensorSpec]:
-        dtypes = [leaf.dtype for leaf in _tensor_leaves(self.leaves)]
-        return [tf.TensorSpec(shape, dtype) for shape, dtype in zip(self.shapes, dtypes, strict=True)]
+    structure: Any = dataclasses.field(compare=False)
+    leaves: Sequence[Any] = dataclasses.field(compare=False)
 
     @property
     def batch_size(self) -> int | None:
-        lengths = {length_of(spec) for spec, is_split in zip(self.specs, self.is_split, strict=True) if is_split}
+        lengths = set(map(length_of, itertools.compress(self.specs, self.is_split)))
         return None if None in lengths else lengths.pop()
 
     @property
     def is_open(self) -> bool:
-        """Whether one step serves inputs of several shapes."""
         return self.is_relaxed or not all(spec.shape.is_fully_defined() for spec in self.specs)
 
     def shard_specs(self, size: int | None) -> list[tf.TensorSpec]:
-        return [
-            tf.TensorSpec([size, *spec.shape[1:]], spec.dtype) if is_split else spec
-            for spec, is_split in zip(self.specs, self.is_split, strict=True)
-        ]
+        pairs = zip(self.specs, self.is_split, strict=True)
+        return [tf.TensorSpec([size, *spec.shape[1:]], spec.dtype) if is_split else spec for spec, is_split in pairs]
 
     def arguments(self, tensors: Sequence[tf.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's positional and keyword arguments, with these tensors in them."""
         remaining = iter(tensors)
 
-        def argument(leaf: _Leaf) -> Any:
-            if isinstance(leaf, _CompositeLeaf):
-                return put_together(leaf.composite, [next(remaining) for _ in leaf.parts], leaf.parts[0].is_split)
-            return next(remaining) if isinstance(leaf, _TensorLeaf) else leaf.value
+        def filled(slot: _Slot) -> Any:
+            own = list(itertools.islice(remaining, slot.tensors))
+            return put_together(slot.composite, own, slot.is_split) if slot.composite else own[0]
 
-        return tf.nest.pack_sequence_as(self.structure, list(map(argument, self.leaves)))
+        return tf.nest.pack_sequence_as(self.structure, [filled(x) if isinstance(x, _Slot) else x for x in self.leaves])
 
 
 class Signatures:
@@ -116,27 +84,32 @@ class Signatures:
         return twin
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signature, list[tf.Tensor]]:
-        skeleton = _skeleton_of((args, kwargs))
-        positional = [as_input(leaf) for leaf in tf.nest.flatten(args)]
-        read = [_read_leaf(value, True) for value in positional]
-        read += [_read_leaf(as_input(leaf), False) for leaf in tf.nest.flatten(kwargs)]
-        leaves = tuple(leaf for leaf, _, _ in read)
-        tensors = [tensor for _, own, _ in read for tensor in own]
-        shapes = tuple(shape for _, _, own in read for shape in own)
-        if (skeleton, leaves, shapes) in self._known:
-            return self._known[skeleton, leaves, shapes], tensors
+        """The call's signature, and the dense tensors that its step takes."""
+        _refuse_scipy_dicts((args, kwargs))
+        given, positional = list(map(as_input, tf.nest.flatten((args, kwargs)))), len(tf.nest.flatten(args))
+        read = [_read_leaf(leaf, at < positional) for at, leaf in enumerate(given)]
+        leaves, tensors = [leaf for leaf, _ in read], [tensor for _, own in read for tensor in own]
+        slots = [leaf for leaf in leaves if isinstance(leaf, _Slot)]
+        is_split = tuple(slot.is_split and not at for slot in slots for at in range(slot.tensors))
+        # How many elements a ragged or sparse tensor has is no part of a signature.
+        is_entries = [bool(slot.composite) and at >= slot.is_split for slot in slots for at in range(slot.tensors)]
+        shapes = tuple(map(_shape, tensors, is_entries))
 
-        static_batch_size([value for value in positional if isinstance(value, Composite) or has_batch_dimension(value)])
-        parts = zip(_tensor_leaves(leaves), shapes, strict=True)
-        relaxed = tuple(
-            shape and self._relax((skeleton, leaves, number), shape, leaf.is_split)
-            for number, (leaf, shape) in enumerate(parts)
+        skeleton = trace_type_of(tf.nest.pack_sequence_as((args, kwargs), list(map(_for_comparing, leaves))))
+        kinds = tuple(leaf if isinstance(leaf, _Slot) else type(leaf) for leaf in leaves)
+        key = skeleton, kinds, tuple((tensor.dtype, tensor.shape.rank) for tensor in tensors)
+        if (key, shapes) in self._known:
+            return self._known[key, shapes], tensors
+
+        static_batch_size(
+            [x for x, leaf in zip(given, leaves, strict=True) if isinstance(leaf, _Slot) and leaf.is_split]
         )
+        relaxed = tuple(shape and self._relax((key, at), shape, is_split[at]) for at, shape in enumerate(shapes))
+        specs = tuple(tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(relaxed, tensors, strict=True))
         structure = tf.nest.map_structure(lambda _: None, (args, kwargs))
-        has_composites = any(isinstance(leaf, _CompositeLeaf) for leaf in leaves)
-        signature = Signature(skeleton, leaves, relaxed, structure, has_composites or relaxed != shapes)
+        signature = Signature(key, specs, is_split, any(is_entries) or relaxed != shapes, structure, leaves)
         if relaxed == shapes:
-            self._known[skeleton, leaves, shapes] = signature
+            self._known[key, shapes] = signature
         return signature, tensors
 
     def _relax(self, tensor: Hashable, shape: tuple[int | None, ...], is_split: bool) -> tuple[int | None, ...]:
@@ -151,50 +124,29 @@ class Signatures:
         return tuple(map(length, range(len(shape))))
 
 
-def _tensor_leaves(leaves: Sequence[_Leaf]) -> Iterator[_TensorLeaf]:
-    for leaf in leaves:
-        if not isinstance(leaf, _PythonLeaf):
-            yield from leaf.parts if isinstance(leaf, _CompositeLeaf) else (leaf,)
+def _read_leaf(leaf: Any, is_positional: bool) -> tuple[Any, list[tf.Tensor]]:
+    """A `_Slot` and its tensors, or else the Python value and none."""
+    if is_result_of_a_write(leaf):  # It does not tell which variable it is of.
+        return _Slot(1, False), [tf.convert_to_tensor(leaf)]
+    if isinstance(leaf, tf.Tensor):
+        return _Slot(1, is_positional and has_batch_dimension(leaf)), [leaf]
+    if not isinstance(leaf, Composite):
+        return leaf, []
+    tensors = take_apart(composite := spec_of(leaf, "An input"), leaf, is_positional)
+    return _Slot(len(tensors), is_positional, composite), tensors
 
 
-def _read_leaf(value: Any, is_positional: bool) -> tuple[_Leaf, list[Any], list[_Shape]]:
-    """An argument's leaf, the tensors that a step takes for it, and their shapes."""
-    if is_result_of_a_write(value):  # It does not tell which variable it is of.
-        return _read_leaf(tf.convert_to_tensor(value), is_positional=False)
-    if isinstance(value, tf.Tensor):
-        is_split = is_positional and has_batch_dimension(value)
-        return _TensorLeaf(value.dtype, value.shape.rank, is_split), [value], [_shape(value)]
-    if not isinstance(value, Composite):
-        return _PythonLeaf(type(value), value), [], []
-    composite = spec_of(value, "An input")
-    tensors = take_apart(composite, value, is_positional)
-    parts = tuple(
-        _TensorLeaf(tensor.dtype, tensor.shape.rank, is_positional and number == 0)
-        for number, tensor in enumerate(tensors)
-    )
-    shapes = [
-        _shape(tensor) if part.is_split else (None, *tensor.shape.as_list()[1:])
-        for tensor, part in zip(tensors, parts, strict=True)
-    ]
-    return _CompositeLeaf(composite, parts), tensors, shapes
+def _shape(tensor: tf.Tensor, is_first_axis_open: bool) -> tuple[int | None, ...] | None:
+    if tensor.shape.rank is None:
+        return None
+    return (None, *tensor.shape.as_list()[1:]) if is_first_axis_open else tuple(tensor.shape.as_list())
 
 
-def _shape(tensor: Any) -> _Shape:
-    return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-
-
-def _skeleton_of(nest: Any) -> Hashable:
-    """The nest and its Python values, compared as `tf.function` does. A trace serves only its own variables."""
-
-    def without_tensors(leaf: Any) -> Any:
-        if isinstance(leaf, tf.Variable | keras.Variable):
-            return "variable", id(getattr(backend_variable(leaf), "handle", leaf))
-        return (
-            None if isinstance(leaf, tf.Tensor | Composite | np.ndarray | np.generic) or is_scipy_sparse(leaf) else leaf
-        )
-
-    _refuse_scipy_dicts(nest)
-    return trace_type_of(tf.nest.map_structure(without_tensors, nest))
+def _for_comparing(leaf: Any) -> Any:
+    """A trace serves only its own variables."""
+    if isinstance(leaf, tf.Variable | keras.Variable):
+        return "variable", id(getattr(backend_variable(leaf), "handle", leaf))
+    return None if isinstance(leaf, _Slot) else leaf
 
 
 def _refuse_scipy_dicts(nest: Any) -> None:

@@ -1,4 +1,4 @@
-"""Tells which constants of a static trace stand for the shard's size, by comparing them with a trace at another size."""
+"""Tells which constants of a static trace stand for the shard's size, by comparison with a trace at another size."""
 
 import bisect
 import dataclasses
@@ -28,8 +28,9 @@ class SmallerTrace:
         assert isinstance(analysis.batch, int)
         numbers = [number for node in analysis.op_shardings for number in numbers_in(node) or ()]
         numbers += [number for aval in analysis.avals.values() for number in aval.numbers or ()]
-        magnitudes = sorted({abs(n) for n in numbers if isinstance(n, int | float) and n and math.isfinite(n)})
         lengths = {length for aval in analysis.avals.values() for length in aval.shape or ()}
+        numbers += lengths
+        magnitudes = sorted({abs(n) for n in numbers if isinstance(n, int | float) and n and math.isfinite(n)})
         return next(
             smaller
             for smaller in (cls(magnitudes, factor) for factor in itertools.count(3, 2))

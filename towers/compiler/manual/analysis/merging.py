@@ -49,13 +49,14 @@ class Verdict:
 def judge(traces: Mapping[int | None, ShardTrace], trace_at: Callable[[int], ShardTrace]) -> Verdict:
     """Refuses state that the shards' values do not determine. The `traces` are by size of shard, the largest first.
 
-    In a static trace, a constant 4 may or may not be the shard's 4 examples. Where that could change how state is
-    merged, or could be the reason for a complaint, `trace_at` is asked for a trace at another size.
+    In a static trace, a constant 4 may or may not be the shard's 4 examples. Where state is made of the examples or of
+    such a constant, and before any complaint, `trace_at` is asked for a trace at another size.
     """
     size, trace = next(iter(traces.items()))
     reading = _Reading(trace, size)
     unsure = [number for number, scaling in reading.state.items() if scaling.is_unsure]
-    if not size or not (unsure or reading.unmergeable(traces.values()) or reading.culprit[0]):
+    is_of_examples = any(scaling.reduction for scaling in reading.state.values())
+    if not size or not (unsure or is_of_examples or reading.unmergeable(traces.values()) or reading.culprit[0]):
         return reading.verdict(traces.values())
 
     smaller = SmallerTrace.of(reading.analysis)
@@ -66,7 +67,7 @@ def judge(traces: Mapping[int | None, ShardTrace], trace_at: Callable[[int], Sha
     except Exception as error:
         if unsure:
             raise reading.refusal(unsure[0], f"{doubt} failed with the error above.") from error
-        return reading.verdict(traces.values())  # The complaint stands.
+        return reading.verdict(traces.values())  # Nothing in it hints at the shard's size, and any complaint stands.
     variables = [list(map(id, each.variables.values())) for each in (larger, trace)]
     if reading.state and variables[0] != variables[1][: len(variables[0])]:
         raise reading.refusal(next(iter(reading.state)), f"{doubt} uses other variables.")

@@ -49,7 +49,7 @@ _SLICES = frozenset({"Slice", "StridedSlice"})
 _STACKS = frozenset({"Pack", "TensorListConcatV2", "TensorListGather", "TensorListStack"})
 _REDUCING = frozenset({*REDUCTIONS, "ArgMax", "ArgMin", "EuclideanNorm", "L2Loss", "Mean"})
 _WITH_AXES = _REDUCING | {"Cumprod", "Cumsum", "CumulativeLogsumexp", "ReverseV2", "Roll"}
-_COMBINING = _WITH_AXES | {*PRODUCTS, "LogSoftmax", "NthElement", "Softmax", "TopKV2", "UniqueWithCounts"}
+COMBINING = _WITH_AXES | {*PRODUCTS, "LogSoftmax", "NthElement", "Softmax", "TopKV2", "UniqueWithCounts"}
 """Ops that combine examples wherever their rule cannot keep them apart."""
 
 
@@ -111,7 +111,7 @@ class ManualPropagation(Propagation):
 
     def _by_rule(self, node: Node, given: Mapping[int, Sharding]) -> OpSharding | None:
         options = self._analysis.op_shardings[node]
-        if self._analysis.batch == 1 and (node.type in ELEMENTWISE or node.type in _COMBINING):
+        if self._analysis.batch == 1 and (node.type in ELEMENTWISE or node.type in COMBINING):
             # A rule would take a dimension of one example for one that is broadcast.
             info = self._analysis.info(node)
             inputs = [_with_open_batch(aval, given.get(at)) for at, aval in enumerate(info.inputs)]
@@ -130,7 +130,7 @@ class ManualPropagation(Propagation):
             length = info.result[first.dim]
             takes_some = isinstance(length, int) and not self._analysis.is_batch_multiple(length)
             return takes_some and self._analysis.dtypes[node.outputs[0]].is_floating
-        return node.type in _COMBINING and not (node.type in _WITH_AXES and info.inputs[-1].integers is None)
+        return node.type in COMBINING and not (node.type in _WITH_AXES and info.inputs[-1].integers is None)
 
     def _pads(self, node: Node) -> bool:
         """Whether ragged rows are padded to the length of the shard's longest."""

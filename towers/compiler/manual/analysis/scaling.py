@@ -1,8 +1,7 @@
 """How a shard's value relates to the global batch's, and what sums and products make of that.
 
 It is dimensional analysis, with the number of examples n as the unit. A sum over the examples grows as n, so the
-shards' values add up to the global one. A mean does not grow, so their average is the global one. Nothing else can be
-merged.
+shards' values add up to the global one. A mean does not grow, so their average is the global one. No other merges.
 """
 
 import dataclasses
@@ -64,7 +63,7 @@ class Scaling:
         return self.replace(summands=frozenset({INSEPARABLE})) if self.summands else self
 
 
-CONSTANT, ZERO, COUNT = Scaling(), Scaling(frozenset()), Scaling(frozenset({1}), is_count=True)
+CONSTANT, COUNT = Scaling(), Scaling(frozenset({1}), is_count=True)
 PER_EXAMPLE, UNKNOWN, UNSURE = (
     Scaling(frozenset({-1}), is_count=True),
     Scaling(is_unknown=True),
