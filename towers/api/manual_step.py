@@ -1,7 +1,7 @@
 """Runs the step around a manual region, and gives its `Result`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,33 +12,46 @@ from towers.compat.tensorflow.graphs import call
 from towers.compiler.ir.nodes import free_values
 from towers.compiler.manual.lowering import ManualProgram
 from towers.compiler.manual.returns import Key, Kind
+from towers.compiler.manual.trace import ShardTrace
 from towers.runtime.runner import Runner
 from towers.runtime.step import Step, StepState
 
 
-class ManualStep:
-    """`variables` are the region's, and `asked` those whose gradients the caller gets. `global_step` counts updates."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """What a call asks for, beyond the forward pass. `global_step` counts the updates."""
 
-    def __init__(
-        self,
-        step: Step,
-        lowered: ManualProgram,
-        variables: Sequence[Any],
-        asked: Sequence[Any],
-        global_step: Any = None,
-    ) -> None:
-        self.step, self._global_step = step, global_step
-        items = {k.number: v for k, v in lowered.results.items() if isinstance(k, Key) and k.kind == Kind.GRADIENT}
+    gradients: bool = False
+    variables: Sequence[Any] | None = None
+    optimizer: Any = None
+    global_step: Any = None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        variables = None if self.variables is None else tuple(map(id, self.variables))
+        return self.gradients, variables, id(self.optimizer), id(self.global_step)
+
+
+class ManualStep:
+    def __init__(self, step: Step, lowered: ManualProgram, trace: ShardTrace, request: Request) -> None:
+        self.step, self._request, self._global_step = step, request, request.global_step
+        items = {k.number: v for k, v in lowered.operands.items() if isinstance(k, Key) and k.kind == Kind.GRADIENT}
         dense = set(items.values())
         buckets = [b for phase in step.schedule.phases for b in phase.io.buckets if not dense.isdisjoint(b.values)]
-        self._layout = GradientLayout(buckets, items, variables, asked)
+        asked = trace.trained if request.variables is None else request.variables
+        self._layout = GradientLayout(buckets, items, list(trace.variables.values()), asked)
+
+    def runner(self) -> Callable[[Sequence[tf.Tensor]], Result]:
+        is_for_a_session = not (tf.executing_eagerly() or tf.inside_function())
+        trains = self._request.optimizer is not None
+        return self._with_train_op if is_for_a_session and trains else Runner(self.run, self.step.interface.specs)
 
     def run(self, *tensors: tf.Tensor) -> Result:
         result = self._result(self.step.evaluate(tensors))
         self._count(self._increment(result))
         return result
 
-    def with_train_op(self, tensors: Sequence[tf.Tensor]) -> Result:
+    def _with_train_op(self, tensors: Sequence[tf.Tensor]) -> Result:
         """For a `Session`, in which fetching the loss must not train: the writes go into a function of their own."""
         step, ops = self.step, self.step.schedule.phases[-1].global_ops
         captured = step.interface.captured
@@ -63,14 +76,9 @@ class ManualStep:
         return finished
 
     def _result(self, state: StepState) -> Result:
-        outcome, packed = self.step.returned(state), None
-        if outcome.grad_norm is not None:
-            packed = PackedGradients(
-                [state.values[b.value] for b in self._layout.buckets], outcome.factor, outcome.gathered
-            )
-        return Result(
-            outcome.loss, outcome.weight, outcome.outputs, outcome.grad_norm, outcome.skipped, packed, self._layout
-        )
+        found, buckets = self.step.returned(state), [state.values[bucket.value] for bucket in self._layout.buckets]
+        packed = None if found.grad_norm is None else PackedGradients(buckets, found.factor, found.gathered)
+        return Result(found.loss, found.weight, found.outputs, found.grad_norm, found.skipped, packed, self._layout)
 
     def _increment(self, result: Result) -> tf.Tensor:
         if self._global_step is None:

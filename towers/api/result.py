@@ -16,7 +16,7 @@ from towers.core.update import as_applied
 
 
 class PackedGradients(NamedTuple):
-    """Dense gradients in their `buckets`, yet to be multiplied by `factor`; and the others, by their variable's number."""
+    """Dense gradients in `buckets`, yet to be multiplied by `factor`; and the others, by their variable's number."""
 
     buckets: list[tf.Tensor]
     factor: tf.Tensor | None
@@ -25,9 +25,7 @@ class PackedGradients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GradientLayout:
-    """Which item of the `buckets` is which of the step's `variables`' gradient, and the variables that were `asked`
-    for.
-    """
+    """`items` has the place of each of the `variables`' gradients in the `buckets`. Those `asked` are returned."""
 
     buckets: Sequence[Bucket]
     items: Mapping[int, Value]

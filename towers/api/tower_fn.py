@@ -1,6 +1,5 @@
 """`tower_fn`: a function of one shard becomes a function of the global batch, as with JAX's `shard_map`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from absl import logging
 
 from towers.api.entry_point import COMPILED_STEPS, Context, EntryPoint, decorate
 from towers.api.failures import blaming_towers
-from towers.api.manual_step import ManualStep
+from towers.api.manual_step import ManualStep, Request
 from towers.api.reference import Named, descending, named_step, reference_step
 from towers.api.result import Result
 from towers.api.verify import Verification, compare
@@ -29,9 +28,10 @@ from towers.core.splitting import length_of
 from towers.errors import TowersError
 from towers.runtime.call_counter import CallCounter
 from towers.runtime.runner import Runner
-from towers.runtime.step import Step
 from towers.runtime.step_builder import StepBuilder
 from towers.runtime.workers import count_workers
+
+Variables = Iterable[Any] | None
 
 _RATE_TO_VERIFY = 0.01
 
@@ -65,23 +65,8 @@ def tower_fn(
     return decorate(kind, "tower_fn", fn, devices, seed, parse_tower_fn_options(options))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Request:
-    """What a call asks for, beyond the forward pass."""
-
-    gradients: bool = False
-    variables: Sequence[Any] | None = None
-    optimizer: Any = None
-    global_step: Any = None
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        variables = None if self.variables is None else tuple(map(id, self.variables))
-        return self.gradients, variables, id(self.optimizer), id(self.global_step)
-
-
 class TowerFunction(EntryPoint):
-    """A function under `tower_fn`. Positional tensors are split; scalars and keywords go whole to each tower."""
+    """A function under `tower_fn`. Positional tensors are split; scalars and keywords are replicated."""
 
     _warns = True
 
@@ -102,33 +87,23 @@ class TowerFunction(EntryPoint):
 
     def __call__(self, *batch: Any, **kwargs: Any) -> Result:
         """The loss and the outputs, without gradients."""
-        return self._run(_Request(), batch, kwargs)
+        return self._run(Request(), batch, kwargs)
 
-    def gradients(self, *batch: Any, variables: Iterable[Any] | None = None, **kwargs: Any) -> Result:
+    def gradients(self, *batch: Any, variables: Variables = None, **kwargs: Any) -> Result:
         """Also the averaged `(gradient, variable)` pairs, of all trainable variables or of `variables`."""
-        return self._run(_Request(True, _listed(variables)), batch, kwargs)
+        return self._run(Request(True, _listed(variables)), batch, kwargs)
 
     def step(
-        self,
-        optimizer: Any,
-        *batch: Any,
-        variables: Iterable[Any] | None = None,
-        global_step: Any = None,
-        **kwargs: Any,
+        self, optimizer: Any, *batch: Any, variables: Variables = None, global_step: Any = None, **kwargs: Any
     ) -> Result:
         """Also one update, which `global_step` counts. In a `tf.Graph`, the result's `train_op` makes it."""
-        return self._run(_Request(True, _listed(variables), optimizer, global_step), batch, kwargs)
+        return self._run(Request(True, _listed(variables), optimizer, global_step), batch, kwargs)
 
     def prepare(
-        self,
-        optimizer: Any,
-        *batch: Any,
-        variables: Iterable[Any] | None = None,
-        global_step: Any = None,
-        **kwargs: Any,
+        self, optimizer: Any, *batch: Any, variables: Variables = None, global_step: Any = None, **kwargs: Any
     ) -> None:
         """Makes variables and slots and settles `tuning`, as the first `step` would, but trains nothing."""
-        request = _Request(True, _listed(variables), optimizer, global_step)
+        request = Request(True, _listed(variables), optimizer, global_step)
         with self._context().one_call:
             self._runner(request, *self._signatures.read(batch, kwargs))
 
@@ -136,7 +111,7 @@ class TowerFunction(EntryPoint):
     def verify(self, *batch: Any, **kwargs: Any) -> Verification:
         """Compares two steps, with randomness off, with plain TensorFlow's. Restores the variables."""
         context, (signature, tensors) = self._context(), self._signatures.copy().read(batch, kwargs)
-        request = _Request(True, optimizer=tf.compat.v1.train.GradientDescentOptimizer(_RATE_TO_VERIFY))
+        request = Request(True, optimizer=tf.compat.v1.train.GradientDescentOptimizer(_RATE_TO_VERIFY))
 
         def on_one_device(*tensors: tf.Tensor) -> Named:
             args, kwargs = signature.arguments(tensors)
@@ -153,31 +128,26 @@ class TowerFunction(EntryPoint):
                 options = options.model_copy(update={"global_clip_norm": 1.0})
                 lowered, builder = self._lowered(region, request, options, without_randomness)
                 built = builder.build(self._choice(not signature.is_open), CallCounter())
-                step = _manual_step(built, lowered, region, request)
+                step = ManualStep(built, lowered, region.first, request)
             size = lambda tensors: tf.shape(tensors[signature.is_split.index(True)])[0]  # noqa: E731
             specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
             reference = reference_step(on_one_device, specs, size, context.pin, without_randomness, context.devices[0])
             runner = Runner(on_towers, signature.specs)
             return compare(reference, lambda *given: runner(given), tensors, context.host)
 
-    def _run(self, request: _Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
+    def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         with self._context().one_call:
             signature, tensors = self._signatures.read(batch, kwargs)
             runner = self._runner(request, signature, tensors)
-            with (
-                self._explaining_memory(_batch_size(signature, tensors)),
-                self._syncing_after_a_failure(),
-                blaming_towers(),
-            ):
+            size = length_of(tensors[signature.is_split.index(True)])
+            with self._explaining_memory(size), self._syncing_after_a_failure(), blaming_towers():
                 return runner(tensors)
 
     def _function(self) -> UserFunction:
-        context = self._context()
-        return self._functions.setdefault(
-            context, UserFunction(self._fn, context.pin, self._options.batch_norm == "sync")
-        )
+        function = UserFunction(self._fn, self._context().pin, self._options.batch_norm == "sync")
+        return self._functions.setdefault(self._context(), function)
 
-    def _runner(self, request: _Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Callable[..., Result]:
+    def _runner(self, request: Request, signature: Signature, tensors: Sequence[tf.Tensor]) -> Callable[..., Result]:
         """An earlier one serves for as long as the same variables are trainable."""
         context = self._context()
         key = request.key, signature, context.is_graph and tf.inside_function(), current_workers()
@@ -192,7 +162,7 @@ class TowerFunction(EntryPoint):
             Optimizer.of(request.optimizer)
         region, options = self._fitted_region(request, signature)
         context.variables |= {id(variable): variable for variable in region.first.variables.values()}
-        with self._explaining_memory(_batch_size(signature, tensors)), blaming_towers():
+        with self._explaining_memory(signature.batch_size), blaming_towers():
             lowered, builder = self._lowered(region, request, options, self._randomness)
             may_compile = not signature.is_open and steps <= COMPILED_STEPS
             built = self._tuned(builder, tensors, self._calls(), may_compile, may_measure=request.gradients)
@@ -200,29 +170,19 @@ class TowerFunction(EntryPoint):
         if built.workers and request.global_step is not None:
             built.workers.start_from_chief([request.global_step])
         self._note_copied(built.mode)
-        step, is_for_a_session = (
-            _manual_step(built, lowered, region, request),
-            not (tf.executing_eagerly() or tf.inside_function()),
-        )
-        runner = (
-            step.with_train_op
-            if is_for_a_session and request.optimizer is not None
-            else Runner(step.run, signature.specs)
-        )
+        runner = ManualStep(built, lowered, region.first, request).runner()
         if not region.captures_callers_tensors:
             variants.append((region, region.trainable, request, runner))  # The request keeps its key's ids in use.
         return runner
 
-    def _fitted_region(self, request: _Request, signature: Signature) -> tuple[ManualRegion, StepOptions]:
+    def _fitted_region(self, request: Request, signature: Signature) -> tuple[ManualRegion, StepOptions]:
         """The traces, and the options with the variable mode and the micro-batches settled."""
 
         @functools.cache
         def traced(micro_batches: int) -> ManualRegion:
-            towers, function = len(self._context().devices), self._function()
+            counts = len(self._context().devices), micro_batches, count_workers()
             with self._tracing():
-                return ManualRegion.trace(
-                    function, signature, request.gradients, request.variables, towers, micro_batches, count_workers()
-                )
+                return ManualRegion.trace(self._function(), signature, request.gradients, request.variables, *counts)
 
         def builder(options: StepOptions) -> StepBuilder:
             return self._lowered(traced(options.num_micro_batches), request, options, self._randomness)[1]
@@ -232,34 +192,24 @@ class TowerFunction(EntryPoint):
         return traced(options.num_micro_batches), options
 
     def _lowered(
-        self, region: ManualRegion, request: _Request, options: StepOptions, randomness: Randomness
+        self, region: ManualRegion, request: Request, options: StepOptions, randomness: Randomness
     ) -> tuple[ManualProgram, StepBuilder]:
         context, optimizer = self._context(), None if request.optimizer is None else Optimizer.of(request.optimizer)
         lowered = lower_manual_region(region, randomness, optimizer, options.global_clip_norm, context.host)
         # Workers may have shards of other sizes, and so other traces. What they compute must still be the same.
-        outline = list(map(str, lowered.results)), options.global_clip_norm, optimizer is None
-        return lowered, StepBuilder(
-            lowered.interface, lowered.program, context.devices, options, lambda: digest(outline)
+        checksum = functools.partial(
+            digest, (list(map(str, lowered.operands)), options.global_clip_norm, not optimizer)
         )
+        return lowered, StepBuilder(lowered.interface, lowered.program, context.devices, options, checksum)
 
     def _warn_if_examples_are_combined(self, region: ManualRegion) -> None:
         if self._warns and region.has_several_shards and (node := region.verdict.culprit):
             self._warns = False
-            logging.warning(
-                _COMBINES_EXAMPLES, self._name, node.type, *line_of(node), _SUM_FOR_A_MEAN * region.verdict.is_sum
-            )
+            hint = _SUM_FOR_A_MEAN if region.verdict.is_sum else ""
+            logging.warning(_COMBINES_EXAMPLES, self._name, node.type, *line_of(node), hint)
 
 
-def _manual_step(step: Step, lowered: ManualProgram, region: ManualRegion, request: _Request) -> ManualStep:
-    asked = region.first.trained if request.variables is None else request.variables
-    return ManualStep(step, lowered, list(region.first.variables.values()), asked, request.global_step)
-
-
-def _batch_size(signature: Signature, tensors: Sequence[tf.Tensor]) -> int | None:
-    return length_of(tensors[signature.is_split.index(True)])
-
-
-def _listed(variables: Iterable[Any] | None) -> list[Any] | None:
+def _listed(variables: Variables) -> list[Any] | None:
     if variables is None:
         return None
     if hasattr(variables, "assign"):

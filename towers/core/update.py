@@ -22,8 +22,7 @@ class CheckedUpdate(NamedTuple):
 
 def update_unless_skipped(
     optimizer: Optimizer | None,
-    gradients: Sequence[Gradient],
-    variables: Sequence[Any],
+    pairs: Sequence[tuple[Gradient, Any]],
     weight: tf.Tensor,
     factor: tf.Tensor | None,
     clip_norm: float | None = None,
@@ -34,15 +33,14 @@ def update_unless_skipped(
 
     Args:
         optimizer: Without one, the gradients are only checked and scaled.
-        gradients: Sparse ones must have each row once.
-        variables: One for each gradient.
+        pairs: Each gradient with its variable. A sparse one must have each row once.
         weight: The batch's total.
         factor: Undoes the loss scale, if there is one.
         clip_norm: The limit of the gradients' global norm.
         before: Is told whether the gradients are finite, before any variable is written.
         on_their_devices: Whether each variable's arithmetic is pinned to its device.
     """
-    pairs = list(zip(gradients, variables, strict=True))
+    gradients, variables = zip(*pairs, strict=True)
     norm = tf.sqrt(squared_norm([gradient for gradient, variable in pairs if not is_overwritten(variable)]))
     is_finite = tf.math.is_finite(norm)
     if factor is not None:

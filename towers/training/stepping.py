@@ -29,8 +29,7 @@ def train_on(job: Job, optimizer: Optimizer, batch: Sequence[Any]) -> Stepped:
     pairs = [(_with_distinct_rows(gradient), variable) for gradient, variable in found if gradient is not None]
     if not pairs:
         raise no_gradient_error(job.trainable)
-    gradients, variables = zip(*pairs, strict=True)
-    update = update_unless_skipped(optimizer, gradients, variables, weight, None if scale is None else 1 / scale)
+    update = update_unless_skipped(optimizer, pairs, weight, None if scale is None else 1 / scale)
     statistics.restore_unless(update.is_finite)
     return Stepped(loss, weight, update.skipped)
 

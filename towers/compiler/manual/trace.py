@@ -18,6 +18,7 @@ from towers.compiler.ir.effects import python_after_writes, reads_after_python, 
 from towers.compiler.ir.inlining import read_graph
 from towers.compiler.ir.lines import line_of_op
 from towers.compiler.ir.nodes import Node, prune
+from towers.compiler.ir.spmd import Collective
 from towers.compiler.ir.values import BATCH_SIZE, SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Value
 from towers.compiler.manual.backward import backward_pass
 from towers.compiler.manual.collectives import ManualTower, as_collective
@@ -79,6 +80,7 @@ class ShardTrace:
         sums: The results to all-reduce.
         gathers: The results to all-gather.
         result_specs: Those of both.
+        operand_specs: Those of what the collectives among the nodes are given, by their output.
         read_ops: For each variable that is written or is a random generator's state, an op that reads it.
         returned: What the function itself has returned.
         trained: The variables that the backward pass is for.
@@ -94,6 +96,7 @@ class ShardTrace:
     sums: dict[ResultKey, Value]
     gathers: dict[ResultKey, Value]
     result_specs: Mapping[ResultKey, tf.TensorSpec]
+    operand_specs: dict[Value, tf.TensorSpec]
     read_ops: dict[Value, OpRecord]
     returned: Returned
     trained: list[Any]
@@ -157,10 +160,11 @@ def trace_shard(
         arguments=arguments,
         variables=variables,
         captures={value: outer for value, (outer, _) in captured.items() if value not in variables},
-        input_specs={value: tf.TensorSpec(tensor.shape, tensor.dtype) for value, tensor in given.items()},
+        input_specs={value: _spec(tensor) for value, tensor in given.items()},
         sums={key: values[tensor.name] for key, tensor in sums.items()},
         gathers={key: values[tensor.name] for key, tensor in gathers.items()},
         result_specs={key: _result_spec(key, tensor, numbered) for key, tensor in (sums | gathers).items()},
+        operand_specs={n.outputs[0]: _spec(n.op.source.inputs[0]) for n in nodes if n.op and isinstance(n, Collective)},
         read_ops={
             h: _read_op(given[h], item) for h, item in variables.items() if h in written or is_random_state(item)
         },
@@ -182,6 +186,10 @@ def _composite_parts(positional: list[Any]) -> tuple[list[tf.Tensor], list[tf.Te
         *(splits for leaf in ragged for splits in leaf.nested_row_splits),
         *(leaf.indices for leaf in sparse),
     ]
+
+
+def _spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
 def _result_spec(key: ResultKey, tensor: tf.Tensor, variables: Sequence[Any]) -> tf.TensorSpec:

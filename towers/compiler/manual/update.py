@@ -1,7 +1,8 @@
 """What follows a manual region's collectives, traced as ordinary ops: sums become means, and variables are written."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from towers.compat.keras.variables import backend_variable
 from towers.compat.ledger import Ledger
 from towers.compat.optimizers import Optimizer
+from towers.compiler.ir.nodes import trace_function
 from towers.compiler.manual.returns import Key, Kind, ResultKey, merge_outputs
 from towers.compiler.manual.trace import ShardTrace
 from towers.core.averaging import Gradient, sum_duplicate_rows
@@ -45,7 +47,7 @@ class Update:
     host: str
 
     def traced(self, specs: Mapping[ResultKey, tf.TensorSpec]) -> tuple[Any, dict[int, Any]]:
-        """A concrete function of the batch's size and the collectives' results, and its variables by their handle's id."""
+        """A concrete function of the batch's size and the collectives' results; and its variables, by handle id."""
         ledger = Ledger()
         ledger.note(self.trace.variables.values())
 
@@ -55,17 +57,13 @@ class Update:
 
         if self.optimizer:
             self.optimizer.build(self.trace.trained)
-        with tf.device(None):
-            function = tf.function(update, autograph=False).get_concrete_function(
-                tf.TensorSpec([], tf.int32), *specs.values()
-            )
+        function = trace_function(update, [tf.TensorSpec([], tf.int32), *specs.values()])
         return function, ledger.owners(function.graph)
 
     def _run(self, batch_size: tf.Tensor, totals: Mapping[ResultKey, tf.Tensor]) -> Outcome:
         loss_scale = tf.convert_to_tensor(self.optimizer.loss_scale() if self.optimizer else 1.0, tf.float64)
-        outcome = Outcome(
-            loss_scale, merge_outputs(self.trace.returned.outputs, totals, batch_size, self.host), tf.constant(False)
-        )
+        outputs = merge_outputs(self.trace.returned.outputs, totals, batch_size, self.host)
+        outcome = Outcome(loss_scale, outputs, skipped=tf.constant(False))
         if "loss" in totals:
             loss, weight = tf.math.divide_no_nan(totals["loss"], totals["weight"]), totals["weight"]
             if "regularization" in totals:
@@ -79,33 +77,20 @@ class Update:
         if FIRST_WEIGHT in totals:  # A weight that comes from Python code need not come out the same twice.
             ratio = tf.cast(tf.math.divide_no_nan(totals[FIRST_WEIGHT], weight), tf.float64)
             factor = ratio if factor is None else factor * ratio
-        variables = [self._variables[number] for number in gradients]
-        checked = update_unless_skipped(
-            self.optimizer,
-            list(gradients.values()),
-            variables,
-            weight,
-            factor,
-            self.clip_norm,
-            before=lambda is_finite: self._write_state(totals, batch_size, is_finite),
-            on_their_devices=len(set(map(home_of, variables))) > 1,
-        )
-        pairs = zip(gradients, checked.gradients, strict=True)
-        gathered = {number: gradient for number, gradient in pairs if Key(Kind.GRADIENT, number) not in totals}
-        return outcome._replace(
-            skipped=checked.skipped,
-            grad_norm=tf.cast(checked.norm, loss.dtype),
-            factor=checked.factor,
-            gathered=gathered,
-        )
-
-    @property
-    def _variables(self) -> Sequence[Any]:
-        return list(self.trace.variables.values())
+        variables = list(self.trace.variables.values())
+        pairs = [(gradient, variables[number]) for number, gradient in gradients.items()]
+        write_state = functools.partial(self._write_state, totals, batch_size)
+        is_spread = len({home_of(variable) for _, variable in pairs}) > 1
+        done = update_unless_skipped(self.optimizer, pairs, weight, factor, self.clip_norm, write_state, is_spread)
+        gathered = {
+            n: own for n, own in zip(gradients, done.gradients, strict=True) if Key(Kind.GRADIENT, n) not in totals
+        }
+        norm = tf.cast(done.norm, loss.dtype)
+        return outcome._replace(skipped=done.skipped, grad_norm=norm, factor=done.factor, gathered=gathered)
 
     def _gradients(self, totals: Mapping[ResultKey, tf.Tensor]) -> dict[int, Gradient]:
         """By the number of their variable, in that order."""
-        gradients, variables = {}, self._variables
+        gradients, variables = {}, list(self.trace.variables.values())
         for key, total in ((key, total) for key, total in totals.items() if isinstance(key, Key)):
             with tf.device(home_of(variable := variables[key.number])):
                 if key.kind == Kind.GRADIENT:
@@ -123,7 +108,7 @@ class Update:
         self, totals: Mapping[ResultKey, tf.Tensor], batch_size: tf.Tensor, is_finite: tf.Tensor | None
     ) -> None:
         """Statistics of a batch that overflowed are not kept. Counters and seeds always move on."""
-        variables = self._variables
+        variables = list(self.trace.variables.values())
         for key, total in totals.items():
             if isinstance(key, Key) and key.kind in (Kind.AVERAGED_VALUE, Kind.AVERAGED_CHANGE, Kind.SUMMED_CHANGE):
                 variable, is_change = backend_variable(variables[key.number]), key.kind != Kind.AVERAGED_VALUE
