@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import towers
 from towers.api import function as function_module
-from towers.compiler.ir.nodes import prune
 from towers.compiler.ir.spmd import Collective, ShardedNode
 from towers.compiler.ir.values import InputShard, VariableValue
 from towers.compiler.scheduling import tower_program
@@ -97,7 +96,7 @@ def stages():
         "partition": listing.lines(program.nodes, side),
         "schedule": [
             "# phase 1, on each tower",
-            *listing.lines(prune(unstaged, phase.io.results)),
+            *listing.lines(unstaged),
             *(f"# {bucket}" for bucket in buckets),
             *listing.lines(phase.global_ops.nodes, lambda node: node.place),
         ],
