@@ -31,6 +31,9 @@ class CentralMode(VariableMode):
         self, io: TowerIO, towers: ByTower, workers: CrossWorker | None, values: Values, replicas: ByDevice
     ) -> None:
         values |= self._reduced_at_home(io, io.buckets, towers, workers)
+        for bucket in io.buckets if workers else ():
+            with tf.device(bucket.home):  # Or an update under a condition would fetch it from the host a second time.
+                values[bucket.value] = tf.identity(values[bucket.value])
 
     def run(self, ops: GlobalOps, values: Values, replicas: ByDevice) -> None:
         run_at_home(ops, values)
