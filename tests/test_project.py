@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def imports(path):
 
 
 def own_imports():
-    """Each import inside towers, as two paths without the leading `towers`, such as `("step", "call")`."""
+    """Each import inside towers, as two paths without the leading `towers`, such as `("api", "function")`."""
     return [
         (path.relative_to(ROOT / "towers").with_suffix("").parts, tuple(name.split(".")[1:]))
         for path in SOURCES
@@ -107,6 +108,20 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", ["../README.md", "function.md", "options.md", "tower_fn.md", "check.md"])
 def test_the_manuals_examples_run(page, tmp_path):
     run_page(page, tmp_path)
+
+
+def test_the_internals_show_the_programs_that_the_compiler_makes():
+    script, page = ROOT / "scripts/tools/show_stages.py", (ROOT / "docs/internals.md").read_text(encoding="utf-8")
+    shown = {stage: body.splitlines() for stage, body in re.findall(r"(?ms)^```text (\w+)\n(.*?)^```$", page)}
+    assert shown == runpy.run_path(str(script))["stages"]()
+    step = re.search(r"(?ms)^```python no-run\n(.*?)^```$", page)[1]
+    assert " ".join(step.split()) in " ".join(script.read_text(encoding="utf-8").split())
+
+
+def test_the_paths_in_the_internals_exist():
+    page = (ROOT / "docs/internals.md").read_text(encoding="utf-8").partition("## Layout")[0]
+    paths = set(re.findall(r"`((?:compiler|core|runtime|tests)/[\w/.]*)`", page)) - {"runtime/modes/name.py"}
+    assert paths and not [path for path in paths if not ((ROOT / "towers" / path).exists() or (ROOT / path).exists())]
 
 
 def test_the_wheel_trains_digits_outside_the_checkout(tmp_path):

@@ -12,6 +12,7 @@ from towers.api import function as function_module
 from towers.compiler.ir.spmd import Collective, ShardedNode
 from towers.compiler.ir.values import InputShard, VariableValue
 from towers.compiler.scheduling import tower_program
+from towers.compiler.scheduling.buckets import UNPACK
 from towers.runtime import step_builder
 
 
@@ -19,24 +20,28 @@ class Listing:
     """Numbers a program's values as they appear. A local value, of which each tower has its own, ends in a prime."""
 
     def __init__(self, names):
-        self._names, self._numbers, self._constants = names, {}, {}
+        self._names, self._numbers, self._inlined = names, {}, {}
 
     def name(self, value):
-        if value in self._constants:
-            return self._constants[value]
+        if value in self._inlined:
+            return self._inlined[value]
         if isinstance(value, InputShard | VariableValue):
             return "x'" if isinstance(value, InputShard) else "value_of_w"
         name = self._names.get(value) or value.label or f"%{self._numbers.setdefault(value, len(self._numbers))}"
         return name + "'" * value.is_local
 
     def lines(self, nodes, note=lambda node: ""):
-        """One for each node, but a constant is written where it is used."""
+        """One for each node, but a constant is written where it is used, and an alias as what it stands for."""
         rows = []
         for node in nodes:
             if node.is_constant and node.outputs:
                 with tf.Graph().as_default():
                     build = node.for_size(None).build if isinstance(node, ShardedNode) else node.build
-                    self._constants[node.outputs[0]] = str(tf.get_static_value(build()[0]).round(3)).replace("\n", "")
+                    self._inlined[node.outputs[0]] = str(tf.get_static_value(build()[0]).round(3)).replace("\n", "")
+                continue
+            if node.label in ("alias", "input", UNPACK):
+                if node.label != UNPACK:
+                    self._inlined[node.outputs[0]] = self.name(node.inputs[0])
                 continue
             call = f"{node.type or node.label}({', '.join(map(self.name, node.inputs))})"
             rows.append((f"{', '.join(map(self.name, node.outputs))} = {call}" if node.outputs else call, note(node)))
@@ -88,7 +93,6 @@ def stages():
         return "collective" if isinstance(node, Collective) else "on each tower" * isinstance(node, ShardedNode)
 
     phase = schedule.phases[1]
-    buckets = (f"{listing.name(bucket.value)} is summed on {bucket.home}" for bucket in phase.io.buckets)
     return {
         "trace": listing.lines(trace.nodes),
         "shapes": listing.lines(plan.region.nodes, shapes),
@@ -97,8 +101,8 @@ def stages():
         "schedule": [
             "# phase 1, on each tower",
             *listing.lines(unstaged),
-            *(f"# {bucket}" for bucket in buckets),
-            *listing.lines(phase.global_ops.nodes, lambda node: node.place),
+            "# phase 1, collectives and global ops",
+            *listing.lines(phase.global_ops.nodes, lambda node: "on " + node.place.partition("device:")[2]),
         ],
         "compile": listing.lines(staged),
     }
