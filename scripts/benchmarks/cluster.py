@@ -30,9 +30,9 @@ from towers.check.steps import losses, training_step
 BATCH = 128
 BASELINES = {"strategy": "MultiWorkerMirroredStrategy", "strategy_xla": "the same, with XLA for the gradients"}
 OURS = {
-    "shard_1": "tower_fn, 1 tower a worker",
-    "shard_2": "tower_fn, 2 towers a worker",
-    "whole_1": "function, 1 tower a worker",
+    "tower_fn_1": "tower_fn, 1 tower a worker",
+    "tower_fn_2": "tower_fn, 2 towers a worker",
+    "function_1": "function, 1 tower a worker",
     "fit_1": "fit, 1 tower a worker",
 }
 
@@ -91,9 +91,9 @@ def repeated(step):
 
 
 def run_worker(options):
-    kind, _, variant = options.contender.partition("_")
-    makers = {"strategy": strategy_step, "shard": tower_fn_step, "whole": function_step, "fit": fit_step}
-    run = makers[kind](options.workers, variant)
+    makers = {"strategy": strategy_step, "tower_fn": tower_fn_step, "function": function_step, "fit": fit_step}
+    kind = next(filter(options.contender.startswith, makers))
+    run = makers[kind](options.workers, options.contender.removeprefix(kind).lstrip("_"))
     for turn in itertools.count():
         while not (options.turns / f"{options.contender}_{turn}").exists():
             if (options.turns / "end").exists():  # All jobs end together, so that none disturbs another's turn.

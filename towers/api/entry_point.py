@@ -26,7 +26,7 @@ from towers.core.pinning import Pin, device_list, home_of
 from towers.core.splitting import Span
 from towers.devices.configure import default_devices
 from towers.devices.local import memory_of
-from towers.devices.names import parse_device, same_device
+from towers.devices.names import host_of, same_device
 from towers.errors import TowersError
 from towers.runtime.call_counter import CallCounter
 from towers.runtime.modes.interface import VariableMode, mode_of, variable_home
@@ -89,7 +89,7 @@ class Context:
 
     @property
     def host(self) -> str:
-        return str(parse_device(self.devices[0]).host)
+        return host_of(self.devices[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -271,7 +271,7 @@ class PartitionedFunction(EntryPoint):
             return partition_trace(trace, self._randomness, not has_micro_batches and not current_workers())
 
         may_compile = not key.is_open and _has_examples_to_shard(trace) and self._may_compile_more(key)
-        variant = _Variant(key, trace, partition, self.calls_sync, may_compile, key.given in ("whole", "share"))
+        variant = _Variant(key, trace, partition, self.calls_sync, may_compile, key.given in ("global", "share"))
         return context.runners.setdefault((key, self.calls_sync), variant)
 
     def _prepared(self, variant: _Variant, tensors: Sequence[Any]) -> Run:

@@ -21,7 +21,7 @@ def given_global_batch(arguments: Arguments, workers: Workers, towers: int) -> A
     """The arguments where every worker has the global batch, and computes the shards of its own `towers`."""
     size = arguments.batch_size
     own = None if size is None else Span(0, size).share(workers.index, workers.count, towers).size
-    return dataclasses.replace(arguments, given="whole", local_batch_size=own)
+    return dataclasses.replace(arguments, given="global", local_batch_size=own)
 
 
 def given_in_shares(arguments: Arguments, workers: Workers, has_ended: bool = False) -> Arguments:

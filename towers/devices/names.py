@@ -76,6 +76,11 @@ def canonical(device: Any) -> str:
     return str(parse_device(device))
 
 
+def host_of(device: Any) -> str:
+    """The CPU of the task that has this device."""
+    return str(parse_device(device).host)
+
+
 def same_device(one: str, other: str) -> bool:
     first, second = parse_device(one), parse_device(other)
     return first.kind is not None and second.kind is not None and first.matches(second)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from towers.compiler.ir.values import Values
 from towers.core.averaging import zero_unless
 from towers.core.splitting import Span
-from towers.devices.names import parse_device
+from towers.devices.names import host_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class ActiveTower:
 
     @property
     def host(self) -> str:
-        return str(parse_device(self.device).host)
+        return host_of(self.device)
 
     def for_sum(self, tensor: tf.Tensor) -> tf.Tensor:
         with tf.device(self.device):

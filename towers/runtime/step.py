@@ -18,7 +18,7 @@ from towers.compiler.ir.values import BATCH_SIZE, CALL_COUNT, Value, Values, Var
 from towers.compiler.scheduling.schedule import Phase, Schedule
 from towers.compiler.tracing.global_trace import StepInterface
 from towers.core.splitting import Span, global_batch
-from towers.devices.names import parse_device
+from towers.devices.names import host_of
 from towers.runtime.call_counter import CallCounter
 from towers.runtime.fan_out import FanOut
 from towers.runtime.modes.interface import ByDevice, ByTower, VariableMode
@@ -110,7 +110,7 @@ class Step:
 
     @property
     def _host(self) -> str:
-        return str(parse_device(self.mode.devices[0]).host)
+        return host_of(self.mode.devices[0])
 
     def _evaluate(self, schedule: Schedule, tensors: Sequence[tf.Tensor]) -> StepState:
         with tf.device(self._host):

@@ -306,7 +306,7 @@ def in_python(x, y):
     return tf.reduce_mean(tf.nn.softmax(tf.ensure_shape(tf.py_function(lambda x: x, [x], tf.float32), x.shape)))
 
 
-MEETING = {
+COMBINING_EXAMPLES = {
     "negatives": (lambda x, y: tf.nn.softmax(x @ tf.transpose(x)), "MatMul"),
     "two views": (lambda x, y: (lambda z: z @ tf.transpose(z))(tf.concat([x, x * x], 0)), "MatMul"),
     "distances": (lambda x, y: tf.reduce_sum((x[:, None] - x[None]) ** 2, [1, 2]), "Sub"),
@@ -355,9 +355,9 @@ APART = {
 
 
 @pytest.mark.parametrize("size", [8, None])
-@pytest.mark.parametrize("name", MEETING)
+@pytest.mark.parametrize("name", COMBINING_EXAMPLES)
 def test_rows_meet(name, size, warnings):
-    function, op = MEETING[name]
+    function, op = COMBINING_EXAMPLES[name]
     assert meeting_in(function, *specs(size)).type == op
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.values import Value
-from towers.devices.names import parse_device
+from towers.devices.names import host_of
 
 TOWER, HOST = "tower", "host"
 
@@ -51,6 +51,12 @@ class Node:
     @property
     def is_constant(self) -> bool:
         return self.type == "Const" or not (self.op or self.inputs)
+
+    @property
+    def handles(self) -> list[Value]:
+        """The inputs that are resources, such as a variable or a lookup table."""
+        pairs = zip(self.inputs, self.op.source.inputs, strict=False) if self.op else ()
+        return [value for value, tensor in pairs if tensor.dtype == tf.resource]
 
     def converted(self, kind: "Callable[..., NodeType]", **changes: Any) -> NodeType:
         """The same computation as a node of another class."""
@@ -119,7 +125,7 @@ def free_values(nodes: Sequence[Node]) -> list[Value]:
 
 def emit(nodes: Iterable[Node], values: MutableMapping[Value, Any], device: str = "") -> None:
     """Adds the nodes' ops to the current graph, as the tower on `device`, and their outputs to `values`."""
-    places = {None: device, TOWER: device, HOST: str(parse_device(device).host)}
+    places = {None: device, TOWER: device, HOST: host_of(device)}
     for place, run in itertools.groupby(nodes, key=lambda node: node.place):
         with tf.device(device), tf.device(places.get(place, place)):
             for node in run:

@@ -100,7 +100,7 @@ def _runs_anywhere(node: Node, variables: Mapping[Value, Any]) -> bool:
         return node.inputs[0] in variables
     if isinstance(node, spmd.Collective | spmd.SingleDeviceNode) or node.has_effect or node.place not in (None, TOWER):
         return False
-    return not (node.op and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs))
+    return not node.handles
 
 
 def _from_first_tower(value: Value, specs: dict[Value, tf.TensorSpec]) -> list[_Placed]:
@@ -156,9 +156,7 @@ def _ordered_by_effects(nodes: Sequence[Node], variables: Mapping[Value, Any]) -
     before: dict[Node, list[Node]] = collections.defaultdict(list)
     for node in nodes:
         used, written = {value for value in node.inputs if value in variables}, set(written_handles(node))
-        resources = zip(node.inputs, node.op.source.inputs, strict=False) if node.op else ()
-        has_others = any(tensor.dtype == tf.resource and value not in variables for value, tensor in resources)
-        if has_others or not only_uses_variables(node):
+        if not used.issuperset(node.handles) or not only_uses_variables(node):
             used, written = used | {_OUTSIDE_WORLD}, written | {_OUTSIDE_WORLD}
         if is_callback(node.op):  # It may read any variable, or assign one that has been read.
             before[node] += [user for handle in variables for user in (*writers[handle], *readers[handle])]

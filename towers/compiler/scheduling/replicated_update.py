@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from towers.compat.keras.variables import backend_variable
 from towers.compiler.ir.branches import Side, sides_of, with_sides
 from towers.compiler.ir.effects import only_uses_variables, written_handles
@@ -93,6 +91,5 @@ def _is_worth_repeating(node: Node, written: set[Value], variables: Mapping[Valu
 
 
 def _can_be_repeated(node: Node, variables: Mapping[Value, Any]) -> bool:
-    pairs = zip(node.inputs, node.op.source.inputs, strict=False) if node.op else ()
-    has_own_handles = all(value in variables for value, tensor in pairs if tensor.dtype == tf.resource)
+    has_own_handles = all(handle in variables for handle in node.handles)
     return has_own_handles and only_uses_variables(node) and (node.place != HOST or node.has_effect)

@@ -12,7 +12,7 @@ from towers.compiler.ir.values import InputShard, Value, VariableValue
 from towers.compiler.scheduling.buckets import Bucket, with_packing
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES, with_prefetches
 from towers.compiler.xla.stages import into_stages
-from towers.devices.names import parse_device
+from towers.devices.names import host_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Target:
 
     @property
     def host(self) -> str:
-        return str(parse_device(self.first_tower).host)
+        return host_of(self.first_tower)
 
     @property
     def overlaps(self) -> bool:

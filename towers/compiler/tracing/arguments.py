@@ -10,7 +10,7 @@ import tensorflow as tf
 from towers.compat.tensorflow.functions import bind
 from towers.core.splitting import Shards, as_input, length_of
 
-Given = Literal["alone", "whole", "share", "trusted share"]
+Given = Literal["alone", "global", "share", "trusted share"]
 """What a process gets of the batch: all as the only worker, all as one of several, or only its share.
 
 The trainer has already compared its workers' batches, and so passes a "trusted share", which is not checked again.
@@ -65,7 +65,7 @@ class Arguments:
     def shapes(self) -> dict[int, tf.TensorShape]:
         """The shapes of all dense arguments, by their `id`. A worker's share has the shape of the global batch."""
         shapes = {id(leaf): leaf.shape for leaf in self.leaves if isinstance(leaf, _DENSE)}
-        if self.given in ("alone", "whole"):
+        if self.given in ("alone", "global"):
             return shapes
         return shapes | {id(leaf): tf.TensorShape([self.batch_size, *leaf.shape[1:]]) for leaf in self.batch}
 

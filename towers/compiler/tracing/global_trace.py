@@ -116,7 +116,7 @@ def read_trace(call: TracedCall, key: StepKey) -> GlobalTrace:
             f"'{name_of(tables[0])}' is split by rows, so its handle cannot be passed on, nor used in a dataset. "
             "Look its rows up in the function itself."
         )
-    is_given_global_batch = key.given in ("alone", "whole")
+    is_given_global_batch = key.given in ("alone", "global")
     given_size = key.batch_size if is_given_global_batch else key.local_batch_size
     return GlobalTrace(
         arguments=arguments,

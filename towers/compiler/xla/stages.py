@@ -88,8 +88,7 @@ def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
 def _keeps_its_order(node: Node) -> bool:
     if isinstance(node, Barrier) or any(isinstance(value, VariableHandle) for value in node.inputs):
         return True
-    uses_a_resource = node.op is not None and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs)
-    return uses_a_resource or (node.has_effect and not is_check(node))
+    return bool(node.handles) or (node.has_effect and not is_check(node))
 
 
 def arrival(value: Value) -> Node:

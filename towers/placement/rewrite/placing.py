@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.compat.tensorflow.registry import GraphDef, MetaGraphDef, NodeDef, find_op
 from towers.devices.kernels import attribute, can_hold_variable, has_kernel
-from towers.devices.names import DeviceName, parse_device
+from towers.devices.names import DeviceName, host_of
 from towers.errors import TowersError
 from towers.placement.read.model_file import ModelFile, all_nodes, read_model
 from towers.placement.rewrite.moves import Moves, read_moves, readable, selects
@@ -99,7 +99,7 @@ def rewrite_graph(graph: GraphDef, moves: Moves) -> dict[str, str]:
         reason = _no_kernel(unfit[0]) if unfit else "tf.data runs it"
         for function, node in group:
             if _on_gpu(node.device):
-                node.device = str(parse_device(node.device).host)
+                node.device = host_of(node.device)
                 kept[f"{function}/{node.name}" if function else node.name] = reason
     return kept
 
@@ -126,11 +126,11 @@ def _rewrite_objects(meta: MetaGraphDef, moves: Moves) -> None:
     for variable in _saved_variables(meta):
         variable.device = str(moves.variables) if moves.variables else moves.apply(variable.device)
         if _on_gpu(variable.device) and not can_hold_variable(variable.dtype, "GPU"):
-            variable.device = str(parse_device(variable.device).host)
+            variable.device = host_of(variable.device)
     for resource in _saved_resources(meta):
         device = moves.apply(resource.device)
         if device != resource.device:  # These are lookup tables, which live on the host.
-            resource.device = str(parse_device(device).host) if _on_gpu(device) else device
+            resource.device = host_of(device) if _on_gpu(device) else device
 
 
 def _check_pairs(model: ModelFile, moves: Moves) -> None:

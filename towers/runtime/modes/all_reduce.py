@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.core.splitting import Span
-from towers.devices.names import parse_device
+from towers.devices.names import host_of, parse_device
 from towers.errors import TowersError
 
 _NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
@@ -53,12 +53,12 @@ def to_host(operands: Operands, devices: Sequence[str], uses_nccl: bool) -> tf.T
         sums = [_on(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
     else:
         sums = _reduce_scatter(operands, devices)
-    return _on(str(parse_device(devices[0]).host), _concatenated, sums, first.shape)
+    return _on(host_of(devices[0]), _concatenated, sums, first.shape)
 
 
 def from_host(value: tf.Tensor, devices: Sequence[str]) -> list[tf.Tensor]:
     """A broadcast, in which each GPU takes one slice from the host, and the rest from the other GPUs."""
-    slices = _on(str(parse_device(devices[0]).host), _slices, value, len(devices))
+    slices = _on(host_of(devices[0]), _slices, value, len(devices))
     # Grappler would take an identity away, and have every GPU read the host.
     arrived = [_on(devices[index], lambda x: tf.raw_ops.Snapshot(input=x), x) for index, x in enumerate(slices)]
     return [_on(device, _concatenated, arrived, value.shape) for device in devices]

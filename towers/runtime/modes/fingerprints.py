@@ -11,7 +11,7 @@ from towers.compiler.ir.values import Values, VariableValue
 from towers.compiler.scheduling.buckets import Bucket, make_buckets
 from towers.core.pinning import home_of
 from towers.devices.kernels import can_hold_variable
-from towers.devices.names import parse_device
+from towers.devices.names import host_of, parse_device
 from towers.runtime.modes.central import item_of
 from towers.runtime.modes.copies import copy_on, devices_with_copies, refresh
 
@@ -52,7 +52,7 @@ def _are_equal(variables: Sequence[Any], home: str, devices: Sequence[str]) -> t
     buckets = make_buckets(list(map(item_of, values)), pack_large=True)
     own = _fingerprint(buckets, {value: backend_variable(value.variable) for value in values}, home)
     others = [_fingerprint(buckets, {v: copy_on(v.variable, device) for v in values}, device) for device in devices]
-    with tf.device(str(parse_device(home).host)):
+    with tf.device(host_of(home)):
         return tf.reduce_all(tf.equal(others, own))
 
 

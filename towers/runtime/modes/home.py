@@ -64,16 +64,12 @@ def _run_around(guard: Node, ops: GlobalOps, values: Values) -> None:
     position, others = ops.nodes.index(guard), [node for node in ops.nodes if node is not guard]
     outside = set(prune(others, [*ops.results, guard.inputs[0]]))
     # Only what has no variable among its inputs can wait until the call.
-    outside |= set(prune(others, [value for node in others if _reads_a_handle(node) for value in node.outputs]))
+    outside |= set(prune(others, [value for node in others if node.handles for value in node.outputs]))
     emit([node for node in others[:position] if node in outside], values)
     function = _function([*(n for n in others[:position] if n not in outside), *_effects_of(guard, 0)], values, ())
     with tf.device(guard.place):
         small_updates.call_unless(tf.logical_not(values[guard.inputs[0]]), function, [tf.constant(0.0)])
     emit([node for node in others[position:] if node in outside], values)
-
-
-def _reads_a_handle(node: Node) -> bool:
-    return node.op is not None and any(tensor.dtype == tf.resource for tensor in node.op.source.inputs)
 
 
 def _effects_of(branch: Node, side: int) -> list[Node]:

@@ -25,7 +25,7 @@ from towers.compiler.scheduling.tower_program import TowerIO
 from towers.core.options import StepOptions
 from towers.core.pinning import home_of
 from towers.devices.kernels import can_hold_variable
-from towers.devices.names import parse_device, same_device
+from towers.devices.names import host_of, parse_device, same_device
 from towers.errors import TowersError
 from towers.runtime.modes.all_reduce import by_copies, by_nccl, from_host, is_worth_slicing, require_nccl
 from towers.runtime.modes.central import CentralMode
@@ -87,7 +87,7 @@ class ReplicatedMode(CentralMode):
 
     def _fill_copies_on_first_step(self, home: str) -> None:
         """In a `tf.Graph`, no initializer that the user knows of sets the copies."""
-        done = hidden_variable(lambda: tf.constant(True), "copies_are_set", str(parse_device(home).host))
+        done = hidden_variable(lambda: tf.constant(True), "copies_are_set", host_of(home))
         tf.cond(done.is_initialized(), tf.no_op, lambda: tf.group(refresh(self._replicated), done.assign(True)))
 
     @staticmethod
