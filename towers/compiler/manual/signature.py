@@ -96,8 +96,8 @@ class Signatures:
         shapes = tuple(map(_shape, tensors, is_entries))
 
         skeleton = trace_type_of(tf.nest.pack_sequence_as((args, kwargs), list(map(_for_comparing, leaves))))
-        kinds = tuple(leaf if isinstance(leaf, _Slot) else type(leaf) for leaf in leaves)
-        key = skeleton, kinds, tuple((tensor.dtype, tensor.shape.rank) for tensor in tensors)
+        kinds: tuple[object, ...] = tuple(leaf if isinstance(leaf, _Slot) else type(leaf) for leaf in leaves)
+        key: Hashable = skeleton, kinds, tuple((tensor.dtype, tensor.shape.rank) for tensor in tensors)
         if (key, shapes) in self._known:
             return self._known[key, shapes], tensors
 
