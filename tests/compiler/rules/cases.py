@@ -3,9 +3,13 @@
 A case's `axes` label the op's inputs and outputs as `einsum` would. Each letter is one `OpSharding`: the op is sharded
 along the axes that have it. A dot is an axis that must not be sharded, since the result would be wrong, and a dash one
 that is not offered although it might be safe. An output that lacks the letter is a partial result, unless it is `=`,
-which holds nothing. An input that has no term is always replicated.
+which holds nothing. An input that has no term is always replicated. So "a.,a>a" has two inputs and one output, with `>`
+for einsum's `->`, and in "a->a." the dash is an axis. Each dot of an input is tested by running the op on shards of
+that axis, so use a dash where a kernel would crash on shapes that do not fit.
 
-Arrays are data, and all other arguments constants. The batch size is three, so most lengths are multiples of three.
+The arguments are those of the op in `tf.raw_ops`. Arrays are data, and all others constants. `f`, `p`, `i` and `c` make
+random arrays of floats, positive floats, integers and complex numbers. The batch size is three, so most lengths are
+multiples of three. A length of six gives each example two rows, which a rule that has a `build` must allow for.
 """
 
 import dataclasses
@@ -247,6 +251,11 @@ case("AvgPool3DGrad", ",a---->a....", [3] * 5, POOLED_3D, **POOL_3D)
 for ops, x, y, options in [("MaxPool", IMAGES, POOLED, POOL), ("MaxPool3D", VOLUMES, POOLED_3D, POOL_3D)]:
     case(f"{ops}Grad", "a-,a-,a->a", x, y, f(*y.shape), **options)
     case(f"{ops}GradGrad", "a-,a-,a->a", x, y, f(*x.shape), **options)
+for x, includes_batch in [(IMAGES, False), (IMAGES, True), (f(6, 4, 5, 2), True)]:
+    options = POOL | {"include_batch_in_index": includes_batch}
+    y, argmax = (each.numpy() for each in tf.raw_ops.MaxPoolWithArgmax(input=x, **options))
+    case("MaxPoolWithArgmax", "a--->a...,a...", x, **options)
+    case("MaxPoolGradWithArgmax", "a---,a---,a--->a...", x, f(*y.shape), argmax, **options)
 case("DepthToSpace", "a--.>a...", f(3, 3, 3, 12), block_size=2)
 case("SpaceToDepth", "a--.>a...", IMAGES, block_size=2)
 case("ExtractImagePatches", "a...>a...", IMAGES, ksizes=TWOS, rates=ONES, **SAME)

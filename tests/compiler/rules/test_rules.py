@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import types
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.support.reference import cpus
 from towers.compiler.ir.abstract import BATCH
 from towers.compiler.ir.nodes import SHAPE_OPS
 from towers.compiler.ir.shardings import PARTIAL_SUM, REPLICATED, Partial, Sharded
+from towers.compiler.rules.op_sharding import Shard
 from towers.compiler.rules.reductions import LINEAR
 from towers.compiler.rules.registry import RULES
 from towers.compiler.sharding.plan import ShardingPlan
@@ -191,6 +193,18 @@ def test_one_op_of_each_case_under_function(group, is_open):
 def test_a_fixed_length_is_not_checked_on_shards_of_an_open_batch():
     plan = planned(lambda x: tf.ensure_shape(x, [3, 6]), f(3, 6), BATCH)
     assert "EnsureShape" not in types_on_shards(plan)
+
+
+def test_a_window_without_a_maximum_keeps_its_index_on_any_shard():
+    """Only the GPU kernel gives -1, so a stand-in takes its place. The shard starts after two images of 8 elements."""
+
+    def pool(x):
+        return tf.nn.max_pool_with_argmax(x, 2, 2, "SAME", include_batch_in_index=True)
+
+    (op_sharding,) = planned(pool, f(3, 2, 4, 1), BATCH_SIZE).op_shardings.values()
+    kernel = types.SimpleNamespace(copy=lambda images: [images, tf.constant([-1, 0, 7], tf.int64)])
+    _, argmax = op_sharding.build(kernel, Shard(offset=2, size=1, total=3), tf.zeros([1, 2, 4, 1]))
+    assert argmax.numpy().tolist() == [-1, 16, 23]
 
 
 def _stacked(items, like):

@@ -13,7 +13,11 @@ from towers.core.splitting import Count
 
 
 class Shard(NamedTuple):
-    """A tower's share of any sharded dimension: `size` of its `total` equal units, from unit `offset` on."""
+    """A tower's share of any sharded dimension: `size` of its `total` equal units, from unit `offset` on.
+
+    A unit is one example of the batch, which may be several indices of the dimension. Where the dimension's length is
+    no multiple of the batch size, a rule's `build` gets units of one index instead. A field may be a tensor.
+    """
 
     offset: Count
     size: Count
@@ -37,6 +41,7 @@ class OpSharding:
         outputs: The sharding of each output.
         shape_inputs: The inputs that are shapes, by position, each with the element that is the sharded length.
         build: `build(op, shard, *inputs)` replaces the op, where a copy of it would not give the tower's result.
+            It returns the tower's outputs, and `op.copy(*inputs)` gives those of the op itself.
         private: The outputs that mean nothing outside the tower that made them.
         aligned: Lengths that must be multiples of the `Shard`'s `total`, for the dimensions to correspond.
     """

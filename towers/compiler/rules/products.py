@@ -1,11 +1,15 @@
 """Rules for matrix products, convolutions, pooling and recurrent layers, and estimates of their arithmetic."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
+import tensorflow as tf
+
+from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.abstract import Dim, guess
 from towers.compiler.ir.shardings import PARTIAL_SUM, REPLICATED, Sharding
-from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Rule, corresponding, entries
+from towers.compiler.rules.op_sharding import OpInfo, OpSharding, Rule, Shard, corresponding, entries
 
 
 def _labels(info: OpInfo) -> tuple[list[list[object]], list[object]]:
@@ -50,6 +54,34 @@ def _images(*positions: int, sizes: int | None = None) -> Rule:
     return rule
 
 
+def _pool_with_argmax(info: OpInfo) -> Iterator[OpSharding]:
+    """With `include_batch_in_index`, an index counts from the start of the batch, and so must be moved for a shard."""
+    build = _pool_shard if info.op.type == "MaxPoolWithArgmax" else _pool_gradient_shard
+    for each in _images(*range(len(info.inputs)))(info):
+        yield dataclasses.replace(each, build=build) if info.attr("include_batch_in_index") else each
+
+
+def _pool_shard(op: OpRecord, shard: Shard, images: tf.Tensor) -> list[tf.Tensor]:
+    pooled, argmax = op.copy(images)
+    return [pooled, _moved(argmax, _elements_before(shard, images))]
+
+
+def _pool_gradient_shard(op: OpRecord, shard: Shard, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    images, gradient, argmax = inputs
+    return op.copy(images, gradient, _moved(argmax, -_elements_before(shard, images)))
+
+
+def _elements_before(shard: Shard, images: tf.Tensor) -> tf.Tensor:
+    """How many elements of the global tensor precede this shard of it, which may be empty."""
+    per_unit = tf.size(images, tf.int64) // tf.maximum(tf.cast(shard.size, tf.int64), 1)
+    return per_unit * tf.cast(shard.offset, tf.int64)
+
+
+def _moved(argmax: tf.Tensor, distance: tf.Tensor) -> tf.Tensor:
+    """The GPU kernel gives -1 for a window without a maximum, such as one of `-inf`, wherever that window is."""
+    return tf.where(argmax < 0, argmax, argmax + tf.cast(distance, argmax.dtype))
+
+
 def _recurrent(info: OpInfo) -> Iterator[OpSharding]:
     """cuDNN's layer has a dimension of independent sequences, which is 1 if it is time-major, and else 0.
 
@@ -82,6 +114,7 @@ RULES = {
     "ResizeNearestNeighborGrad": _images(0),
     **entries(_images(0, 1), "ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad"),
     **entries(_images(0, 1, 2), "LRNGrad MaxPoolGrad MaxPoolGradGrad MaxPool3DGrad MaxPool3DGradGrad"),
+    **entries(_pool_with_argmax, "MaxPoolWithArgmax MaxPoolGradWithArgmax"),
     **entries(_images(1, sizes=0), "AvgPoolGrad AvgPool3DGrad"),
     "ImageProjectiveTransformV3": lambda info: [info.along(0, 0, *[1] * (info.shape(1)[0] != 1))],
 }
