@@ -1,8 +1,9 @@
 """`tower_fn`: a function of one shard becomes a function of the global batch, as with JAX's `shard_map`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from absl import logging
@@ -15,7 +16,9 @@ from towers.api.result import Result
 from towers.api.verify import Verification, compare
 from towers.cluster.barrier import digest
 from towers.cluster.joining import alone, current_workers
+from towers.compat.keras.variables import backend_variable, is_split
 from towers.compat.optimizers import Optimizer
+from towers.compat.tensorflow.functions import on_taped_gradient
 from towers.compiler.ir.lines import line_of
 from towers.compiler.manual.lowering import ManualProgram
 from towers.compiler.manual.region import ManualRegion
@@ -141,7 +144,10 @@ class TowerFunction(EntryPoint):
             runner = self._runner(request, signature, tensors)
             size = length_of(tensors[signature.is_split.index(True)])
             with self._explaining_memory(size), self._syncing_after_a_failure(), blaming_towers():
-                return runner(tensors)
+                result = runner(tensors)
+        variables = (backend_variable(item) for item in self._context().variables.values() if not is_split(item))
+        on_taped_gradient([result.loss, result.outputs], itertools.chain(tensors, variables), _refuse_the_tape)
+        return result
 
     def _function(self) -> UserFunction:
         function = UserFunction(self._fn, self._context().pin, self._options.batch_norm == "sync")
@@ -207,6 +213,13 @@ class TowerFunction(EntryPoint):
             self._warns = False
             hint = _SUM_FOR_A_MEAN if region.verdict.is_sum else ""
             logging.warning(_COMBINES_EXAMPLES, self._name, node.type, *line_of(node), hint)
+
+
+def _refuse_the_tape() -> NoReturn:
+    raise TowersError(
+        "A tape takes a gradient through the result of a tower_fn, which has none. Use its gradients() or step(), or "
+        "towers.function around the tape. If no gradient is meant, pass the result through tf.stop_gradient."
+    )
 
 
 def _listed(variables: Variables) -> list[Any] | None:

@@ -120,6 +120,8 @@ class Optimizer:
             raise TowersError("tower_fn cannot scale the loss for this optimizer. Use keras's LossScaleOptimizer.")
         if isinstance(optimizer, keras.optimizers.Optimizer | tf.compat.v1.train.Optimizer):
             return cls(optimizer)
+        if isinstance(optimizer, type):
+            raise TowersError(f"The optimizer must be an object, not its class. Write {optimizer.__name__}(...).")
         raise TowersError(
             f"The optimizer must be a Keras 3 or a tf.compat.v1.train one, not a {type(optimizer).__module__}."
             f"{type(optimizer).__name__}. It comes first: f.step(optimizer, *batch)."
@@ -142,12 +144,6 @@ class Optimizer:
             home = backend_variable(variables[0]).device
             with tf.init_scope(), tf.device(home), slots_keep_their_device(), keras.name_scope(outer.name):
                 outer.build(list(variables))
-        for variable in variables:
-            if not _knows(self.inner, variable):
-                raise TowersError(
-                    f"The optimizer was built without variable '{name_of(variable)}', and Keras cannot add one later. "
-                    "Use a new optimizer, or call optimizer.build with all variables before the first step."
-                )
 
     def loss_scale(self) -> tf.Tensor | np.float64:
         if not self.scales_loss:
@@ -160,6 +156,11 @@ class Optimizer:
         if not self.is_keras:
             self.inner.apply_gradients(zip(gradients, map(backend_variable, variables), strict=True))
             return
+        if unknown := [variable for variable in variables if not _knows(self.inner, variable)]:
+            raise TowersError(
+                f"The optimizer was built without variable '{name_of(unknown[0])}', and Keras cannot add one later. "
+                "Use a new optimizer, or call optimizer.build with all variables before the first step."
+            )
         if factor := self.inner.loss_scale_factor:  # The optimizer divides by it.
             gradients = [
                 gradient

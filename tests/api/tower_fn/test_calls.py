@@ -316,3 +316,38 @@ def test_reference_variables_are_refused():
         w = v1.Variable(1.0, name="old", use_resource=False)
         with pytest.raises(towers.TowersError, match="'old' is a reference variable"):
             on()(lambda x: w * x).gradients(X)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, tf.function], ids=["eager", "tf.function"])
+def test_a_tape_is_refused_a_gradient_through_the_result(wrap):
+    w, x = tf.Variable(2.0), tf.ones([3, 2])
+    loss = towers.tower_fn(lambda x: w * x, devices=cpus(2))
+
+    def gradient(use):
+        with tf.GradientTape() as tape:
+            total = use(loss(x).loss) + w * w
+        return tape.gradient(total, w)
+
+    with pytest.raises(towers.TowersError, match="stop_gradient"):
+        wrap(lambda: gradient(tf.identity))()
+    assert wrap(lambda: gradient(tf.stop_gradient))() == 4
+
+
+def test_an_optimizer_need_not_know_a_variable_that_gets_no_gradient():
+    w, total, optimizer = keras.Variable(2.0), tf.Variable(0.0), keras.optimizers.SGD(1.0)
+    optimizer.build([w])
+
+    @towers.tower_fn(devices=cpus(2))
+    def loss(x):
+        total.assign_add(tf.reduce_sum(x))
+        return w * x
+
+    loss.step(optimizer, tf.ones([3]))
+    assert (float(w.numpy()), total.numpy()) == (1, 3)
+    with pytest.raises(towers.TowersError, match=r"not its class. Write SGD\(\.\.\.\)"):
+        loss.step(keras.optimizers.SGD, tf.ones([3]))
+
+
+def test_a_key_that_looks_like_the_weight_is_pointed_out(caplog):
+    towers.tower_fn(lambda x: {"loss": x, "weights": x}, devices=cpus(2))(tf.ones([4]))
+    assert "return it as 'weight'" in caplog.text

@@ -2,11 +2,12 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.core.function import trace_type
+from tensorflow.python.eager import record, tape
 from tensorflow.python.eager.polymorphic_function import function_type_utils
 
 
@@ -50,6 +51,17 @@ def forgetting_new_traces(function: Any) -> Iterator[None]:
     finally:
         for context, function_type in set(cache._primary) - before:
             cache.delete(function_type, context)
+
+
+def on_taped_gradient(results: Any, inputs: Iterable[Any], refuse: Callable[[], NoReturn]) -> None:
+    """Has `refuse` called if a tape takes a gradient through these results of the `inputs`: tensors or variables."""
+    if record.could_possibly_record():
+        inputs = list(inputs)
+        for variable in (item for item in inputs if isinstance(item, tf.Variable) and item.trainable):
+            tape.variable_accessed(variable)
+        floats = [leaf for leaf in tf.nest.flatten(results) if isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating]
+        sources = [getattr(item, "handle", item) for item in inputs]
+        record.record_operation("towers", floats, sources, lambda *_: refuse())
 
 
 def on_gradient(results: Any, refuse: Callable[[], NoReturn]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
+from absl import logging
 
 from towers.compiler.manual.composites import Composite, CompositeSpec, spec_of
 from towers.core.averaging import widened, zero_unless
@@ -72,6 +73,9 @@ class Returned:
     may_be_a_mean_of_nothing: bool = False
 
 
+_LIKE_WEIGHT = ("weights", "sample_weight", "sample_weights")
+
+
 def read_returned(returned: Any, size: tf.Tensor) -> Returned:
     entries = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     loss, weight, regularization = (entries.pop(key, None) for key in ("loss", "weight", "regularization"))
@@ -81,6 +85,8 @@ def read_returned(returned: Any, size: tf.Tensor) -> Returned:
             raise TowersError("The function returned no loss. Return it, or a dict that has it under 'loss'.")
         return share
     loss = widened(_tensor(loss, "loss"))
+    if weight is None and (key := next((key for key in _LIKE_WEIGHT if key in entries), None)):
+        logging.warning("'%s' is only returned as an output. To weight the loss, return it as 'weight'.", key)
     if not loss.dtype.is_floating:
         raise TowersError(f"The loss is {loss.dtype.name}, which has no gradient. Return floats.")
     rows = tf.cast(size, loss.dtype)
@@ -177,6 +183,7 @@ def _weight_like(loss: tf.Tensor, weight: Any) -> tf.Tensor:
     weight = tf.stop_gradient(tf.cast(_tensor(weight, "weight"), loss.dtype))
     if not weight.shape.is_compatible_with(loss.shape):
         raise TowersError(
-            f"'weight' has shape {weight.shape}, but the loss has {loss.shape}. Give each loss its own weight."
+            f"'weight' has shape {weight.shape}, but the loss has {loss.shape}, for one tower's shard. "
+            "Give each loss its own weight."
         )
     return weight
