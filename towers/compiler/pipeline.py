@@ -1,9 +1,9 @@
-"""The compiler's stages, in order. docs/internals.md shows a small step after each.
+"""From a trace to an `SpmdProgram`. docs/internals.md shows a small step after each of the compiler's passes:
 
     trace -> infer shapes -> plan the sharding -> insert collectives -> schedule -> compile
 
-`function` and `tower_fn` differ only in how they get to an `SpmdProgram`. From there, `scheduling.schedule` divides it
-into phases, and `xla.stages` compiles each phase's work on the towers.
+`function` and `tower_fn` differ only in the passes here. The last two depend on the devices, so the runtime starts
+them: `scheduling.schedule` divides the program into phases, and has `xla.stages` compile each.
 """
 
 import dataclasses

@@ -12,6 +12,7 @@ from towers.cluster.workers import Workers
 from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compiler.ir.effects import callbacks_in_order
+from towers.compiler.ir.inlining import argument_positions
 from towers.compiler.ir.nodes import LOOPS
 from towers.compiler.ir.spmd import CrossTowerControlFlow
 from towers.compiler.ir.values import BATCH_SIZE, CALL_COUNT, Value, Values, VariableHandle
@@ -134,7 +135,7 @@ class Step:
                 batch_size = interface.batch_size or count
                 own = Span(0, batch_size).share(workers.index, workers.count, towers)
                 cross_worker, count = begin(own, batch_size), own.size
-                if not size:  # A worker without examples runs on one that does not count. A real one suits any code.
+                if not size:  # A worker without examples pads with a real one, since zeros might fail a check.
                     own = Span(batch_size - 1, 1) if size == 0 else own.or_last_example_of(Span(0, batch_size))
                 tensors = [own.take(t) if split else t for t, split in zip(tensors, is_split, strict=True)]
             else:
@@ -189,8 +190,9 @@ class Step:
         """One loop or branch around all towers. Handles stay outside, so that the op belongs to no one device."""
         assert node.op is not None
         is_loop = node.type in LOOPS
-        dtypes = [tensor.dtype for tensor in node.op.source.inputs][not is_loop :]
-        given = state.take(node.inputs[not is_loop :])
+        positions = argument_positions(node.type, len(node.inputs))
+        dtypes = [node.op.source.inputs[at].dtype for at in positions]
+        given = state.take([node.inputs[at] for at in positions])
         passed = [at for at, dtype in enumerate(dtypes) if dtype != tf.resource]
 
         def run(body: Schedule, values: Sequence[Any]) -> list[Any]:

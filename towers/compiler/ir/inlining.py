@@ -47,7 +47,7 @@ def functions_of(op: OpRecord) -> list[tf.Graph]:
 
 def argument_positions(op_type: str, count: int) -> range:
     """The positions of the inputs that an op passes to its functions. A branch's first input only selects one."""
-    return range(op_type not in LOOPS | CALLS, count)
+    return range(0 if op_type in LOOPS | CALLS else 1, count)
 
 
 def new_arguments(graph: tf.Graph) -> list[Value]:

@@ -74,7 +74,7 @@ class _Scheduler:
         phases = [self._nodes_of_phase(number) for number in range(assignment.last + 1)]
         last_uses = {value: number for number, nodes in enumerate(phases) for node in nodes for value in node.inputs}
         lifetimes = assignment.snapshots
-        # A table's rows can be looked up where it lives only until it is written.
+        # Towers look up an embedding's rows in the variable itself, unless the step has written it by then.
         by_value = {each.handle for each, life in lifetimes.items() if last_uses.get(each.handle, 0) > life.end}
         self._localized = [{size: localize(for_size(nodes, size), by_value) for size in sizes} for nodes in phases]
         inputs = (itertools.chain(*map(free_values, by_size.values())) for by_size in self._localized)
@@ -82,11 +82,12 @@ class _Scheduler:
 
         all_inputs = set(itertools.chain(*self._inputs))
         read = {each: life for each, life in lifetimes.items() if each.handle.value in all_inputs}
-        # The mode reads variables between phases. A value that lasts only within one is read by a global op.
+        # The variable mode reads variables for the towers between phases, in place of their `Snapshot` nodes. Only a
+        # value that is overwritten within one phase's global ops keeps its node.
         by_mode = [each for each, life in read.items() if life.start < life.end]
         self._read_in_phase = {each.handle.value: read[each].start + 1 for each in by_mode}
-        unused = lifetimes.keys() - (read.keys() - by_mode)
-        nodes = [node for node in assignment.global_nodes if node not in unused]
+        kept = read.keys() - by_mode
+        nodes = [node for node in assignment.global_nodes if node in kept or node not in lifetimes]
         handles = [each.inputs[0] for each in by_mode]
         self._update = replicated_update(nodes, handles, variables) if may_replicate else None
         self._repeated = self._update.nodes if self._update else {}
@@ -217,8 +218,8 @@ class _Scheduler:
             (value,), device = node.inputs, self._devices[node]
             if isinstance(node, AllReduce):
                 spec, is_gradient = specs[value], node.is_gradient or node in self._gradients
-                is_sent = sends_scalars and not is_gradient and spec.shape.rank == 0
-                items = for_replicas if node.outputs[0] in read_by_update and not is_sent else others
+                is_small = sends_scalars and not is_gradient and spec.shape.rank == 0
+                items = for_replicas if node.outputs[0] in read_by_update and not is_small else others
                 items.append(Item(value, spec.shape, spec.dtype, device, is_gradient))
             else:
                 gathers[value] = Gather(specs[value], device)

@@ -19,7 +19,14 @@ from towers.compiler.rules import lists
 from towers.compiler.rules.op_sharding import OpInfo, OpSharding
 from towers.compiler.rules.registry import is_opaque, op_shardings_of
 from towers.compiler.shapes.folding import numbers_of
-from towers.compiler.shapes.op_shapes import LIST_READS, broadcast_shape, carried, list_contents, refined, result_dims
+from towers.compiler.shapes.op_shapes import (
+    LIST_READS,
+    broadcast_shape,
+    list_contents,
+    refined,
+    result_dims,
+    shapes_by_rule,
+)
 
 
 def arguments_of(node: Node) -> range:
@@ -90,12 +97,12 @@ class ShapeAnalysis:
             return list(map(self._list_item, node.outputs, held)) if node.type in LIST_READS else held
         if node.type.endswith("SoftmaxCrossEntropyWithLogits"):
             gradient = broadcast_shape(info, batch, [0] if node.type.startswith("Sparse") else [0, 1])
-            return [carried(info, batch)[0], AbstractValue(gradient)]
+            return [shapes_by_rule(info, batch)[0], AbstractValue(gradient)]
         if (lengths := result_dims(info, batch)) is not None:
             return [refined(node.outputs[0], tf.TensorShape(None), lengths)]
         if all(aval.static_shape.is_fully_defined() for aval in info.outputs):
             return info.outputs
-        return carried(info, batch)
+        return shapes_by_rule(info, batch)
 
     def _list_item(self, value: Value, aval: AbstractValue) -> AbstractValue:
         """Forgets the symbols that may differ between a list's items, such as those from inside a loop."""

@@ -49,7 +49,7 @@ def result_dims(info: OpInfo, batch: Dim) -> Sequence[Number] | None:
     kind = info.op.type
     if kind in _SHAPE_ARGUMENTS and (lengths := info.inputs[_SHAPE_ARGUMENTS[kind]].numbers) is not None:
         if kind == "Slice":
-            kept = carried(info, batch)[0].shape
+            kept = shapes_by_rule(info, batch)[0].shape
             return [full if size == -1 else size for size, full in zip(lengths, kept or lengths, strict=True)]
         if kind == "Reshape" and -1 in lengths and info.inputs[0].shape is not None:
             given = product(length for length in lengths if length != -1)
@@ -73,7 +73,7 @@ def result_dims(info: OpInfo, batch: Dim) -> Sequence[Number] | None:
         return [*(info.inputs[2].numbers or [None]), *info.shape()[info.rank(1) :]]
     if kind == "Tile" and (counts := info.inputs[1].numbers) is not None:
         return list(map(abstract.times, info.shape(), counts))
-    if kind == "ConcatV2" and (along := info.axes(-1, info.rank())) and (kept := carried(info, batch)[0].shape):
+    if kind == "ConcatV2" and (along := info.axes(-1, info.rank())) and (kept := shapes_by_rule(info, batch)[0].shape):
         total = functools.reduce(abstract.plus, (info.shape(at)[along[0]] for at in range(len(info.inputs) - 1)), 0)
         return [total if axis == along[0] else length for axis, length in enumerate(kept)]
     return None
@@ -88,7 +88,7 @@ def broadcast_shape(info: OpInfo, batch: Dim, positions: Sequence[int]) -> tuple
     return tuple(functools.reduce(functools.partial(broadcast, batch=batch), column) for column in columns)
 
 
-def carried(info: OpInfo, batch: Dim) -> list[AbstractValue]:
+def shapes_by_rule(info: OpInfo, batch: Dim) -> list[AbstractValue]:
     """The outputs' shapes by the op's sharding rule: dimensions that correspond have one length."""
     shapes = [None if aval.shape is None else list(aval.shape) for aval in info.outputs]
     for op_sharding in op_shardings_of(info, batch):

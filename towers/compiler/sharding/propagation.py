@@ -24,7 +24,7 @@ from towers.compiler.sharding.deferred_sums import deferred_sums
 from towers.compiler.sharding.plan import ControlFlowSharding, ShardingPlan
 
 _MAX_BACKWARD_PASSES = 4
-_LINEAR_SHAPE_OPS = frozenset({"AddN", "AddV2", "ExpandDims", "Reshape", "Squeeze", "Sum", "Transpose"})
+_KEEPING_PARTIAL_SUMS = frozenset({"AddN", "AddV2", "ExpandDims", "Reshape", "Squeeze", "Sum", "Transpose"})
 """Outside a per-tower loop, a partial sum is all-reduced as soon as any other op reads it."""
 
 _Choices = Mapping[Node, OpSharding]
@@ -119,7 +119,7 @@ class Propagation:
             return None
         if partial == [self._deferred_sums.get(node)]:
             return OpSharding({partial[0]: PARTIAL_SUM}, [PARTIAL_SUM])
-        if not (is_per_tower or node.type in _LINEAR_SHAPE_OPS):
+        if not (is_per_tower or node.type in _KEEPING_PARTIAL_SUMS):
             return None
         linear = partial[:1] if node.type == "Mul" else list(range(len(node.inputs))[LINEAR.get(node.type, slice(0))])
         dtypes = (self._analysis.dtypes[value] for value in (node.inputs[0], node.outputs[0]))
@@ -204,7 +204,8 @@ class Propagation:
         draws = node.op is not None and any(kind.startswith("StatelessRandom") for kind in node.op.inner_types())
         if not draws and not any(batch_sized) and all(each == REPLICATED for each in shardings):
             return None
-        for is_per_tower in [True] * (not acts_outside(node)) + [False] * self._may_span_towers:
+        is_allowed = {True: not acts_outside(node), False: self._may_span_towers}
+        for is_per_tower in filter(is_allowed.get, is_allowed):
             found = self._with_planned_bodies(node, shardings, batch_sized, is_per_tower)
             is_sharded = any(body.op_shardings for body in found.bodies)
             if is_sharded and all(self._can_run(body, is_per_tower) for body in found.bodies):
