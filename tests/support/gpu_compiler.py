@@ -51,7 +51,7 @@ class Program(NamedTuple):
         """TensorFlow refuses variables for a device that is not there, so a program with some gets the CPU's HLO."""
         known = {at: xla.constant_value(x) for at, x in enumerate(self.arguments) if x.dtype.is_integer}
         known = {at: value for at, value in known.items() if value is not None}
-        variables = {at: xla._variable_like(x) for at, x in enumerate(self.arguments) if x.dtype == tf.resource}
+        variables = xla.variables_like(self.arguments)
         given = known | variables
         specs = [tf.TensorSpec(x.shape, x.dtype) for at, x in enumerate(self.arguments) if at not in given]
 

@@ -55,7 +55,7 @@ class ManualStep:
         """For a `Session`, in which fetching the loss must not train: the writes go into a function of their own."""
         step, ops = self.step, self.step.schedule.phases[-1].global_ops
         captured = step.interface.captured
-        needed = [value for value in free_values([*ops.nodes, *ops.replica_nodes]) if value not in captured]
+        needed = [value for value in free_values([*ops.nodes, *ops.repeated.values()]) if value not in captured]
 
         def compute(*given: tf.Tensor) -> Any:
             state = step.evaluate_without_effects(given)

@@ -13,11 +13,9 @@ import tensorflow as tf
 from towers.compat.hooks import Hook, hooked
 from towers.compat.keras.overrides import is_overridden
 from towers.compat.slim.repair import load_slim, slim_is_imported
-from towers.compat.tensorflow.moments import variance_holds_the_mean
+from towers.compat.tensorflow.moments import AllSum, moments
 from towers.compat.versions import KERAS, TENSORFLOW, TF_KERAS
 from towers.errors import TowersError
-
-AllSum = Callable[[tf.Tensor], tf.Tensor]
 
 
 def _hook(library: Any, target: str, normalize: Callable[[tf.Tensor], object]) -> Hook:
@@ -51,6 +49,12 @@ _SLIM = (
         TENSORFLOW, "tensorflow.python.ops.nn:weighted_moments", lambda x: _slim_unfused(x, batch_weights=[1.0, 1.0])
     ),
 )
+_ANY_MOMENTS = Hook(
+    "Taking a batch's moments with one all-reduce",
+    TENSORFLOW,
+    "tensorflow.python.ops.nn_impl:moments",
+    lambda: tf.function(lambda: tf.nn.moments(tf.zeros([2]), [0]), autograph=False).get_concrete_function(),
+)
 _KERAS_NORMALIZE = _hook(
     KERAS, "keras.src.ops:batch_normalization", lambda x: keras.layers.BatchNormalization()(x, training=True)
 )
@@ -72,20 +76,35 @@ def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
     """Inside the block, every batch norm that is traced sums its moments with `all_sum`."""
     synced: list[None] = []
 
-    def moments(*args: Any, **kwargs: Any) -> Any:
+    def over_all_shards(*args: Any, **kwargs: Any) -> Any:
         synced.append(None)
-        return _moments(all_sum, *args, **kwargs)
+        return moments(all_sum, *args, **kwargs)
 
     def fused(local: Any, *inputs: Any, **attrs: Any) -> Any:
-        return _fused(moments, *inputs, **attrs) if attrs["is_training"] else local(*inputs, **attrs)
+        return _fused(over_all_shards, *inputs, **attrs) if attrs["is_training"] else local(*inputs, **attrs)
 
-    with _taking_moments_by(moments), _FUSED.using(fused), _refusing_own_moments("sync", synced):
+    with _taking_moments_by(over_all_shards), _FUSED.using(fused), _refusing_own_moments("sync", synced):
         yield
 
 
-def spelled_out_batch_norm() -> contextlib.AbstractContextManager[None]:
-    """Inside the block, the fused op is traced as the sums that it hides."""
-    return _FUSED.using(lambda _, *inputs, **attrs: _fused(functools.partial(_moments, tf.identity), *inputs, **attrs))
+@contextlib.contextmanager
+def batch_norm_by_batch() -> Iterator[None]:
+    """For a trace of the global batch: its moments, the fused op's too, become sums that one all-reduce completes."""
+    of_the_batch = functools.partial(moments, tf.identity)
+
+    def replace(plain: Any, x: Any, axes: Any, *args: Any, **kwargs: Any) -> Any:
+        is_dense = isinstance(x, tf.Tensor) and x.dtype.is_floating and x.shape.rank
+        is_static = isinstance(axes, list | tuple) and all(isinstance(axis, int) for axis in axes)
+        if args or not (is_dense and is_static and 0 in axes and tf.is_symbolic_tensor(x)):
+            return plain(x, axes, *args, **kwargs)
+        return of_the_batch(x, axes, bool(kwargs.get("keepdims") or kwargs.get("keep_dims")))[:2]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_FUSED.using(lambda _, *inputs, **attrs: _fused(of_the_batch, *inputs, **attrs)))
+        for hook in [_ANY_MOMENTS, *_SLIM[:1] * slim_is_imported()]:
+            if hook.probe.allows():
+                stack.enter_context(hook.using(replace))
+        yield
 
 
 @contextlib.contextmanager
@@ -94,7 +113,7 @@ def batch_norm_by_shard(shard_sum: AllSum) -> Iterator[None]:
     latest: dict[int, tuple[tf.Tensor, ...]] = {}
 
     def by_example(x: tf.Tensor, axes: Sequence[int], _: bool, weights: Any = None, is_fused: bool = False) -> Any:
-        return _moments(shard_sum, x, [axis for axis in axes if axis], True, weights, is_fused)
+        return moments(shard_sum, x, [axis for axis in axes if axis], True, weights, is_fused)
 
     def averaged(x: tf.Tensor, axes: Sequence[int], keepdims: bool, weights: Any = None) -> Any:
         latest[id(x)] = x, *by_example(x, axes, True, weights)[:2]
@@ -136,21 +155,21 @@ def _refusing_own_moments(setting: str, accepted: Sized = ()) -> contextlib.Abst
 
 
 @contextlib.contextmanager
-def _taking_moments_by(moments: Callable[..., Any]) -> Iterator[None]:
-    """`moments(x, axes, keepdims, weights)` serves every batch norm that is not fused."""
+def _taking_moments_by(take: Callable[..., Any]) -> Iterator[None]:
+    """`take(x, axes, keepdims, weights)` serves every batch norm that is not fused."""
 
     def keras_moments(_: Any, layer: Any, inputs: tf.Tensor, mask: Any) -> Any:
         weights = None if mask is None else tf.expand_dims(mask, layer.axis)
         axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
-        return moments(inputs, axes, False, weights)[:2]
+        return take(inputs, axes, False, weights)[:2]
 
     def layer_moments(_: Any, layer: Any, inputs: tf.Tensor, axes: Any, keep_dims: bool, mask: Any = None) -> Any:
-        return moments(inputs, axes, keep_dims, None if mask is None else mask[..., None])[:2]
+        return take(inputs, axes, keep_dims, None if mask is None else mask[..., None])[:2]
 
     def slim_moments(local: Any, x: tf.Tensor, axes: Any, weights: Any = None, **keep: bool) -> Any:
         if 0 not in axes:  # Layer, group and instance norm.
             return local(x, axes, *([] if weights is None else [weights]), **keep)
-        return moments(x, axes, any(keep.values()), weights)[:2]
+        return take(x, axes, any(keep.values()), weights)[:2]
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_KERAS.using(keras_moments))
@@ -161,43 +180,13 @@ def _taking_moments_by(moments: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def _moments(
-    all_sum: AllSum,
-    x: tf.Tensor,
-    axes: Sequence[int],
-    keepdims: bool,
-    weights: tf.Tensor | None = None,
-    is_fused: bool = False,
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Mean, variance and count. Two passes, since E[x²] - E[x]² loses all digits when the mean is large."""
-    dtype, axes = x.dtype, list(axes)
-    x = tf.cast(x, tf.float64 if dtype == tf.float64 else tf.float32)
-    weights = None if weights is None else tf.broadcast_to(tf.cast(weights, x.dtype), tf.shape(x))
-
-    def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(values if weights is None else values * weights, tf.constant(axes, tf.int32), True)
-
-    sums = total(x)
-    lengths = tf.gather(tf.shape(x), tf.constant([axis % x.shape.rank for axis in axes], tf.int32))
-    count = tf.cast(tf.reduce_prod(lengths), x.dtype)
-    counts = tf.fill(tf.shape(sums), count) if weights is None else total(tf.ones_like(x))
-    sums, counts = tf.unstack(all_sum(tf.stack([sums, counts], 1)), 2, 1)
-    counts = tf.stop_gradient(counts)
-    mean = tf.math.divide_no_nan(sums, counts)
-    holds_mean = weights is None and not is_fused and variance_holds_the_mean()
-    centered = x - (tf.stop_gradient(mean) if holds_mean else mean)
-    variance = tf.math.divide_no_nan(all_sum(total(tf.square(centered))), counts)
-    mean, variance, counts = (value if keepdims else tf.squeeze(value, axes) for value in (mean, variance, counts))
-    return tf.cast(mean, dtype), tf.cast(variance, dtype), counts
-
-
-def _fused(moments: Callable[..., Any], x: Any, scale: Any, offset: Any, mean: Any, variance: Any, **attrs: Any) -> Any:
+def _fused(take: Callable[..., Any], x: Any, scale: Any, offset: Any, mean: Any, variance: Any, **attrs: Any) -> Any:
     """`FusedBatchNormV3`, which corrects the variance that it reports for the size of the sample."""
     channels = 1 if attrs["data_format"].startswith("NC") else x.shape.rank - 1
     axes = [axis for axis in range(x.shape.rank) if axis != channels]
     wide, shape = tf.cast(x, scale.dtype), [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
     if attrs["is_training"]:
-        *used, count = moments(wide, axes, True, is_fused=True)
+        *used, count = take(wide, axes, True, is_fused=True)
         reported = [tf.reduce_mean(value, axes) for value in (used[0], used[1] * count / tf.maximum(count - 1, 1))]
         if (rate := attrs["exponential_avg_factor"]) not in (None, 1):
             reported = [(1 - rate) * old + rate * new for old, new in zip((mean, variance), reported, strict=True)]

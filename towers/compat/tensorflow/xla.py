@@ -13,12 +13,12 @@ from absl import logging
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, tensor_util
-from tensorflow.python.ops import handle_data_util, while_v2
+from tensorflow.python.ops import while_v2
 
 from towers.compat.hooks import Hook, Probe
 from towers.compat.tensorflow import registry
 from towers.compat.tensorflow.graphs import eager_mode
-from towers.compat.tensorflow.variables import hidden_variable
+from towers.compat.tensorflow.variables import held_by, hidden_variable
 from towers.compat.versions import TENSORFLOW
 
 Argument: TypeAlias = tf.TensorSpec | np.ndarray | tf.Tensor
@@ -104,7 +104,7 @@ def _obstacle(function: Callable[..., Any], arguments: Sequence[Argument], platf
         return function(*itertools.starmap(argument, enumerate(arguments)))
 
     with tf.init_scope(), eager_mode(), tf.device(None):
-        variables = {at: _variable_like(item) for at, item in enumerate(arguments) if isinstance(item, tf.Tensor)}
+        variables = variables_like(arguments)
         traced = tf.function(probe, autograph=False, jit_compile=True).get_concrete_function(tf.TensorSpec([], "int32"))
         with tf.device("/cpu:0"):
             zero = tf.constant(0)
@@ -164,9 +164,11 @@ _MOVING = Hook(
 )
 
 
-def _variable_like(handle: tf.Tensor) -> tf.Variable:
-    (held,) = handle_data_util.get_resource_handle_data(handle).shape_and_type
-    return hidden_variable(lambda: tf.zeros(tf.TensorShape(held.shape), held.dtype), "trial", "/cpu:0")
+def variables_like(arguments: Sequence[Argument]) -> dict[int, tf.Variable]:
+    """A variable on the CPU for each handle, by position. Those of one shape share their memory."""
+    zeros = functools.cache(lambda spec: tf.zeros(spec.shape, spec.dtype))
+    held = {at: held_by(item) for at, item in enumerate(arguments) if tf.is_tensor(item) and item.dtype == tf.resource}
+    return {at: hidden_variable(functools.partial(zeros, spec), "trial", "/cpu:0") for at, spec in held.items()}
 
 
 def _compile_on(device: str) -> None:

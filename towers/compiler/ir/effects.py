@@ -1,7 +1,9 @@
 """The side effects of nodes: variable writes, assertions and Python callbacks."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -10,10 +12,12 @@ from towers.compiler.ir.nodes import PYTHON_OPS, READS, Node
 from towers.compiler.ir.values import Value
 
 _CONTROL = frozenset({"Case", "If", "PartitionedCall", "StatefulPartitionedCall", "While"})
-_CHECKS = frozenset({"Assert", "CheckNumerics"})
-_HARMLESS = READS | _CONTROL | _CHECKS | {"CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
+CHECKS = frozenset({"Assert", "CheckNumerics"})
+_HARMLESS = READS | _CONTROL | CHECKS | {"CudnnRNNBackpropV3", "CudnnRNNV3", "VarIsInitializedOp"}
 _VARIABLE_PREFIXES = ("Assign", "Resource")
 _CALLBACKS = PYTHON_OPS | {"IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync"}
+_OUTSIDE_WORLD = Value(label="outside_world")
+"""Ops with other effects than on variables are ordered as if they all wrote this."""
 
 _OpPairs = Iterator[tuple[tf.Operation, tf.Operation]]
 _OpTest = Callable[[tf.Operation], bool]
@@ -26,7 +30,7 @@ def acts_outside(node: Node) -> bool:
 
 def is_check(node: Node) -> bool:
     """Whether the node's only effect is that it may fail."""
-    return node.has_effect and not acts_outside(node) and not _CHECKS.isdisjoint(_stateful_types(node))
+    return node.has_effect and not acts_outside(node) and not CHECKS.isdisjoint(_stateful_types(node))
 
 
 def only_uses_variables(node: Node) -> bool:
@@ -43,6 +47,28 @@ def written_handles(node: Node) -> list[Value]:
 def is_callback(op: OpRecord | None) -> bool:
     """Whether the op runs Python or an input pipeline, which can reach a variable that is not among its inputs."""
     return op is not None and (op.type in _CALLBACKS or not _CALLBACKS.isdisjoint(op.inner_types()))
+
+
+def ordered_by_effects(nodes: Sequence[Node], variables: Mapping[Value, Any]) -> dict[Node, list[Node]]:
+    """For each node, the earlier ones that a `tf.function` would make it wait for. `variables` are by handle."""
+    writers: dict[Value, list[Node]] = collections.defaultdict(list)
+    readers: dict[Value, list[Node]] = collections.defaultdict(list)
+    before: dict[Node, list[Node]] = collections.defaultdict(list)
+    for node in nodes:
+        used, written = {value for value in node.inputs if value in variables}, set(written_handles(node))
+        if not used.issuperset(node.handles) or not only_uses_variables(node):
+            used, written = used | {_OUTSIDE_WORLD}, written | {_OUTSIDE_WORLD}
+        if is_callback(node.op):  # It may read any variable, or assign one that has been read.
+            before[node] += [user for handle in variables for user in (*writers[handle], *readers[handle])]
+            used |= {handle for handle in variables if handle not in written}
+        for handle in used:
+            before[node] += writers[handle]
+            if handle in written:
+                before[node] += readers.pop(handle, [])
+                writers[handle] = [node]
+            else:
+                readers[handle].append(node)
+    return before
 
 
 def callbacks_in_order(nodes: Iterable[Node]) -> contextlib.AbstractContextManager[None]:

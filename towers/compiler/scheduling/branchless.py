@@ -108,7 +108,7 @@ class _Predicator:
         def masked(position: int, value: float, *factors: Value) -> Value:
             return self._changed(inputs[position], functools.partial(_masked, value), (condition, *factors), node.place)
 
-        def assign(test: tf.Tensor, handle: tf.Tensor, new: tf.Tensor) -> list[tf.Tensor]:
+        def assign(handle: tf.Tensor, new: tf.Tensor, test: tf.Tensor) -> list[tf.Tensor]:
             return op.copy(handle, tf.where(test, new, tf.raw_ops.ReadVariableOp(resource=handle, dtype=new.dtype)))
 
         def momentum(*given: tf.Tensor) -> list[tf.Tensor]:
@@ -117,7 +117,7 @@ class _Predicator:
             return []
 
         if node.type == "AssignVariableOp":
-            return dataclasses.replace(node, build=assign, inputs=(condition, *inputs))
+            return dataclasses.replace(node, build=assign, inputs=(*inputs, condition))
         if node.type == "ResourceApplyKerasMomentum":
             # No inputs make this op a no-op. ResourceApplyMomentum equals it for a rate of -1 and gradient * -rate.
             factor, inputs[2] = (self._changed(inputs[2], make, (), node.place) for make in (tf.negative, _minus_one))

@@ -93,6 +93,8 @@ class Bucket:
         return Node(lambda *tensors: [self.pack(*tensors)], self.values, (self.value,), label="pack")
 
     def unpacking_node(self) -> Node:
+        if len(self.items) == 1:
+            return dataclasses.replace(alias(self.values[0], self.value), place=self.home)
         return Node(self.unpack, (self.value,), self.values, place=self.home, label=UNPACK)
 
     def _sizes(self) -> list[int]:

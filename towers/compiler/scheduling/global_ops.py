@@ -1,6 +1,7 @@
 """Global ops are those that run once and not on every tower, such as the update. This module gives them devices."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from towers.compiler.ir.nodes import HOST, TOWER, Node, ancestors
 from towers.compiler.ir.spmd import AllGather, CrossTowerControlFlow, SingleDeviceNode
 from towers.compiler.ir.values import Value
 from towers.compiler.rules.products import HEAVY
+from towers.compiler.scheduling.global_stages import GlobalStages
 from towers.compiler.scheduling.tower_program import Target
 from towers.core.pinning import home_of
 
@@ -25,16 +27,36 @@ class GlobalOps:
         results: The values that later phases, or the caller, read.
         variables: All of the step's variables, by handle.
         written: The variables that the nodes write.
-        replica_nodes: What a replica runs to make the same update on its own copies. They have no device.
-        replica_variables: The variables that `replica_nodes` use, by handle.
+        repeated: For each node of a replicated update, the one that a replica runs on its copies, with no device.
+        target: With one that has XLA, the nodes are compiled.
     """
 
     nodes: list[Node]
     results: dict[Value, tf.TensorSpec | None]
     variables: Mapping[Value, Any]
     written: Sequence[Any] = ()
-    replica_nodes: Sequence[Node] = ()
-    replica_variables: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
+    repeated: Mapping[Node, Node] = dataclasses.field(default_factory=dict)
+    target: Target | None = None
+
+    @property
+    def is_compiled(self) -> bool:
+        """A `tf.Graph` may have uninitialized variables, or those of TF1, which XLA cannot take."""
+        is_asked = self.target is not None and self.target.xla is not None
+        return is_asked and tf.compat.v1.executing_eagerly_outside_functions()
+
+    @functools.cached_property
+    def staged(self) -> tuple[list[Node], list[Node]]:
+        """What runs on the variables themselves, and what a replica runs."""
+        nodes, repeated = self.nodes, dict(self.repeated)
+        if self.target and self.is_compiled:
+            nodes = GlobalStages(self.variables, self.target, repeated).of(nodes, self.results)
+        return nodes, [repeated[node] for node in nodes if node in repeated]
+
+    @functools.cached_property
+    def replica_variables(self) -> dict[Value, Any]:
+        """The variables that a replica uses, by handle."""
+        used = (value for node in self.repeated.values() for value in node.inputs)
+        return {value: self.variables[value] for value in used if value in self.variables}
 
     @property
     def hyperparameters(self) -> list[Any]:

@@ -1,6 +1,7 @@
 """Finds the global ops that update the weights. In data parallelism each tower repeats them on its own copies."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +17,28 @@ from towers.compiler.ir.values import Value
 class ReplicatedUpdate:
     """The `weights` that the towers read and the step trains, and all the `variables` that their update uses.
 
-    `nodes` maps each global op of that update to the node that a replica runs for it.
+    Those have these `handles`. `nodes` maps each global op of that update to the node that a replica runs for it.
     """
 
     weights: list[Any]
     variables: list[Any]
+    handles: Collection[Value]
     nodes: Mapping[Node, Node]
+
+    @functools.cached_property
+    def inputs(self) -> set[Value]:
+        return {value for node in self.nodes.values() for value in node.inputs}
+
+    def among(self, rewritten: Sequence[Node], not_repeated: set[Value]) -> dict[Node, Node]:
+        """`nodes` for one phase's global ops after later passes. A replica is sent the values `not_repeated`."""
+        rebuilt = {node.op: own for node, own in self.nodes.items() if own is not node}
+        needed, found = set(self.inputs), {}
+        for node in reversed(rewritten):
+            is_read = not needed.isdisjoint(node.outputs) and not_repeated.isdisjoint(node.outputs)
+            if is_read or any(handle in self.handles for handle in written_handles(node)):
+                own = found[node] = dataclasses.replace(rebuilt.get(node.op, node), place=None)
+                needed.update(own.inputs)
+        return dict(reversed(found.items()))
 
 
 def replicated_update(
@@ -52,7 +69,7 @@ def replicated_update(
     repeated = {node: node for node in nodes if node in chosen}
     repeated |= {node: _with_only(chosen, node, sides) for node, sides in rebuilt.items()}
     used = [variable for handle, variable in variables.items() if handle in handles]
-    return ReplicatedUpdate([variables[handle] for handle in weights], used, repeated)
+    return ReplicatedUpdate([variables[handle] for handle in weights], used, handles, repeated)
 
 
 def is_weight(variable: Any) -> bool:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from towers.compiler.assertions import with_writes_after_assertions
@@ -18,9 +18,12 @@ from towers.compiler.scheduling.colocation import colocated_inside, homes_of_nod
 from towers.compiler.scheduling.global_ops import GlobalOps, devices_of
 from towers.compiler.scheduling.layer_groups import large_bytes, made_of_weights
 from towers.compiler.scheduling.localize import localize
-from towers.compiler.scheduling.phases import PLAIN_READS, assign_phases
+from towers.compiler.scheduling.phases import assign_phases
 from towers.compiler.scheduling.replicated_update import ReplicatedUpdate, is_weight, replicated_update
+from towers.compiler.scheduling.sides import PLAIN_READS, by_side
+from towers.compiler.scheduling.tower_buckets import with_tower_buckets
 from towers.compiler.scheduling.tower_program import Gather, Target, TowerIO, TowerProgram
+from towers.compiler.xla.rematerialization import with_recomputed, worth_recomputing
 from towers.compiler.xla.stages import arrival
 
 _Sizes = Sequence[int | None]
@@ -63,8 +66,11 @@ class _Scheduler:
         program = with_writes_after_assertions(program)
         self._program, self._variables, self._target, self._sizes = program, variables, target, sizes
         reduces_early = target.streams_weights and not target.has_micro_batches
-        assignment = self._assignment = assign_phases(program, variables, reduces_early)
-        self._global_nodes, self._tower_nodes = _by_phase(assignment.global_nodes), _by_phase(assignment.tower_nodes)
+        specs = dict(program.specs)
+        assignment = assign_phases(by_side(program, variables, specs), variables, specs, reduces_early)
+        if merged := with_tower_buckets(assignment, target):
+            assignment = assign_phases(merged, variables, specs, reduces_early)
+        self._assignment, (self._tower_nodes, self._global_nodes) = assignment, zip(*assignment.by_phase, strict=True)
         # Each value that the towers make, with the position of its node.
         self._made_on_towers = {value: at for at, node in enumerate(assignment.tower_nodes) for value in node.outputs}
         # The weights that a tower fetches only when it needs them, with their bytes.
@@ -80,7 +86,7 @@ class _Scheduler:
         inputs = (itertools.chain(*map(free_values, by_size.values())) for by_size in self._localized)
         self._inputs = [list(dict.fromkeys(values)) for values in inputs]
 
-        all_inputs = set(itertools.chain(*self._inputs))
+        all_inputs = self._all_inputs = set(itertools.chain(*self._inputs))
         read = {each: life for each, life in lifetimes.items() if each.handle.value in all_inputs}
         # The variable mode reads variables for the towers between phases, in place of their `Snapshot` nodes. Only a
         # value that is overwritten within one phase's global ops keeps its node.
@@ -90,7 +96,6 @@ class _Scheduler:
         nodes = [node for node in assignment.global_nodes if node in kept or node not in lifetimes]
         handles = [each.inputs[0] for each in by_mode]
         self._update = replicated_update(nodes, handles, variables) if may_replicate else None
-        self._repeated = self._update.nodes if self._update else {}
         self._devices = devices_of(nodes, all_inputs, variables, target)
         if target.streams_weights:
             self._devices |= homes_of_nodes(nodes, variables, assignment.specs)
@@ -121,27 +126,24 @@ class _Scheduler:
 
     def _global_ops(self, nodes: Sequence[Node], io: TowerIO, needed: set[Value]) -> GlobalOps:
         """The runtime has made the phase's collectives by the time that these run, so they are left as aliases."""
-        variables, repeated = self._variables, self._repeated
+        variables, specs = self._variables, self._assignment.specs
         nodes = sorted(nodes, key=lambda node: not isinstance(node, Collective))
+        results = {value: specs.get(value) for node in nodes for value in node.outputs if value in needed}
         placed = [bucket.unpacking_node() for bucket in io.buckets]
         placed += [dataclasses.replace(node, place=self._devices[node]) for node in nodes]
-
-        summed = {value for bucket in io.for_replicas for value in bucket.values}
-        chosen = [repeated.get(node, node) for node in nodes if node in repeated or not summed.isdisjoint(node.inputs)]
-        unpacking = (bucket.unpacking_node() for bucket in io.for_replicas)
-        on_replicas = [dataclasses.replace(node, place=None) for node in (*unpacking, *chosen)]
-
-        wanted, specs = {*needed, *free_values(on_replicas)}, self._assignment.specs
-        results = {value: specs.get(value) for node in nodes for value in node.outputs if value in wanted}
-        guards = finiteness_guards(placed, variables)
-        placed = without_guards(norms_of_buckets(placed, io.buckets, results), guards, results)
+        placed = norms_of_buckets(placed, io.buckets, results)
+        placed = prune(without_guards(placed, finiteness_guards(placed, variables), results), results)
         if self._target.streams_weights:
             placed = [colocated_inside(node, variables) for node in placed]
-        on_replicas = without_guards(norms_of_buckets(on_replicas, io.buckets, results), guards, needed)
-
         written = {value: variables[value] for node in nodes for value in written_handles(node) if value in variables}
-        used = {value: variables[value] for node in chosen for value in node.inputs if value in variables}
-        return GlobalOps(placed, results, variables, list(written.values()), on_replicas, used)
+        repeated = self._update.among(placed, self._not_repeated(nodes, io)) if self._update else {}
+        return GlobalOps(placed, results, variables, list(written.values()), repeated, self._target)
+
+    def _not_repeated(self, nodes: Sequence[Node], io: TowerIO) -> set[Value]:
+        assert self._update is not None
+        summed = {value for bucket in io.for_replicas for value in bucket.values}
+        once = (node for node in nodes if node not in self._update.nodes and summed.isdisjoint(node.inputs))
+        return {*(value for node in once for value in node.outputs), *(v for each in io.others for v in each.values)}
 
     # The towers' side.
 
@@ -154,24 +156,22 @@ class _Scheduler:
             needed = {*effects, *ancestors(everything, [*results, *(v for node in effects for v in node.inputs)])}
             nodes = [node for node in everything if node in needed]
         else:
-            nodes = [*self._recomputed(free_values(own), {value for node in own for value in node.outputs}), *own]
+            nodes = with_recomputed(own, self._recomputable)
         return list(map(self._sliced_at_source, nodes))
-
-    def _recomputed(self, values: Sequence[Value], made: set[Value]) -> Iterator[Node]:
-        for value in values:
-            if value not in made and (node := self._recomputable.get(value)):
-                made.update(node.outputs)
-                yield from self._recomputed(node.inputs, made)
-                yield node
 
     @functools.cached_property
     def _recomputable(self) -> dict[Value, Node]:
-        """The values that each phase recomputes: constants, reads of variables, and functions of streamed weights."""
+        """The values that each phase recomputes: constants, reads of variables, functions of streamed weights, and
+        what XLA would not store.
+        """
         nodes = self._assignment.tower_nodes
         reads = [node for node in nodes if node.type in PLAIN_READS and isinstance(node.inputs[0], VariableHandle)]
         found = {node.outputs[0]: node for node in (*reads, *(node for node in nodes if node.is_constant))}
         handles = {node.outputs[0]: node.inputs[0] for node in reads if node.type == "ReadVariableOp"}
         weights = [v for v, h in handles.items() if isinstance(h, VariableHandle) and h.value in self._streamed]
+        if self._target.xla and self._assignment.last > 1:
+            leaving = {value for node in self._assignment.global_nodes for value in node.inputs}
+            found |= worth_recomputing(self._tower_nodes, {*leaving, *self._program.outputs})
         return found | (made_of_weights(nodes, weights, handles) if weights else {})
 
     def _sliced_at_source(self, node: Node) -> Node:
@@ -212,7 +212,8 @@ class _Scheduler:
         collectives = [node for node in nodes if isinstance(node, Collective)]
         # Where gradients have buckets of their own, a scalar such as the batch's weight is not worth an all-reduce.
         sends_scalars = any(isinstance(node, AllReduce) and node.is_gradient for node in collectives)
-        read_by_update = {value for node in self._repeated.values() for value in node.inputs}
+        # What the towers wait for is summed on one device, in one hop, and the replicas read it there too.
+        read_by_update = self._update.inputs - self._all_inputs if self._update else set()
         for_replicas, others, gathers = list[Item](), list[Item](), {}
         for node in sorted(collectives, key=lambda node: self._made_on_towers.get(node.inputs[0], 0)):
             (value,), device = node.inputs, self._devices[node]

@@ -20,7 +20,7 @@ class Target:
     """What the passes must know of the devices and the options.
 
     Attributes:
-        first_tower: The device of tower 0, on which unsharded ops run.
+        devices: Those of this process's towers. Unsharded ops run on the first.
         primary: The device on which losses and other small sums end up.
         has_peers: Whether there are other towers, in this process or in another.
         has_micro_batches: Whether a tower accumulates its gradients over several micro-batches.
@@ -30,7 +30,7 @@ class Target:
         compresses: Whether gradients are compressed between workers.
     """
 
-    first_tower: str
+    devices: Sequence[str]
     primary: str
     has_peers: bool
     has_micro_batches: bool
@@ -38,6 +38,10 @@ class Target:
     packed: bool
     streams_weights: bool = False
     compresses: bool = False
+
+    @property
+    def first_tower(self) -> str:
+        return self.devices[0]
 
     @property
     def host(self) -> str:

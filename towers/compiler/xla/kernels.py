@@ -14,15 +14,16 @@ from absl import logging
 
 from towers.compat.tensorflow import philox, xla
 from towers.compat.tensorflow.graphs import OpRecord
-from towers.compiler.ir.effects import is_check, only_uses_variables
+from towers.compiler.ir.effects import CHECKS, is_check, only_uses_variables
 from towers.compiler.ir.lines import is_towers_file, line_of
-from towers.compiler.ir.nodes import CALLS, TOWER, Node, ancestors
+from towers.compiler.ir.nodes import CALLS, LOOPS, TOWER, Node, ancestors
 from towers.compiler.ir.values import InputShard, Value
 from towers.compiler.xla.origins import OPAQUE
 from towers.devices.kernels import accepts
 
 _DRAWS = ("StatelessMultinomial", "StatelessParameterized", "StatelessRandom", "StatelessShuffle", "StatelessTrunc")
 _PHILOX_OR_AUTO = (1, 3)
+_BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparse")
 _FEW = 32
 _TENSORFLOW = Path(tf.__file__).parent
 
@@ -46,6 +47,18 @@ def for_xla(nodes: Sequence[Node], device_type: str) -> list[Node]:
     if not all(_may_compile(node, own, device_type) for node in opaque):
         return nodes
     return [n.converted(MaybeCompilable, place=None) if n in opaque else n for n in nodes]
+
+
+def can_compile_with_variables(node: Node, device_type: str) -> bool:
+    """Whether a global op may be tried in a stage, if its handles are those of variables on the stage's device."""
+    if node.op is None:
+        return True
+    if any(tensor.dtype == tf.variant for tensor in (*node.op.source.inputs, *node.op.source.outputs)):
+        return False
+    kinds = {node.type, *node.op.inner_types()}
+    if kinds & (LOOPS | CHECKS) or any(kind.startswith(_BY_ROWS) or draws_differently(kind) for kind in kinds):
+        return False
+    return only_uses_variables(node) and _has_kernels(node.op, device_type)
 
 
 def draws_differently(op_type: str) -> bool:

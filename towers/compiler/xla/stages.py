@@ -12,13 +12,15 @@ import tensorflow as tf
 from towers.compat.tensorflow import philox
 from towers.compat.tensorflow.graphs import call, standing_in
 from towers.compiler.ir.effects import is_check
-from towers.compiler.ir.nodes import TOWER, Node, alias, compute, emit, evaluate, free_values, trace_function
+from towers.compiler.ir.nodes import TOWER, Node, alias, compute, emit, evaluate, free_values, prune, trace_function
 from towers.compiler.ir.values import Value, Values, VariableHandle
 from towers.compiler.xla import origins
 from towers.compiler.xla.kernels import MaybeCompilable, for_xla
 from towers.compiler.xla.lowering import StageTrial
+from towers.compiler.xla.rematerialization import with_recomputed, worth_recomputing
 
 _Builder = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
+_Divide = Callable[[Mapping[Node, str]], list[Node]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,13 +48,16 @@ def _staged(nodes: Sequence[Node], results: Sequence[Value], xla: str | None) ->
     others = (node for node in nodes if node is END_OF_STAGE or not node.is_constant)
     groups = itertools.groupby(others, lambda node: isinstance(node, Barrier))
     needed, runs = set(results), [run for _, group in groups for run in _runs(list(group))]
+    makers = worth_recomputing(runs, results) if xla and len(runs) > 1 else {}
     for at, run in reversed(list(enumerate(runs))):
         if run[0].place is None:
-            body = _constants_of(run, constants, None) + run
-            outputs = dict.fromkeys(value for node in run for value in node.outputs if value in needed)
-            runs[at] = [_stage(body, tuple(value for value in outputs if value not in constants), xla)]
+            outputs = tuple(dict.fromkeys(value for node in run for value in node.outputs if value in needed))
+            run = prune(with_recomputed(run, makers), outputs)
+            body = constants_of(run, constants, None) + run
+            divide = functools.partial(_staged_without, body, outputs, xla)
+            runs[at] = [stage(body, outputs, xla, divide)] if body else []
         else:
-            runs[at] = [step for node in run for step in (*_constants_of([node], constants, node.place), node)]
+            runs[at] = [step for node in run for step in (*constants_of([node], constants, node.place), node)]
         needed.update(value for node in runs[at] for value in node.inputs)
     staged = [node for run in runs for node in run]
     fixed = [Node(constants[value].build, (), (value,), place=TOWER) for value in results if value in constants]
@@ -60,6 +65,13 @@ def _staged(nodes: Sequence[Node], results: Sequence[Value], xla: str | None) ->
     uses = collections.Counter(value for node in staged if node.place == TOWER for value in node.inputs)
     made = {value for node in staged for value in node.outputs}
     return [arrival(value) for value, count in uses.items() if count > 1 and value not in made] + staged + fixed
+
+
+def _staged_without(
+    nodes: Sequence[Node], results: Sequence[Value], xla: str | None, places: Mapping[Node, str]
+) -> list[Node]:
+    placed = [node.converted(Node, place=places[node]) if node in places else node for node in nodes]
+    return _staged(placed, results, xla)
 
 
 def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -113,13 +125,13 @@ def _without_aliases(nodes: Sequence[Node], results: Sequence[Value]) -> list[No
     return kept + [dataclasses.replace(node, place=TOWER) for node in aliases]
 
 
-def _constants_of(nodes: Sequence[Node], constants: Mapping[Value, Node], place: str | None) -> list[Node]:
+def constants_of(nodes: Sequence[Node], constants: Mapping[Value, Node], place: str | None) -> list[Node]:
     used = dict.fromkeys(value for node in nodes for value in node.inputs if value in constants)
     return [Node(constants[value].build, (), (value,), place=place) for value in used]
 
 
-def _stage(body: list[Node], outputs: tuple[Value, ...], xla: str | None) -> Node:
-    """A call of `body`, traced once for each kind of argument. If XLA refuses some of it, it becomes smaller stages."""
+def stage(body: list[Node], outputs: tuple[Value, ...], xla: str | None, divide: _Divide) -> Node:
+    """A call of `body`, traced once for each kind of argument. If XLA refuses some nodes, `divide` replaces it."""
     inputs, builders = tuple(free_values(body)), dict[Hashable, _Builder]()
 
     def new_builder(specs: Sequence[tf.TensorSpec], given: Sequence[tf.Tensor]) -> _Builder:
@@ -137,8 +149,7 @@ def _stage(body: list[Node], outputs: tuple[Value, ...], xla: str | None) -> Nod
         trial = StageTrial(traced, body, values, given, xla)
         if not (places := trial.left_out()):
             return trial.caller()
-        nodes = [node.converted(Node, place=places[node]) if node in places else node for node in body]
-        pieces = _staged(nodes, outputs, xla)
+        pieces = divide(places)
         return lambda arguments: evaluate(pieces, dict(zip(inputs, arguments, strict=True)), outputs)
 
     def build(*arguments: tf.Tensor) -> list[tf.Tensor]:

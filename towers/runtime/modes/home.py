@@ -25,7 +25,7 @@ def run_at_home(ops: GlobalOps, values: Values) -> None:
     if any(map(is_split, ops.variables.values())):
         emit(on_table_shards(ops.nodes, ops.variables, ops.results), values)
     elif not (is_for_eager_calls_only() and _is_small_work_for_a_cpu(ops) and small_updates.PROBE.allows()):
-        emit(ops.nodes, values)
+        emit(ops.staged[0], values)
     elif guard := _guarded_update(ops):
         _run_around(guard, ops, values)
     else:
@@ -37,7 +37,8 @@ def run_at_home(ops: GlobalOps, values: Values) -> None:
 def _is_small_work_for_a_cpu(ops: GlobalOps) -> bool:
     places = {node.place or "" for node in ops.nodes} | set(map(home_of, ops.variables.values()))
     return (
-        any(variable.trainable for variable in ops.written)
+        not ops.is_compiled
+        and any(variable.trainable for variable in ops.written)
         and small_updates.are_small(ops.written)
         and are_cpus(places)
         and all(same_device(place, min(places)) for place in places)

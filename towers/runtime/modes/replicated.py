@@ -157,17 +157,17 @@ class ReplicatedMode(CentralMode):
         return is_worth_slicing(bucket.spec, self.devices) if has_replicas else super()._crosses_in_slices(bucket)
 
     def run(self, ops: GlobalOps, values: Values, replicas: ByDevice) -> None:
-        devices = self._replica_devices if ops.replica_nodes else []
+        devices = self._replica_devices if ops.repeated else []
         if devices:
             for variable in ops.replica_variables.values():
                 catch_up(variable, devices)
             refresh(ops.hyperparameters)  # So that a new learning rate needs no sync.
-            emit(ops.nodes, values)  # Just as on the replicas, so that all round alike.
+            emit(ops.staged[0], values)  # Just as on the replicas, so that all round alike.
         else:
             super().run(ops, values, replicas)
         for device in devices:
             handles = {handle: copy_on(item, device).handle for handle, item in ops.replica_variables.items()}
-            emit(ops.replica_nodes, collections.ChainMap(replicas.setdefault(device, {}), handles, values), device)
+            emit(ops.staged[1], collections.ChainMap(replicas.setdefault(device, {}), handles, values), device)
         replicated = set(map(id, ops.replica_variables.values()))
         for variable in ops.written:
             pass_on(variable, apart_from=devices if id(variable) in replicated else ())

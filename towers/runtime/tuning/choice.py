@@ -57,7 +57,7 @@ class Tuning:
         streams = mode_of(options, devices).streams_weights
         is_on_gpus = are_gpus(devices[:1]) and any(are_gpus([home_of(item)]) for item in variables)
         return Target(
-            first_tower=devices[0],
+            devices=devices,
             primary=devices[0] if is_on_gpus and not has_workers else str(first.host),
             has_peers=len(devices) > 1 or has_workers,
             has_micro_batches=options.num_micro_batches > 1,
