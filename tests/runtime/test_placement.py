@@ -1,6 +1,5 @@
 """Where a step's ops run, judged by TensorFlow's own placer on simulated GPUs, with soft placement off."""
 
-import collections
 import re
 
 import keras
@@ -77,12 +76,13 @@ def test_replicated_towers_all_reduce_with_nccl_and_update_their_own_copies():
     verdict = real_placer(graph, 4)
     everywhere = {f"/device:GPU:{index}" for index in range(4)}
     reductions = [
-        node for function in graph.library.function for node in function.node_def if node.op == "NcclAllReduce"
+        node for function in graph.library.function for node in function.node_def if node.op == "CollectiveReduceV2"
     ]
 
-    assert devices_of(verdict, r"NcclAllReduce") == devices_of(verdict, r"update/.*ResourceApplyAdam") == everywhere
-    assert list(collections.Counter(node.attr["shared_name"].s for node in reductions).values()) == [4]
-    assert {node.attr["num_devices"].i for node in reductions} == {4}
+    assert (
+        devices_of(verdict, r"CollectiveReduceV2") == devices_of(verdict, r"update/.*ResourceApplyAdam") == everywhere
+    )
+    assert len(reductions) % 4 == 0 and {node.attr["communication_hint"].s for node in reductions} == {b"nccl"}
 
 
 def test_an_input_that_two_stages_use_is_sent_once():

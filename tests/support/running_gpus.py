@@ -1,8 +1,8 @@
 """Simulated GPUs that run steps, count every copy, and run out of memory.
 
 TensorFlow's placer, partitioner, executor and allocator are the real ones, and so are each kernel's dtypes and
-host-memory rules. The arithmetic is the CPU's. There is no XLA, no cuDNN and no timing. `NcclAllReduce` is a float32
-stand-in, whose bytes are not counted.
+host-memory rules. The arithmetic is the CPU's. There is no XLA, no cuDNN and no timing. TensorFlow's own ring
+stands in for NCCL.
 
 The GPUs must exist before TensorFlow starts, so they are used in another process:
 
@@ -15,6 +15,7 @@ A process that such a module spawns with `multiprocessing` gets as many GPUs of 
 import atexit
 import ctypes
 import functools
+import importlib
 import json
 import os
 import runpy
@@ -106,6 +107,7 @@ def _gpus():
 
 def _start(count):
     simulate_gpus(count)
+    importlib.import_module("towers.cluster.nccl").IMPLEMENTATION = "ring"
     assert ctypes.CDLL(compiled("kernels")).run_cpu_code_on_gpus() > 1000
     tf.config.optimizer.set_experimental_options({"layout_optimizer": False})  # CPU convolutions take only NHWC.
 

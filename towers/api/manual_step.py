@@ -9,7 +9,6 @@ import tensorflow as tf
 from towers.api.result import GradientLayout, PackedGradients, Result
 from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow.graphs import call
-from towers.compiler.ir.nodes import free_values
 from towers.compiler.manual.lowering import ManualProgram
 from towers.compiler.manual.returns import Key, Kind
 from towers.compiler.manual.trace import ShardTrace
@@ -55,7 +54,7 @@ class ManualStep:
         """For a `Session`, in which fetching the loss must not train: the writes go into a function of their own."""
         step, ops = self.step, self.step.schedule.phases[-1].global_ops
         captured = step.interface.captured
-        needed = [value for value in free_values([*ops.nodes, *ops.repeated.values()]) if value not in captured]
+        needed = [value for value in ops.inputs if value not in captured]
 
         def compute(*given: tf.Tensor) -> Any:
             state = step.evaluate_without_effects(given)

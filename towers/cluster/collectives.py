@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -28,15 +28,13 @@ class Ring:
 
     def all_reduce(self, name: str, value: tf.Tensor, lane: int = 0, widens: bool = True) -> tf.Tensor:
         """A sum, of which every worker gets the same bits. With `widens`, half precision is summed in float32."""
-        if value.dtype.is_complex:
-            pair = self.all_reduce(name, tf.stack([tf.math.real(value), tf.math.imag(value)]), lane)
-            return tf.complex(pair[0], pair[1])
-        wide = tf.int64 if value.dtype.is_integer else tf.float32 if widens and value.dtype.size < 4 else value.dtype
-        with tf.device(HOST):
-            flat = tf.reshape(tf.cast(value, wide), [-1])
+
+        def reduce(flat: tf.Tensor) -> tf.Tensor:
             arguments = self._arguments(name, flat, lane % len(self.lanes))
-            total = tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **arguments)
-            return tf.ensure_shape(tf.reshape(tf.cast(total, value.dtype), tf.shape(value)), value.shape)
+            return tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **arguments)
+
+        with tf.device(HOST):
+            return summed(value, reduce, widens)
 
     def stack(self, name: str, vector: tf.Tensor) -> tf.Tensor:
         """An all-gather of one int32 vector from each worker, as the rows of a matrix. All have one length, above 0."""
@@ -69,16 +67,30 @@ class Ring:
             ]
 
     def _arguments(self, name: str, value: tf.Tensor, lane: int = 0) -> dict[str, object]:
-        size = value.shape.num_elements()
-        base = zlib.crc32(f"{name} {lane} {value.dtype.name}".encode()) >> 1
         return {
             "input": value,
             "group_size": self.count,
             "group_key": _GROUP_KEY,
-            "instance_key": tf.bitwise.bitwise_xor(base, tf.size(value)) if size is None else base ^ size,
+            "instance_key": instance_key(f"{name} {lane}", value),
             "ordering_token": [self.lanes[lane].handle],
             "communication_hint": "ring",
         }
+
+
+def summed(value: tf.Tensor, reduce: Callable[[tf.Tensor], tf.Tensor], widens: bool = True) -> tf.Tensor:
+    """Calls `reduce` on the value as a vector of a dtype that collectives take."""
+    if value.dtype.is_complex:
+        pair = summed(tf.stack([tf.math.real(value), tf.math.imag(value)]), reduce)
+        return tf.complex(pair[0], pair[1])
+    wide = tf.int64 if value.dtype.is_integer else tf.float32 if widens and value.dtype.size < 4 else value.dtype
+    total = reduce(tf.reshape(tf.cast(value, wide), [-1]))
+    return tf.ensure_shape(tf.reshape(tf.cast(total, value.dtype), tf.shape(value)), value.shape)
+
+
+def instance_key(name: str, value: tf.Tensor) -> int | tf.Tensor:
+    """TensorFlow remembers the shape and the dtype that it has seen with a key, so both are part of it."""
+    size, base = value.shape.num_elements(), zlib.crc32(f"{name} {value.dtype.name}".encode()) >> 1
+    return tf.bitwise.bitwise_xor(base, tf.size(value)) if size is None else base ^ size
 
 
 def _to_bytes(tensor: tf.Tensor) -> tf.Tensor:

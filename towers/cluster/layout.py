@@ -64,6 +64,10 @@ class ClusterLayout:
         return [task for task in self.tasks if task != self.own]
 
     @property
+    def tasks_on_own_host(self) -> int:
+        return sum(task.endpoint[0] == self.own.endpoint[0] for task in self.workers)
+
+    @property
     def is_chief(self) -> bool:
         return self.own == self.tasks[0]
 

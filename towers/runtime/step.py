@@ -16,6 +16,7 @@ from towers.compiler.ir.inlining import argument_positions
 from towers.compiler.ir.nodes import LOOPS
 from towers.compiler.ir.spmd import CrossTowerControlFlow
 from towers.compiler.ir.values import BATCH_SIZE, CALL_COUNT, Value, Values, VariableHandle
+from towers.compiler.scheduling.global_ops import GlobalOps
 from towers.compiler.scheduling.schedule import Phase, Schedule
 from towers.compiler.tracing.global_trace import StepInterface
 from towers.core.splitting import Span, global_batch
@@ -71,7 +72,12 @@ class Step:
         return self.returned(self.evaluate(tensors))
 
     def evaluate(self, tensors: Sequence[tf.Tensor]) -> StepState:
-        state = self._evaluate(self.schedule, tensors)
+        """Workers cannot redo a step alone, so each checks its copies of the weights before it starts."""
+        state, fan_out = self._begin(tensors)
+        if self.schedule.can_be_redone and not self.workers and tf.compat.v1.executing_eagerly_outside_functions():
+            self._run_optimistically(state, fan_out)
+        else:
+            self._run_phases(self.schedule, state, fan_out)
         self._finish()
         return state
 
@@ -81,7 +87,9 @@ class Step:
     def evaluate_without_effects(self, tensors: Sequence[tf.Tensor]) -> StepState:
         """Like `evaluate`, but writes no variable. No op with an effect may have a result that the step uses."""
         phases = [dataclasses.replace(p, global_ops=p.global_ops.without_effects()) for p in self.schedule.phases]
-        return self._evaluate(dataclasses.replace(self.schedule, phases=phases), tensors)
+        state, fan_out = self._begin(tensors)
+        self._run_phases(dataclasses.replace(self.schedule, phases=phases), state, fan_out)
+        return state
 
     def commit(self, state: StepState) -> None:
         """Makes up for what `evaluate_without_effects` left out, if all of that is in the last phase."""
@@ -113,14 +121,32 @@ class Step:
     def _host(self) -> str:
         return host_of(self.mode.devices[0])
 
-    def _evaluate(self, schedule: Schedule, tensors: Sequence[tf.Tensor]) -> StepState:
+    def _begin(self, tensors: Sequence[tf.Tensor]) -> tuple[StepState, FanOut]:
         with tf.device(self._host):
             fan_out = self._fan_out(tensors)
             values = self.interface.given(tensors) | {BATCH_SIZE: fan_out.global_batch_size}
             values |= {CALL_COUNT: self.calls.so_far()} if self._is_random else {}
-        state = StepState(values, {index: {} for index in fan_out.active})
-        self._run_phases(schedule, state, fan_out)
-        return state
+        return StepState(values, {index: {} for index in fan_out.active}), fan_out
+
+    def _run_optimistically(self, state: StepState, fan_out: FanOut) -> None:
+        """Lets the variable mode redo all that lies between phase 0 and the last phase's global ops."""
+        first, *between, last = self.schedule.phases
+        phases = [*between, dataclasses.replace(last, global_ops=GlobalOps([], {}, {}))]
+        passes = dataclasses.replace(self.schedule, phases=phases)
+        buckets = (bucket.value for phase in phases for bucket in phase.io.buckets)
+        self._run_global_ops(first, state)
+        needed = sorted({*passes.program.outputs, *last.global_ops.inputs, *buckets} - state.values.keys())
+
+        def run(mode: VariableMode) -> tuple[Values, ByDevice]:
+            replicas = {device: dict(values) for device, values in state.replicas.items()}
+            own = StepState(dict(state.values), {index: {} for index in state.towers}, replicas)
+            dataclasses.replace(self, mode=mode)._run_phases(passes, own, dataclasses.replace(fan_out, mode=mode))
+            return _only(needed, own.values), {device: _only(needed, values) for device, values in replicas.items()}
+
+        values, replicas = self.mode.optimistically(run)
+        state.values |= values
+        state.replicas |= {device: state.replicas.get(device, {}) | own for device, own in replicas.items()}
+        self._run_global_ops(last, state)
 
     def _fan_out(self, tensors: Sequence[tf.Tensor]) -> FanOut:
         """Among several workers, this starts with the barrier at which they compare their calls."""
@@ -219,3 +245,7 @@ class Step:
         with tf.device(None):
             last = tf.while_loop(lambda *values: run(bodies[1], values)[0], body, first, shapes, parallel_iterations=1)
         return [last[passed.index(at)] if at in passed else value for at, value in enumerate(given)]
+
+
+def _only(wanted: Sequence[Value], values: Values) -> Values:
+    return {value: values[value] for value in wanted if value in values}

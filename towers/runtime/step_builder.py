@@ -1,16 +1,20 @@
 """Makes a runnable step of an SPMD program: schedules it for the devices, and gives it its variable mode."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from towers.cluster.joining import current_workers
+from towers.cluster.nccl import NcclGroup
+from towers.cluster.workers import Workers
 from towers.compat.tensorflow.graphs import call
 from towers.compiler.ir.effects import acts_outside, callbacks_in_order
 from towers.compiler.ir.nodes import Node, evaluate, prune
-from towers.compiler.ir.spmd import CrossTowerControlFlow, ManualNode, SpmdProgram
+from towers.compiler.ir.spmd import AllReduce, CrossTowerControlFlow, ManualNode, ShardedNode, SpmdProgram
 from towers.compiler.ir.values import CALL_COUNT, SHARD_OFFSET
 from towers.compiler.randomness import Randomness
 from towers.compiler.scheduling.colocation import colocated
@@ -19,6 +23,7 @@ from towers.compiler.scheduling.split_tables import on_table_shards
 from towers.compiler.tracing.global_trace import GlobalTrace, StepInterface
 from towers.core.options import NeedsGlobalBatchError, StepOptions
 from towers.core.splitting import shard_sizes
+from towers.devices.hardware import are_gpus
 from towers.runtime.call_counter import CallCounter
 from towers.runtime.modes.interface import mode_of
 from towers.runtime.runner import Runner
@@ -27,6 +32,10 @@ from towers.runtime.tuning.choice import Tuning
 
 MAX_PHASES_WITH_MICRO_BATCHES = 8
 """Each phase runs the micro-batches from their inputs again, so the time grows with the square of their number."""
+_LOOPBACK = (
+    "%d workers share this machine, so their GPUs' gradients go through the host and loopback TCP. Start one worker "
+    "for each machine, with all of its GPUs, or pass all_reduce='nccl'."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +58,9 @@ class StepBuilder:
         sizes = shard_sizes(None if size is None else max(size, 1), len(self.devices), micro_batches)
         if workers:
             workers.start_from_chief(interface.variables.values())
-        target = tuning.target(self.devices, self.options, interface.variables.values())
+        target, nccl = tuning.target(self.devices, self.options, interface.variables.values()), self._nccl(workers)
+        if nccl and self._suits_one_program(workers):
+            target = dataclasses.replace(target, nccl=nccl)
         scheduled = schedule(self.program, interface.variables, target, sizes)
         if micro_batches > 1 and (phases := len(scheduled.phases) - 1) > MAX_PHASES_WITH_MICRO_BATCHES:
             raise NeedsGlobalBatchError(
@@ -59,8 +70,37 @@ class StepBuilder:
         written = set(map(id, interface.written_by(self.program.nodes)))
         frozen = [variable for variable in scheduled.read if id(variable) not in written]
         mode_type = mode_of(self.options, self.devices)
-        mode = mode_type(self.devices, self.options, scheduled.read, frozen, self.calls_sync, scheduled.update)
+        mode = mode_type(self.devices, self.options, scheduled.read, frozen, self.calls_sync, scheduled.update, nccl)
         return Step(interface, scheduled, mode, calls, workers, self.checksum() if workers else 0)
+
+    def _nccl(self, workers: Workers | None) -> NcclGroup | None:
+        """Gradients are compressed on the host, so with `compress` NCCL only sums those of one worker."""
+        if self.options.all_reduce != "nccl":
+            if workers and are_gpus(self.devices):
+                _warn_of_loopback(workers.layout.tasks_on_own_host)
+            return None
+        count = workers.count if workers and self.options.compress == "none" else 1
+        return NcclGroup.of(self.devices, count) if count * len(self.devices) > 1 else None
+
+    def _suits_one_program(self, workers: Workers | None) -> bool:
+        """Whether the towers may make their collectives themselves.
+
+        XLA may reorder and combine those, so all towers must have the very same program. Nor can it cancel one, so
+        no tower may have an assertion.
+        """
+        interface, nodes, count = self.interface, self.program.nodes, workers.count if workers else 1
+        size, is_compressed = interface.local_batch_size, workers and self.options.compress != "none"
+        if not size or size % len(self.devices) or (workers and interface.batch_size != size * count):
+            return False
+        sums = (self.program.specs[node.inputs[0]] for node in nodes if isinstance(node, AllReduce))
+        return (
+            tf.compat.v1.executing_eagerly_outside_functions()
+            and not is_compressed
+            and self.options.num_micro_batches == 1
+            and all(spec.shape.is_fully_defined() for spec in sums)
+            and not any(isinstance(node, CrossTowerControlFlow) for node in nodes)
+            and not any(node.has_effect for node in nodes if isinstance(node, ShardedNode))
+        )
 
     @property
     def can_rehearse(self) -> bool:
@@ -69,6 +109,12 @@ class StepBuilder:
         used = {*self.program.outputs, *(value for node in self.program.nodes for value in node.inputs)}
         has_control_flow = any(isinstance(node, CrossTowerControlFlow) for node in nodes)
         return not has_control_flow and all(used.isdisjoint(node.outputs) for node in filter(acts_outside, nodes))
+
+
+@functools.cache
+def _warn_of_loopback(workers_on_this_host: int) -> None:
+    if workers_on_this_host > 1:
+        logging.warning(_LOOPBACK, workers_on_this_host)
 
 
 def on_one_device(

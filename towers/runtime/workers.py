@@ -34,7 +34,7 @@ class CrossWorker:
     offset: Count
     batch_size: Count
     _compress: str
-    _agreed: tf.Operation
+    agreed: tf.Operation
     _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     @classmethod
@@ -79,20 +79,20 @@ class CrossWorker:
         merged = make_buckets(items, pack_large=True)
         ring, sums = self.workers.ring, {}
         for lane, bucket in enumerate(merged):
-            with tf.device(HOST), tf.control_dependencies([self._agreed]):
+            with tf.device(HOST), tf.control_dependencies([self.agreed]):
                 flat = bucket.pack(*(own[value] for value in bucket.values))
                 if bucket.is_gradient and flat.dtype.is_floating and bucket.items[0].bytes:
-                    sums[bucket.value] = compressed_sum(ring, self._next(), flat, lane, tf.as_dtype(self._compress))
+                    sums[bucket.value] = compressed_sum(ring, self.next_name(), flat, lane, tf.as_dtype(self._compress))
                 else:
-                    sums[bucket.value] = ring.all_reduce(self._next(), flat, lane)
+                    sums[bucket.value] = ring.all_reduce(self.next_name(), flat, lane)
         return unpack_all(merged, sums)
 
     def all_gather(self, own: Values) -> Values:
         if not own:
             return {}
-        return dict(zip(own, self.workers.ring.all_gather(self._next(), list(own.values())), strict=True))
+        return dict(zip(own, self.workers.ring.all_gather(self.next_name(), list(own.values())), strict=True))
 
-    def _next(self) -> str:
+    def next_name(self) -> str:
         return f"step/{next(self._numbers)}"
 
 

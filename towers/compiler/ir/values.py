@@ -52,6 +52,8 @@ Values: TypeAlias = dict[Value, Any]
 TOWER_INDEX = Value(is_local=True, label="tower_index")
 SHARD_OFFSET = Value(is_local=True, label="shard_offset")
 SHARD_SIZE = Value(is_local=True, label="shard_size")
+TURN = Value(is_local=True, label="turn")
+"""A token that the first NCCL collective in a tower's program waits for."""
 BATCH_SIZE = Value(label="batch_size")
 CALL_COUNT = Value(label="call_count")
 """The number of earlier calls that drew random numbers. New draws are keyed on it."""

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from towers.cluster.nccl import NcclGroup
 from towers.compiler.ir.nodes import TOWER, Node, alias, compute
-from towers.compiler.ir.values import Value, Values
+from towers.compiler.ir.values import TURN, Value, Values
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES
 from towers.compiler.xla.stages import END_OF_STAGE
 
@@ -20,6 +21,7 @@ MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20
 """A bucket is closed once it has this much. A larger tensor travels by itself."""
 _MAX_ITEMS = 256
 """TensorFlow's optimizer takes time with the square of an op's number of inputs."""
+_NCCL = "nccl"
 _ALIGNMENT = 64
 _PACKED_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
 
@@ -130,8 +132,33 @@ def _bucket_bytes(items: Iterable[Item]) -> int:
     return min(max(sum(item.bytes for item in items) // BUCKETS, MIN_BUCKET_BYTES), MAX_BUCKET_BYTES)
 
 
-def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, overlaps: bool) -> list[Node]:
-    """Packs each bucket as soon as it is complete. If the reduction `overlaps` the work, a stage ends there too."""
+def nccl_node(total: Value, operand: Value, group: NcclGroup) -> Node:
+    """An all-reduce that each tower runs itself. It waits for any inputs that `in_one_order` adds."""
+    name = next(group.names)
+
+    def reduce(value: tf.Tensor, *earlier: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies(earlier):
+            return group.all_reduce(name, value)
+
+    return compute(total, reduce, operand, label=_NCCL)
+
+
+def in_one_order(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Has each NCCL collective wait for the one before it, so that no two towers start them in different orders."""
+    previous = TURN
+    for node in nodes:
+        if node.label == _NCCL:
+            node, previous = dataclasses.replace(node, inputs=(*node.inputs, previous)), node.outputs[0]
+        yield node
+
+
+def with_packing(
+    nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, overlaps: bool, nccl: NcclGroup | None
+) -> list[Node]:
+    """Packs each bucket as soon as it is complete. If the reduction `overlaps` the work, a stage ends there too.
+
+    With `nccl`, the tower also reduces the bucket.
+    """
     positions: dict[Value, int] = {}
     for position, node in enumerate(nodes):
         positions |= dict.fromkeys(node.outputs, positions.get(node.inputs[0], 0) if node.is_alias else position)
@@ -140,9 +167,12 @@ def with_packing(nodes: Sequence[Node], buckets: Sequence[Bucket], xla: bool, ov
     full, waiting = _bucket_bytes(item for bucket in buckets for item in bucket.items), 0
     in_order = sorted(buckets, key=lambda bucket: complete[bucket.value])
     for bucket in in_order:
-        # Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
-        packing = dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None)
-        placed.append(((complete[bucket.value], 1), packing))
+        if nccl:
+            own = dataclasses.replace(bucket, value=Value(is_local=True))
+            packing = [own.packing_node(), nccl_node(bucket.value, own.value, nccl)]
+        else:  # Inside XLA, packing takes long to compile and gains nothing, so it is given a place outside.
+            packing = [dataclasses.replace(bucket.packing_node(), place=TOWER if xla else None)]
+        placed += [((complete[bucket.value], 1), node) for node in packing]
         waiting += sum(item.bytes for item in bucket.items)
         if overlaps and waiting >= full and bucket is not in_order[-1]:
             placed.append(((complete[bucket.value], 2), END_OF_STAGE))

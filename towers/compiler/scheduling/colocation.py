@@ -42,6 +42,30 @@ def colocated_inside(node: Node, variables: Mapping[Value, Any]) -> Node:
     return with_sides(node, [Side(colocated(nodes, variables), results) for nodes, results in sides_of(node)])
 
 
+def one_at_a_time(nodes: Sequence[Node]) -> list[Node]:
+    """Has the ops that make large values on one device wait for each other, in the order in which they were traced.
+
+    TensorFlow starts every op that is ready, and so would hold the temporaries of all variables' updates at once.
+    """
+    large, latest, ordered = _large_values(nodes, {}), dict[str | None, Value](), []
+    for node in nodes:
+        if node.type in BRANCHES and node.handles:
+            node = with_sides(node, [Side(one_at_a_time(inner), results) for inner, results in sides_of(node)])
+        elif node.op and not (node.is_constant or node.handles) and (made := large.intersection(node.outputs)):
+            previous, latest[node.place] = latest.get(node.place), min(made)
+            node = _after(previous, node) if previous else node
+        ordered.append(node)
+    return ordered
+
+
+def _after(earlier: Value, node: Node) -> Node:
+    def build(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
+        with tf.control_dependencies(inputs[-1:]):
+            return node.build(*inputs[:-1])
+
+    return dataclasses.replace(node, build=build, inputs=(*node.inputs, earlier))
+
+
 def _leading_to_variables(nodes: Sequence[Node], variables: Mapping[Value, Any], large: set[Value]) -> dict[Value, str]:
     homes: dict[Value, str] = {}
     for node in reversed(nodes):

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from towers.compiler.ir.branches import sides_of
 from towers.compiler.ir.effects import written_handles
-from towers.compiler.ir.nodes import HOST, TOWER, Node, ancestors
+from towers.compiler.ir.nodes import HOST, TOWER, Node, ancestors, free_values
 from towers.compiler.ir.spmd import AllGather, CrossTowerControlFlow, SingleDeviceNode
 from towers.compiler.ir.values import Value
 from towers.compiler.rules.products import HEAVY
+from towers.compiler.scheduling.colocation import one_at_a_time
 from towers.compiler.scheduling.global_stages import GlobalStages
 from towers.compiler.scheduling.tower_program import Target
 from towers.core.pinning import home_of
@@ -39,6 +40,10 @@ class GlobalOps:
     target: Target | None = None
 
     @property
+    def inputs(self) -> list[Value]:
+        return free_values([*self.nodes, *self.repeated.values()])
+
+    @property
     def is_compiled(self) -> bool:
         """A `tf.Graph` may have uninitialized variables, or those of TF1, which XLA cannot take."""
         is_asked = self.target is not None and self.target.xla is not None
@@ -50,6 +55,8 @@ class GlobalOps:
         nodes, repeated = self.nodes, dict(self.repeated)
         if self.target and self.is_compiled:
             nodes = GlobalStages(self.variables, self.target, repeated).of(nodes, self.results)
+        if self.target and self.target.streams_weights:
+            nodes = one_at_a_time(nodes)
         return nodes, [repeated[node] for node in nodes if node in repeated]
 
     @functools.cached_property

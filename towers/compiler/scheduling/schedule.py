@@ -10,7 +10,15 @@ from typing import Any
 from towers.compiler.assertions import with_writes_after_assertions
 from towers.compiler.ir.effects import written_handles
 from towers.compiler.ir.nodes import Node, ancestors, free_values, prune
-from towers.compiler.ir.spmd import AllReduce, Collective, CrossTowerControlFlow, ShardedNode, SpmdProgram, for_size
+from towers.compiler.ir.spmd import (
+    AllReduce,
+    Collective,
+    CrossTowerControlFlow,
+    ShardedNode,
+    SingleDeviceNode,
+    SpmdProgram,
+    for_size,
+)
 from towers.compiler.ir.values import SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Value, VariableHandle
 from towers.compiler.scheduling.branchless import finiteness_guards, without_guards
 from towers.compiler.scheduling.buckets import Item, make_buckets, norms_of_buckets
@@ -53,6 +61,18 @@ class Schedule:
     read: list[Any]
     update: ReplicatedUpdate | None
 
+    @functools.cached_property
+    def can_be_redone(self) -> bool:
+        """Whether all between phase 0 and the last global ops can be tried on stale weights, with no harm done."""
+        *before, _ = self.phases
+        between = (node for phase in before[1:] for node in phase.global_ops.nodes)
+        return (
+            bool(before)
+            and all(program.cannot_fail for phase in self.phases for program in phase.programs.values())
+            and not any(phase.control_flow for phase in self.phases)
+            and not any(node.has_effect or (node.op and isinstance(node, SingleDeviceNode)) for node in between)
+        )
+
 
 def schedule(program: SpmdProgram, variables: Mapping[Value, Any], target: Target, sizes: _Sizes) -> Schedule:
     """Each phase gets one tower program for each of the `sizes` that a shard may have. `None` is any size."""
@@ -68,7 +88,7 @@ class _Scheduler:
         reduces_early = target.streams_weights and not target.has_micro_batches
         specs = dict(program.specs)
         assignment = assign_phases(by_side(program, variables, specs), variables, specs, reduces_early)
-        if merged := with_tower_buckets(assignment, target):
+        if merged := with_tower_buckets(assignment, program.outputs, target):
             assignment = assign_phases(merged, variables, specs, reduces_early)
         self._assignment, (self._tower_nodes, self._global_nodes) = assignment, zip(*assignment.by_phase, strict=True)
         # Each value that the towers make, with the position of its node.
@@ -225,7 +245,8 @@ class _Scheduler:
             else:
                 gathers[value] = Gather(specs[value], device)
         reads = [value for value, phase in self._read_in_phase.items() if phase == number]
-        return TowerIO(reads, packed, make_buckets(for_replicas, packed), make_buckets(others, packed), gathers)
+        to_all, to_one = make_buckets(for_replicas, packed), make_buckets(others, packed)
+        return TowerIO(reads, packed, to_all, to_one, gathers, self._target.nccl)
 
     @functools.cached_property
     def _gradients(self) -> set[Node]:

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from towers.cluster.nccl import NcclGroup
 from towers.compiler.ir.effects import only_uses_variables
-from towers.compiler.ir.nodes import Node
+from towers.compiler.ir.nodes import LOOPS, Node
 from towers.compiler.ir.values import InputShard, Value, VariableValue
-from towers.compiler.scheduling.buckets import Bucket, with_packing
+from towers.compiler.scheduling.buckets import Bucket, in_one_order, with_packing
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES, with_prefetches
+from towers.compiler.xla.kernels import draws_differently
 from towers.compiler.xla.stages import into_stages
 from towers.devices.names import host_of
 
@@ -28,6 +30,7 @@ class Target:
         packed: Whether large tensors share buckets, as small ones always do.
         streams_weights: Whether a tower holds a large weight only for as long as it needs it, as in FSDP.
         compresses: Whether gradients are compressed between workers.
+        nccl: The group, if the towers make their all-reduces themselves, inside their programs.
     """
 
     devices: Sequence[str]
@@ -38,6 +41,7 @@ class Target:
     packed: bool
     streams_weights: bool = False
     compresses: bool = False
+    nccl: NcclGroup | None = None
 
     @property
     def first_tower(self) -> str:
@@ -50,7 +54,7 @@ class Target:
     @property
     def overlaps(self) -> bool:
         """Whether a stage should end where a bucket is complete, so that its reduction overlaps the computation."""
-        return self.has_peers and not self.has_micro_batches and not self.streams_weights
+        return self.has_peers and not (self.has_micro_batches or self.streams_weights or self.nccl)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,7 @@ class TowerIO:
         for_replicas: Buckets to sum that every replica of the update needs: mostly gradients.
         others: Buckets to sum that only one device needs.
         gathers: The towers' values to concatenate.
+        nccl: With a group, the towers have summed the buckets themselves.
     """
 
     reads: Sequence[VariableValue]
@@ -78,6 +83,7 @@ class TowerIO:
     for_replicas: Sequence[Bucket]
     others: Sequence[Bucket]
     gathers: Mapping[Value, Gather]
+    nccl: NcclGroup | None
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -89,7 +95,8 @@ class TowerProgram:
     """The nodes that a tower runs in one phase. The `carried` values stay on the tower for a later phase.
 
     A program that `acts_outside`, by printing for instance, does so on one tower after another. The buckets that are
-    `reduced_early` leave at its `Prefetch` nodes, and are not among its results.
+    `reduced_early` leave at its `Prefetch` nodes, and are not among its results. One that `cannot_fail` changes
+    nothing, and gives a result for any weights: it has no assertion, no loop, and no op that XLA lacks.
     """
 
     nodes: list[Node]
@@ -97,20 +104,23 @@ class TowerProgram:
     carried: Sequence[Value]
     acts_outside: bool
     reduced_early: dict[Value, Bucket]
+    cannot_fail: bool
 
     @classmethod
     def of(
         cls, nodes: Sequence[Node], io: TowerIO, carried: Sequence[Value], streamed: Mapping[Value, int], target: Target
     ) -> "TowerProgram":
         """Packs the results into buckets, and groups the nodes into stages. `streamed` has each weight's bytes."""
-        nodes = with_packing(nodes, io.buckets, target.xla is not None, target.overlaps)
+        nodes = list(in_one_order(with_packing(nodes, io.buckets, target.xla is not None, target.overlaps, io.nccl)))
         acts_outside = not all(only_uses_variables(node) for node in nodes if node.has_effect)
         results, early = [*(bucket.value for bucket in io.buckets), *io.gathers, *carried], {}
         if target.streams_weights:
             early = {b.value: b for b in io.buckets if len(b.items) == 1 and b.items[0].bytes >= LARGE_BYTES}
             nodes = with_prefetches(nodes, streamed, {value: b.items[0].bytes for value, b in early.items()}, results)
         staged = into_stages(nodes, [value for value in results if value not in early], target.xla)
-        return cls(staged, io, carried, acts_outside, early)
+        is_pure = not any(node.has_effect or node.type in LOOPS for node in nodes)
+        is_compiled = target.xla is not None and all(n.op is None or draws_differently(n.type) for n in staged)
+        return cls(staged, io, carried, acts_outside, early, is_pure and is_compiled)
 
     @functools.cached_property
     def input_shards(self) -> list[InputShard]:

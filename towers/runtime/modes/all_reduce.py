@@ -6,12 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.cluster.nccl import NcclGroup
 from towers.core.splitting import Span
 from towers.devices.names import host_of, parse_device
-from towers.errors import TowersError
 
-_NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
-_nccl_groups = itertools.count()
 _LEAST_SLICE_BYTES = 64 << 10
 """A smaller copy takes as long to start as to make."""
 _ALIGNMENT = 64
@@ -45,11 +43,11 @@ def is_worth_slicing(spec: tf.TensorSpec, devices: Sequence[str]) -> bool:
     return are_gpus and spec.dtype.is_floating and len(devices) * _ALIGNMENT <= count <= tf.int32.max
 
 
-def to_host(operands: Operands, devices: Sequence[str], uses_nccl: bool) -> tf.Tensor:
+def to_host(operands: Operands, devices: Sequence[str], nccl: NcclGroup | None) -> tf.Tensor:
     """Returns the sum on the host. The GPUs reduce-scatter among themselves, and each gives the host one slice."""
     first = next(iter(operands.values()))
-    if uses_nccl:
-        totals = enumerate(zip(devices, by_nccl(operands, devices), strict=True))
+    if nccl:
+        totals = enumerate(zip(devices, by_nccl(operands, nccl, next(nccl.names)), strict=True))
         sums = [_on(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
     else:
         sums = _reduce_scatter(operands, devices)
@@ -87,32 +85,20 @@ def _along_a_chain(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor
     return [_on(device, tf.identity, total) for device in devices]
 
 
-def by_nccl(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
-    """NCCL's kernel cannot be cancelled: if one tower fails, the others wait for it for ever."""
-    first = next(iter(operands.values()))
-    if first.dtype not in _NCCL_DTYPES:
-        return by_copies(operands, devices)
-    group, count, sums = f"towers_{next(_nccl_groups)}", len(devices), []
-    for index, device in enumerate(devices):
-        with tf.device(device):
-            operand = operands[index] if index in operands else tf.zeros(first.shape, first.dtype)
-            sums.append(tf.raw_ops.NcclAllReduce(input=operand, reduction="sum", num_devices=count, shared_name=group))
+def by_nccl(operands: Operands, group: NcclGroup, name: str, after: Sequence[tf.Operation] = ()) -> list[tf.Tensor]:
+    """Every device of the group takes part, so a tower that had no work gives zeros."""
+    first, sums = next(iter(operands.values())), []
+    for index, (device, lane) in enumerate(zip(group.devices, group.lanes, strict=True)):
+        with tf.device(device), tf.control_dependencies(after):
+            sums.append(
+                group.all_reduce(
+                    name, operands[index] if index in operands else tf.zeros(first.shape, first.dtype), lane
+                )
+            )
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return sums
     with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.
-        return [_on(device, tf.identity, total) for device, total in zip(devices, sums, strict=True)]
-
-
-def require_nccl(devices: Sequence[str]) -> None:
-    names, gpus = [parse_device(device) for device in devices], tf.config.list_physical_devices("GPU")
-    if not (
-        len(set(names)) == len(names)
-        and all(name.kind == "GPU" and name.job in (None, "localhost") for name in names)
-        and not any(len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in gpus)
-        and (tf.test.is_built_with_cuda() or not gpus)
-    ):
-        raise TowersError(
-            "all_reduce='nccl' needs each tower on a physical NVIDIA GPU of its own, in this process, but the towers "
-            f"are on {', '.join(devices)}. Use all_reduce='copies'."
-        )
+        return [_on(device, tf.identity, total) for device, total in zip(group.devices, sums, strict=True)]
 
 
 def _on(device: str, make: Callable[..., Any], *inputs: Any) -> Any:

@@ -74,7 +74,7 @@ class CentralMode(VariableMode):
         for bucket in buckets:
             operands = {index: tower[bucket.value] for index, tower in towers.items() if bucket.value in tower}
             if workers and self._crosses_in_slices(bucket):
-                sums[bucket.value] = to_host(operands, self.devices, self.options.all_reduce == "nccl")
+                sums[bucket.value] = to_host(operands, self.devices, self.nccl)
             else:
                 with tf.device(bucket.home):
                     sums[bucket.value] = added(list(operands.values()))

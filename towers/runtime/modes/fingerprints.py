@@ -27,17 +27,26 @@ def can_be_watched(variable: Any, devices: Iterable[str] = ()) -> bool:
     return is_plain and all(can_hold_variable(own.dtype, kind) for kind in kinds)
 
 
-def refresh_if_assigned(watched: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Sets the copies of all `variables` if those of the `watched` ones differ. One number leaves each device.
-
-    A slot that was assigned by itself shows in the weights after one update, before any tower has read them.
-    """
+def are_current(watched: Sequence[Any]) -> tf.Tensor | None:
+    """Whether the copies of these variables equal them, or `None` if they have none. One number leaves each device."""
     groups = collections.defaultdict(list)
     for variable in watched:
         groups[home_of(variable), devices_with_copies(variable)].append(variable)
-    if checks := [_are_equal(group, home, devices) for (home, devices), group in groups.items() if devices]:
-        with tf.device(checks[0].device):
-            tf.cond(tf.reduce_all(checks), tf.no_op, lambda: refresh(variables))
+    checks = [_are_equal(group, home, devices) for (home, devices), group in groups.items() if devices]
+    if not checks:
+        return None
+    with tf.device(checks[0].device):
+        return tf.reduce_all(checks)
+
+
+def refresh_if_assigned(watched: Sequence[Any], variables: Sequence[Any]) -> None:
+    """Sets the copies of all `variables` if those of the `watched` ones differ.
+
+    A slot that was assigned by itself shows in the weights after one update, before any tower has read them.
+    """
+    if (is_current := are_current(watched)) is not None:
+        with tf.device(is_current.device):
+            tf.cond(is_current, tf.no_op, lambda: refresh(variables))
 
 
 def refresh_what_differs(variables: Sequence[Any]) -> tf.Operation | None:

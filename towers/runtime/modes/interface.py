@@ -7,11 +7,12 @@ and the name among the choices in `StepOptions`.
 import abc
 import dataclasses
 import importlib
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import tensorflow as tf
 
+from towers.cluster.nccl import NcclGroup
 from towers.compiler.ir.values import Values
 from towers.compiler.scheduling.global_ops import GlobalOps
 from towers.compiler.scheduling.replicated_update import ReplicatedUpdate
@@ -22,6 +23,7 @@ from towers.runtime.workers import CrossWorker
 
 ByTower = dict[int, Values]
 ByDevice = dict[str, Values]
+Nest = TypeVar("Nest")
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,6 +35,7 @@ class VariableMode(abc.ABC):
         frozen: Those of them that the step never writes.
         calls_sync: Whether the caller promises to call `sync` after an assignment. Else the mode must notice one.
         update: The weight update, if each tower could repeat it on copies of its own.
+        nccl: The group that sums the gradients, under `all_reduce="nccl"`.
     """
 
     devices: Sequence[str]
@@ -41,6 +44,7 @@ class VariableMode(abc.ABC):
     frozen: Sequence[Any]
     calls_sync: bool
     update: ReplicatedUpdate | None
+    nccl: NcclGroup | None
 
     has_copies: ClassVar[bool] = False
     """Whether towers keep weights and optimizer slots between steps."""
@@ -69,6 +73,10 @@ class VariableMode(abc.ABC):
     @abc.abstractmethod
     def read(self, io: TowerIO) -> list[Values]:
         """For each tower, the values in `io.reads`."""
+
+    def optimistically(self, run: Callable[["VariableMode"], Nest]) -> Nest:
+        """Returns `run(mode)`, which reads the variables and changes nothing, so that a mode may try it and redo it."""
+        return run(self)
 
     def prefetcher(self) -> Prefetcher | None:
         """A new prefetcher, for one graph or loop body."""

@@ -6,14 +6,16 @@ treated as in `central`.
 """
 
 import collections
+import copy
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from towers.compat.keras.variables import backend_variable
+from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compat.tensorflow.variables import hidden_variable
 from towers.compiler.ir.nodes import emit
 from towers.compiler.ir.values import Values
@@ -27,11 +29,11 @@ from towers.core.pinning import home_of
 from towers.devices.kernels import can_hold_variable
 from towers.devices.names import host_of, parse_device, same_device
 from towers.errors import TowersError
-from towers.runtime.modes.all_reduce import by_copies, by_nccl, from_host, is_worth_slicing, require_nccl
+from towers.runtime.modes.all_reduce import by_copies, by_nccl, from_host, is_worth_slicing
 from towers.runtime.modes.central import CentralMode
 from towers.runtime.modes.copies import catch_up, copy_on, pass_on, refresh
-from towers.runtime.modes.fingerprints import can_be_watched, refresh_if_assigned, refresh_what_differs
-from towers.runtime.modes.interface import ByDevice, ByTower
+from towers.runtime.modes.fingerprints import are_current, can_be_watched, refresh_if_assigned, refresh_what_differs
+from towers.runtime.modes.interface import ByDevice, ByTower, Nest, VariableMode
 from towers.runtime.workers import CrossWorker
 
 
@@ -42,9 +44,7 @@ class ReplicatedMode(CentralMode):
     has_copies = True
 
     def __post_init__(self) -> None:
-        if self.options.all_reduce == "nccl" and len(self.devices) > 1:
-            require_nccl(self.devices)
-        self._frozen = self._worth_keeping()
+        self._frozen, self._checks_copies = self._worth_keeping(), not self.calls_sync
         for variable in self._frozen:
             for device in self._away_from(variable):
                 copy_on(variable, device)
@@ -106,6 +106,29 @@ class ReplicatedMode(CentralMode):
         for variable in variables:
             pass_on(variable)
 
+    def optimistically(self, run: Callable[[VariableMode], Nest]) -> Nest:
+        """Checks the copies beside the towers' work, so that the GPUs do not wait for the host to compare them."""
+        watched = [*self._frozen, *(self.update.weights if self.update and self._replica_devices else ())]
+        if self.calls_sync or not watched:
+            return run(self)
+        trusting = copy.copy(self)
+        trusting._checks_copies = False
+        results = run(trusting)
+
+        def as_they_are() -> Nest:
+            leave_results_in_place()
+            return results
+
+        def again() -> Nest:
+            with tf.control_dependencies([leaf for leaf in tf.nest.flatten(results) if tf.is_tensor(leaf)]):
+                refresh(self.copied)  # Only then, so that the two attempts do not hold their activations at once.
+            redone = run(trusting)
+            leave_results_in_place()
+            return redone
+
+        with tf.device(None):
+            return tf.compat.v1.cond(are_current(watched), as_they_are, again, strict=True)
+
     def read(self, io: TowerIO) -> list[Values]:
         read = {id(value.variable): value for value in io.reads}
         frozen, weights = [item for item in self._frozen if id(item) in read], []
@@ -115,12 +138,12 @@ class ReplicatedMode(CentralMode):
             for variable in self._replicated:
                 catch_up(variable, self._replica_devices)
             weights = [item for item in self.update.weights if id(item) in read]
-            if not self.calls_sync:
+            if self._checks_copies:
                 refresh_if_assigned(weights, self._replicated)
         if self.calls_sync:
             for variable in frozen:
                 catch_up(variable, self.devices)
-        else:
+        elif self._checks_copies:
             refresh_if_assigned(frozen, frozen)
         kept = {read[id(variable)]: variable for variable in (*frozen, *weights)}
         towers = self._broadcast([value for value in io.reads if value not in kept], io.packed)
@@ -134,15 +157,23 @@ class ReplicatedMode(CentralMode):
     def reduce(
         self, io: TowerIO, towers: ByTower, workers: CrossWorker | None, values: Values, replicas: ByDevice
     ) -> None:
-        if not self._replica_devices:
+        nccl = self.nccl if self.nccl and (self.nccl.workers > 1 or not workers) else None
+        if not (self._replica_devices or nccl):
             super().reduce(io, towers, workers, values, replicas)
             return
-        values |= self._reduced_at_home(io, io.buckets if workers else io.others, towers, workers)
+        to_all = io.buckets if io.nccl else io.for_replicas
+        at_home = io.buckets if workers and not nccl else [] if io.nccl else io.others
+        values |= self._reduced_at_home(io, at_home, towers, workers)
         nearest = next((device for device in self.devices if device not in self._replica_devices), self.devices[0])
-        for bucket in io.for_replicas:
-            if not workers:
-                all_reduce = by_nccl if self.options.all_reduce == "nccl" else by_copies
-                sums = all_reduce({index: tower[bucket.value] for index, tower in towers.items()}, self.devices)
+        for bucket in to_all:
+            operands = {index: tower[bucket.value] for index, tower in towers.items()}
+            if io.nccl:
+                sums = list(operands.values())
+            elif nccl:
+                name, after = (workers.next_name(), [workers.agreed]) if workers else (next(nccl.names), [])
+                sums = by_nccl(operands, nccl, name, after)
+            elif not workers:
+                sums = by_copies(operands, self.devices)
             elif self._crosses_in_slices(bucket):
                 sums = from_host(values[bucket.value], self.devices)
             else:
