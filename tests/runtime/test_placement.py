@@ -79,9 +79,8 @@ def test_replicated_towers_all_reduce_with_nccl_and_update_their_own_copies():
         node for function in graph.library.function for node in function.node_def if node.op == "CollectiveReduceV2"
     ]
 
-    assert (
-        devices_of(verdict, r"CollectiveReduceV2") == devices_of(verdict, r"update/.*ResourceApplyAdam") == everywhere
-    )
+    assert devices_of(verdict, r"CollectiveReduceV2") == everywhere
+    assert devices_of(verdict, r"update/.*ResourceApplyAdam") == everywhere
     assert len(reductions) % 4 == 0 and {node.attr["communication_hint"].s for node in reductions} == {b"nccl"}
 
 

@@ -22,7 +22,7 @@ from tensorflow.python.profiler.internal import _pywrap_profiler
 
 from tests.support.simulated_gpus import compiled, require_simulated_gpus
 from towers.compat.tensorflow import xla
-from towers.compat.tensorflow.graphs import call
+from towers.compat.tensorflow.graphs import OpRecord, call
 from towers.compiler.xla.lowering import StageTrial
 
 GPUS = {"A100": 2, "H100": 8, "H200": 9, "P100": 11, "V100": 13}  # Positions in xla::gpu::GpuModel.
@@ -42,14 +42,16 @@ class Compiled(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A concrete function that a step gives to XLA, and the graph's tensors with which it is called."""
+    """A concrete function that a step gives to XLA, or the op that calls one, and the tensors that it is given."""
 
     function: Any
     arguments: list
 
-    def lowered(self):
+    def lowered(self, with_constants=True):
         """TensorFlow refuses variables for a device that is not there, so a program with some gets the CPU's HLO."""
-        known = {at: xla.constant_value(x) for at, x in enumerate(self.arguments) if x.dtype.is_integer}
+        known = {
+            at: xla.constant_value(x) for at, x in enumerate(self.arguments) if x.dtype.is_integer and with_constants
+        }
         known = {at: value for at, value in known.items() if value is not None}
         variables = xla.variables_like(self.arguments)
         given = known | variables
@@ -61,7 +63,9 @@ class Program(NamedTuple):
         def with_what_is_given(*tensors):
             rest = iter(tensors)
             places = range(len(self.arguments))
-            return call(self.function, [argument(given[at]) if at in given else next(rest) for at in places])
+            inputs = [argument(given[at]) if at in given else next(rest) for at in places]
+            is_op = isinstance(self.function, tf.Operation)
+            return OpRecord.of(self.function).copy(*inputs) if is_op else call(self.function, inputs)
 
         lower = tf.function(with_what_is_given, autograph=False, jit_compile=True).experimental_get_compiler_ir(*specs)
         return lower(stage="hlo_serialized", platform_name=None if variables else "GPU")

@@ -90,11 +90,8 @@ def by_nccl(operands: Operands, group: NcclGroup, name: str, after: Sequence[tf.
     first, sums = next(iter(operands.values())), []
     for index, (device, lane) in enumerate(zip(group.devices, group.lanes, strict=True)):
         with tf.device(device), tf.control_dependencies(after):
-            sums.append(
-                group.all_reduce(
-                    name, operands[index] if index in operands else tf.zeros(first.shape, first.dtype), lane
-                )
-            )
+            operand = operands[index] if index in operands else tf.zeros(first.shape, first.dtype)
+            sums.append(group.all_reduce(name, operand, lane))
     if tf.compat.v1.executing_eagerly_outside_functions():
         return sums
     with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.
