@@ -9,10 +9,10 @@ import tensorflow as tf
 
 import towers
 from towers.api import function as function_module
+from towers.compiler.ir.nodes import UNPACK
 from towers.compiler.ir.spmd import Collective, ShardedNode
 from towers.compiler.ir.values import InputShard, VariableValue
 from towers.compiler.scheduling import tower_program
-from towers.compiler.scheduling.buckets import UNPACK
 from towers.runtime import step_builder
 
 

@@ -3,7 +3,8 @@
     work = work_on(device, step, x, y)
     len(work.programs), work.loose, work.waits
 
-A branch counts as its first side, which is the usual one in towers' steps and in Keras's loss scaling.
+A branch counts as its first side, which is the usual one in towers' steps and in Keras's loss scaling. The second
+attempt that a step makes after an assignment is left out.
 """
 
 import collections
@@ -17,7 +18,7 @@ from tests.support.gpu_compiler import Program
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compat.tensorflow.variables import held_by
 from towers.compiler.ir.inlining import FUNCTION_ATTRIBUTES, functions_of
-from towers.compiler.ir.nodes import BRANCHES, CALLS
+from towers.compiler.ir.nodes import BRANCHES, CALLS, LOOPS
 from towers.compiler.memory import flat
 
 _VIEWS = {"Bitcast", "EnsureShape", "ExpandDims", "Identity", "IdentityN", "Reshape", "Squeeze", "StopGradient"}
@@ -25,9 +26,12 @@ _ON_THE_HOST = {"AssignVariableOp", "Const", "NoOp", "Placeholder", "ReadVariabl
 """Like a view, these launch nothing: a variable and the tensors that are read from it or assigned share one buffer."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Work:
-    """The `actions` of all devices in program order, and the XLA program of each call on this `device`."""
+    """The `actions` of all devices in program order, and the XLA program of each call on this `device`.
+
+    `waits` is how often the host decides something before a device, whichever waits most, starts its first program.
+    """
 
     device: str
     actions: list
@@ -87,8 +91,11 @@ def work_on(device, step, *batch):
     graph = tf.function(lambda *given: step(*given), autograph=False).get_concrete_function(*specs).graph
     device, ops, run = flat.short_name(device), {}, flat._Flattener._run
 
-    def noting(flattener, op, *arguments):
-        outputs = run(flattener, op, *arguments)
+    def noting(flattener, op, inputs, *arguments):
+        if _is_redo(op):  # All that counts is that the step computes its condition, the first loop variable.
+            flattener.actions.append(flat.Action("NoOp", inputs[2].device, inputs[2:3], [], has_effect=True))
+            return inputs
+        outputs = run(flattener, op, inputs, *arguments)
         if _is_compiled(op):
             ops[outputs[0].maker if outputs else flattener.actions[-1]] = op
         return outputs
@@ -99,15 +106,21 @@ def work_on(device, step, *batch):
     held = (held_by(handle) for handle, _ in graph.captures if flat.short_name(handle.device or "/cpu:0") == device)
     size = sum(spec.shape.num_elements() * spec.dtype.size for spec in held if spec)
     programs = {action: Program(ops[action], list(ops[action].inputs)) for action in calls}
-    return Work(device, actions, programs, size, _branches_before(ops[calls[0]]) if calls else 0)
+    firsts = {action.device: ops[action] for action in reversed(actions) if action in ops}
+    return Work(device, actions, programs, size, max(map(_branches_before, firsts.values()), default=0))
 
 
 def _is_compiled(op):
     return op.type in CALLS and op.node_def.attr["_XlaMustCompile"].b
 
 
+def _is_redo(op):
+    return op.type in LOOPS and op.name.endswith("redo")
+
+
 def _entered(op):
-    return functions_of(OpRecord.of(op))[0] if op.type in FUNCTION_ATTRIBUTES and not _is_compiled(op) else None
+    is_entered = op.type in FUNCTION_ATTRIBUTES and not (_is_compiled(op) or _is_redo(op))
+    return functions_of(OpRecord.of(op))[0] if is_entered else None
 
 
 def _branches_before(op):
@@ -118,4 +131,4 @@ def _branches_before(op):
         new = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen
         seen |= new
         pending += new
-    return sum(each.type in BRANCHES for each in seen)
+    return sum(each.type in BRANCHES | LOOPS for each in seen)

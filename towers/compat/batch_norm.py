@@ -90,7 +90,7 @@ def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
 @contextlib.contextmanager
 def batch_norm_by_batch() -> Iterator[None]:
     """For a trace of the global batch: its moments, the fused op's too, become sums that one all-reduce completes."""
-    of_the_batch = functools.partial(moments, tf.identity)
+    of_the_batch = functools.partial(moments, None)
 
     def replace(plain: Any, x: Any, axes: Any, *args: Any, **kwargs: Any) -> Any:
         is_dense = isinstance(x, tf.Tensor) and x.dtype.is_floating and x.shape.rank

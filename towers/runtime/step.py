@@ -13,7 +13,7 @@ from towers.compat.keras.variables import backend_variable
 from towers.compat.tensorflow.graphs import leave_results_in_place
 from towers.compiler.ir.effects import callbacks_in_order
 from towers.compiler.ir.inlining import argument_positions
-from towers.compiler.ir.nodes import LOOPS
+from towers.compiler.ir.nodes import LOOPS, free_values
 from towers.compiler.ir.spmd import CrossTowerControlFlow
 from towers.compiler.ir.values import BATCH_SIZE, CALL_COUNT, Value, Values, VariableHandle
 from towers.compiler.scheduling.global_ops import GlobalOps
@@ -135,13 +135,19 @@ class Step:
         passes = dataclasses.replace(self.schedule, phases=phases)
         buckets = (bucket.value for phase in phases for bucket in phase.io.buckets)
         self._run_global_ops(first, state)
-        needed = sorted({*passes.program.outputs, *last.global_ops.inputs, *buckets} - state.values.keys())
+        made_last = {value for node in last.global_ops.nodes for value in node.outputs}
+        needed = sorted({*passes.program.outputs, *last.global_ops.inputs, *buckets} - state.values.keys() - made_last)
+        for_replicas = sorted(set(free_values(list(last.global_ops.repeated.values()))).intersection(needed))
 
         def run(mode: VariableMode) -> tuple[Values, ByDevice]:
             replicas = {device: dict(values) for device, values in state.replicas.items()}
             own = StepState(dict(state.values), {index: {} for index in state.towers}, replicas)
             dataclasses.replace(self, mode=mode)._run_phases(passes, own, dataclasses.replace(fan_out, mode=mode))
-            return _only(needed, own.values), {device: _only(needed, values) for device, values in replicas.items()}
+            for device, values in replicas.items():
+                with tf.device(device):  # So that a sum which the tower has been sent is not sent again for its update.
+                    values |= {v: tf.identity(own.values[v]) for v in for_replicas if v not in values}
+            kept = {device: {value: values[value] for value in for_replicas} for device, values in replicas.items()}
+            return {value: own.values[value] for value in needed}, kept
 
         values, replicas = self.mode.optimistically(run)
         state.values |= values
@@ -245,7 +251,3 @@ class Step:
         with tf.device(None):
             last = tf.while_loop(lambda *values: run(bodies[1], values)[0], body, first, shapes, parallel_iterations=1)
         return [last[passed.index(at)] if at in passed else value for at, value in enumerate(given)]
-
-
-def _only(wanted: Sequence[Value], values: Values) -> Values:
-    return {value: values[value] for value in wanted if value in values}

@@ -13,20 +13,22 @@ AllSum = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Moments(NamedTuple):
+    """`size` is how many elements each mean is of, in a shape that broadcasts against a mean with `keepdims`."""
+
     mean: tf.Tensor
     variance: tf.Tensor
     size: tf.Tensor
 
 
 def moments(
-    all_sum: AllSum,
+    all_sum: AllSum | None,
     x: tf.Tensor,
     axes: Sequence[int],
     keepdims: bool,
     weights: tf.Tensor | None = None,
     is_fused: bool = False,
 ) -> Moments:
-    """The moments over these axes and over the shards that `all_sum` adds. `is_fused`: as `FusedBatchNorm` has them.
+    """The moments over these axes, and over any shards that `all_sum` adds. `is_fused`: as `FusedBatchNorm` has them.
 
     In float32, E[x²] - E[x]² loses all digits when the mean is large. So each example is centered on its own mean,
     and only its sums are shifted back and added up, in float64. There is no wider type for float64 itself, which
@@ -38,44 +40,63 @@ def moments(
         weights = tf.broadcast_to(tf.cast(weights, x.dtype), tf.shape(x))
         x = tf.where(tf.equal(weights, 0), tf.zeros([], x.dtype), x)  # What is masked may be NaN.
 
-    def about(origin: tf.Tensor | None) -> Moments:
-        sums = tf.stack(_sums_by_example(x if origin is None else x - origin, [a for a in axes if a], weights), 1)
-        size, first, second = tf.unstack(all_sum(tf.reduce_sum(sums, 0, True) if 0 in axes else sums), 3, 1)
+    def about(x: tf.Tensor) -> Moments:
+        first, second, size = _sums_by_example(x, [axis for axis in axes if axis], weights)
+        if all_sum is None and weights is None:
+            (first, second), size = _added([first, second], axes, all_sum), _size(x, axes)
+        else:
+            first, second, size = _added([first, second, tf.broadcast_to(size, tf.shape(first))], axes, all_sum)
         divide = tf.divide if weights is None else tf.math.divide_no_nan
         mean = divide(first, size)
-        holds_mean = weights is None and not is_fused and variance_holds_the_mean()
-        center = tf.stop_gradient(mean) if holds_mean else None
-        variance = divide(second, size) - (tf.square(mean) if center is None else center * (2 * mean - center))
-        variance -= tf.stop_gradient(tf.minimum(variance, 0))  # Rounding may take it below 0.
-        return Moments(mean if origin is None else mean + origin, variance, size)
+        if weights is None and not is_fused and variance_holds_the_mean():
+            variance = divide(second, size) - (held := tf.stop_gradient(mean)) * (2 * mean - held)
+        else:
+            variance = divide(second, size) - tf.square(mean)
+        return Moments(mean, variance - tf.stop_gradient(tf.minimum(variance, 0)), size)  # Rounding may go below 0.
 
-    found = about(tf.stop_gradient(about(None).mean) if dtype == tf.float64 else None)
-    mean, variance, size = (value if keepdims else tf.squeeze(value, axes) for value in found)
-    return Moments(tf.cast(mean, dtype), tf.cast(variance, dtype), tf.cast(size, x.dtype))
+    mean, variance, size = about(x)
+    if dtype == tf.float64:
+        mean, variance, _ = about(x - (origin := tf.stop_gradient(mean)))
+        mean += origin
+    mean, variance = (tf.cast(value if keepdims else tf.squeeze(value, axes), dtype) for value in (mean, variance))
+    return Moments(mean, variance, tf.cast(size, x.dtype))
 
 
 def _sums_by_example(x: tf.Tensor, axes: Sequence[int], weights: tf.Tensor | None) -> list[tf.Tensor]:
-    """The sums of the weights, of x and of x², in float64. Only what is left after the reduction is that wide."""
+    """The sums of x, of x² and of the weights, in float64. Only what is left after the reduction is that wide."""
 
-    def wide(tensor: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tensor, tf.float64)
+    def weighted(values: tf.Tensor) -> tf.Tensor:
+        return values if weights is None else values * tf.cast(weights, values.dtype)
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(values if weights is None else values * weights, axes, True)
+        return _wide(tf.reduce_sum(values, axes, True) if axes else values)
 
+    size = _size(x, axes) if weights is None else total(weights)
     if not axes:
-        size = tf.ones_like(x := wide(x)) if weights is None else wide(weights)
-        return [size, size * x, size * tf.square(x)]
+        return [weighted(x := _wide(x)), weighted(tf.square(x)), size]
     if weights is None:
-        center, lengths = tf.reduce_mean(x, axes, True), [x.shape[axis] or tf.shape(x)[axis] for axis in axes]
-        size = tf.fill(tf.shape(center), wide(math.prod(lengths)))
+        center = tf.stop_gradient(tf.reduce_mean(x, axes, True))
     else:
-        size = tf.reduce_sum(weights, axes, True)
-        center, size = tf.math.divide_no_nan(total(x), size), wide(size)
-    deviations = x - (center := tf.stop_gradient(center))
-    center, first, second = wide(center), wide(total(deviations)), wide(total(tf.square(deviations)))
-    shifted = size * center + first
-    return [size, shifted, second + center * (shifted + first)]
+        center = tf.stop_gradient(tf.cast(tf.math.divide_no_nan(total(weighted(x)), size), x.dtype))
+    # XLA would store a difference that both sums read, but fuses each of two into its sum.
+    first, second = total(weighted(x - center)), total(weighted(tf.square(center - x)))
+    shifted = size * (center := _wide(center)) + first
+    return [shifted, second + center * (shifted + first), size]
+
+
+def _added(sums: Sequence[tf.Tensor], axes: Sequence[int], all_sum: AllSum | None) -> list[tf.Tensor]:
+    """The examples' sums, added up as one tensor."""
+    stacked = tf.reduce_sum(tf.stack(sums, 1), 0, True) if 0 in axes else tf.stack(sums, 1)
+    return tf.unstack(all_sum(stacked) if all_sum else stacked, len(sums), 1)
+
+
+def _size(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    lengths = [x.shape.as_list()[axis] or tf.shape(x, tf.int64)[axis] for axis in axes]
+    return _wide(tf.convert_to_tensor(math.prod(lengths), tf.int64))
+
+
+def _wide(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float64)
 
 
 @functools.cache

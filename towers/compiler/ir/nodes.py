@@ -12,11 +12,14 @@ from towers.compiler.ir.values import Value
 from towers.devices.names import host_of
 
 TOWER, HOST = "tower", "host"
+UNPACK = "unpack"
+"""The label of a node that splits a bucket into its items."""
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf"})
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+VIEWS = frozenset({"ExpandDims", "Reshape", "Squeeze"})
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "TensorListElementShape"})
 """Ops that read only their input's shape, and none of its elements."""

@@ -14,10 +14,9 @@ import tensorflow as tf
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.branches import sides_of
 from towers.compiler.ir.effects import written_handles
-from towers.compiler.ir.nodes import BRANCHES, HOST, Node, compute, prune
+from towers.compiler.ir.nodes import BRANCHES, HOST, UNPACK, Node, compute, prune
 from towers.compiler.ir.values import Value
 from towers.compiler.rules.products import HEAVY
-from towers.compiler.scheduling.buckets import UNPACK
 from towers.core.pinning import home_of
 from towers.devices.hardware import are_gpus
 

@@ -8,13 +8,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from towers.cluster.nccl import NcclGroup
-from towers.compiler.ir.nodes import TOWER, Node, alias, compute
+from towers.compiler.ir.nodes import TOWER, UNPACK, Node, alias, compute
 from towers.compiler.ir.values import TURN, Value, Values
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES
 from towers.compiler.xla.stages import END_OF_STAGE
 
-UNPACK = "unpack"
-"""The label of a node that splits a bucket into its items."""
 BUCKETS = 8
 """A large model gets about this many buckets, so that the first can travel while the rest is computed."""
 MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 4 << 20, 128 << 20

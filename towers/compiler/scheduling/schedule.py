@@ -190,8 +190,9 @@ class _Scheduler:
         handles = {node.outputs[0]: node.inputs[0] for node in reads if node.type == "ReadVariableOp"}
         weights = [v for v, h in handles.items() if isinstance(h, VariableHandle) and h.value in self._streamed]
         if self._target.xla and self._assignment.last > 1:
-            leaving = {value for node in self._assignment.global_nodes for value in node.inputs}
-            found |= worth_recomputing(self._tower_nodes, {*leaving, *self._program.outputs})
+            leaving = {value for node in self._assignment.global_nodes for value in node.inputs if value.is_local}
+            phases = [[node for node in own if found.keys().isdisjoint(node.outputs)] for own in self._tower_nodes]
+            found |= worth_recomputing(phases, {*leaving, *self._program.outputs})
         return found | (made_of_weights(nodes, weights, handles) if weights else {})
 
     def _sliced_at_source(self, node: Node) -> Node:

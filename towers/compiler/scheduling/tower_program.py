@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from towers.cluster.nccl import NcclGroup
 from towers.compiler.ir.effects import only_uses_variables
-from towers.compiler.ir.nodes import LOOPS, Node
+from towers.compiler.ir.nodes import LOOPS, VIEWS, Node
 from towers.compiler.ir.values import InputShard, Value, VariableValue
 from towers.compiler.scheduling.buckets import Bucket, in_one_order, with_packing
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES, with_prefetches
@@ -119,7 +119,8 @@ class TowerProgram:
             nodes = with_prefetches(nodes, streamed, {value: b.items[0].bytes for value, b in early.items()}, results)
         staged = into_stages(nodes, [value for value in results if value not in early], target.xla)
         is_pure = not any(node.has_effect or node.type in LOOPS for node in nodes)
-        is_compiled = target.xla is not None and all(n.op is None or draws_differently(n.type) for n in staged)
+        outside = (node.type for node in staged if node.op)
+        is_compiled = target.xla is not None and all(kind in VIEWS or draws_differently(kind) for kind in outside)
         return cls(staged, io, carried, acts_outside, early, is_pure and is_compiled)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from towers.compat.tensorflow import philox, xla
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compiler.ir.effects import CHECKS, is_check, only_uses_variables
 from towers.compiler.ir.lines import is_towers_file, line_of
-from towers.compiler.ir.nodes import CALLS, LOOPS, TOWER, Node, ancestors
+from towers.compiler.ir.nodes import CALLS, LOOPS, TOWER, VIEWS, Node, ancestors
 from towers.compiler.ir.values import InputShard, Value
 from towers.compiler.xla.origins import OPAQUE
 from towers.devices.kernels import accepts
@@ -41,12 +41,25 @@ def for_xla(nodes: Sequence[Node], device_type: str) -> list[Node]:
         before = ancestors(nodes, node.inputs) if _draws(node) or node not in left_out else []
         if len(before) <= _FEW and not any(isinstance(value, InputShard) for each in before for value in each.inputs):
             left_out.update(each for each in before if each.place is None and not each.is_constant)
+    left_out.update(_views_passing_through(nodes))
     nodes = [dataclasses.replace(node, place=TOWER) if node in left_out else node for node in nodes]
     own = {value for node in nodes for value in node.outputs if value not in node.inputs}
     opaque = {node for node in nodes if node.place == TOWER and node.op and _is_opaque(node.op)}
     if not all(_may_compile(node, own, device_type) for node in opaque):
         return nodes
     return [n.converted(MaybeCompilable, place=None) if n in opaque else n for n in nodes]
+
+
+def _views_passing_through(nodes: Sequence[Node]) -> set[Node]:
+    """Reshapes of the program's inputs that no arithmetic reads. XLA would copy them, and TensorFlow does not."""
+    computed, views = set[Value](), []
+    for node in (node for node in nodes if node.place is None and not node.is_constant):
+        if node.type in VIEWS and computed.isdisjoint(node.inputs):
+            views.append(node)
+        else:
+            computed.update(node.outputs)
+    read = (value for node in nodes if not computed.isdisjoint(node.outputs) for value in node.inputs)
+    return set(views) - set(ancestors(views, read))
 
 
 def can_compile_with_variables(node: Node, device_type: str) -> bool:

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from towers.compiler.ir.nodes import Node, free_values
+from towers.compiler.ir.nodes import UNPACK, VIEWS, Node, free_values
 from towers.compiler.ir.values import Value
 from towers.compiler.rules.elementwise import ELEMENTWISE
 from towers.compiler.rules.products import HEAVY
 
-_FUSED = {*ELEMENTWISE, "BiasAdd", "BroadcastTo", "ExpandDims", "Fill", "Reshape", "Select", "Squeeze", "Tile"}
+_FUSED = frozenset({*ELEMENTWISE, *VIEWS, "BiasAdd", "BroadcastTo", "Fill", "Select", "Tile", "Unpack"})
 _MAX_DEPTH = 6
 """How many ops may lie between a value and those that it is computed from again."""
 _ANY_LENGTH = 32
@@ -30,7 +30,7 @@ def worth_recomputing(programs: Sequence[Sequence[Node]], results: Collection[Va
     last_use = made | {value: number for value, number, _ in reads} | dict.fromkeys(results, len(programs))
     # What a matrix product or an op outside XLA reads is stored in any case.
     stored = {v for v, number, node in reads if node.place or (node.type in HEAVY and made.get(v) == number)}
-    cheap = {node.outputs[0]: node for nodes in programs for node in nodes if _is_fused(node)}
+    cheap = {value: node for nodes in programs for node in filter(_is_fused, nodes) for value in node.outputs}
     cheap = {value: node for value, node in cheap.items() if value not in stored and value not in results}
     found: dict[Value, Node] = {}
 
@@ -51,10 +51,10 @@ def worth_recomputing(programs: Sequence[Sequence[Node]], results: Collection[Va
         return again if value in found or again[0] < kept else (kept, {}, [value])
 
     for value, node in cheap.items():
-        if node.op and value not in found and (span := (until := last_use[value]) - made[value]):
-            size = _bytes(node.op.source.outputs[0])
+        if value not in found and (span := (until := last_use[value]) - made[value]):
+            size = _bytes(node.op.source.outputs[node.outputs.index(value)]) if node.op else 1
             cost, nodes, kept = recomputed(value, size, until, _MAX_DEPTH)
-            if cost < size * span:
+            if cost < size * span or (cost == size * span and node.type in VIEWS):
                 found |= nodes
                 last_use |= dict.fromkeys(kept, until)
     return found
@@ -75,10 +75,10 @@ def with_recomputed(nodes: Sequence[Node], makers: Mapping[Value, Node]) -> list
 
 
 def _is_fused(node: Node) -> bool:
-    if node.place or node.has_effect or len(node.outputs) != 1:
+    if node.place or node.has_effect:
         return False
     if node.op is None:
-        return node.is_alias
+        return node.is_alias or node.label == UNPACK
     return node.type in _FUSED and len(node.inputs) == len(node.op.source.inputs)
 
 

@@ -68,14 +68,14 @@ def _are_equal(variables: Sequence[Any], home: str, devices: Sequence[str]) -> t
 def _fingerprint(buckets: Sequence[Bucket], variables: Values, device: str) -> tf.Tensor:
     """The bits are laid out as a table, of which only the sums of the rows and of the columns are mixed."""
     with tf.device(device):
-        total = tf.constant(0, tf.int64)
+        sums: list[tf.Tensor] = []
         for bucket in buckets:
-            with tf.control_dependencies([total]):  # One bucket's words are held at a time.
+            with tf.control_dependencies(sums[-2:]):  # One bucket's words are held at a time.
                 table = _table([variables[value].read_value() for value in bucket.values])
-                sums = tf.concat([tf.reduce_sum(table, 0), tf.reduce_sum(table, 1)], 0)
-                words = (sums + tf.range(sums.shape[0], dtype=tf.int64) * _ODD + total) * _ODD
-                total = tf.reduce_sum(tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, 29)) * words)
-        return total
+                sums += [tf.reduce_sum(table, 0), tf.reduce_sum(table, 1)]
+        words = tf.concat(sums, 0)
+        words = (words + tf.range(words.shape[0], dtype=tf.int64) * _ODD) * _ODD
+        return tf.reduce_sum(tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, 29)) * words)
 
 
 def _table(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -115,19 +115,24 @@ class ReplicatedMode(CentralMode):
         trusting._checks_copies = False
         results = run(trusting)
 
-        def as_they_are() -> Nest:
+        def is_stale(stale: tf.Tensor, _: Nest) -> tf.Tensor:
             leave_results_in_place()
-            return results
+            return stale
 
-        def again() -> Nest:
-            with tf.control_dependencies([leaf for leaf in tf.nest.flatten(results) if tf.is_tensor(leaf)]):
+        def again(stale: tf.Tensor, first: Nest) -> tuple[tf.Tensor, Nest]:
+            with tf.control_dependencies(tf.nest.flatten(first)):
                 refresh(self.copied)  # Only then, so that the two attempts do not hold their activations at once.
-            redone = run(trusting)
+            redone = tf.nest.map_structure(lambda like, own: _identity_on(like.device, own), results, run(trusting))
+            with tf.device(host):
+                stale = tf.logical_not(stale)
             leave_results_in_place()
-            return redone
+            return stale, redone
 
+        with tf.device(host := host_of(self.devices[0])):
+            stale = tf.logical_not(are_current(watched))
+        # A loop that runs once or never. It leaves each tensor on its device, where a branch would move all to one.
         with tf.device(None):
-            return tf.compat.v1.cond(are_current(watched), as_they_are, again, strict=True)
+            return tf.while_loop(is_stale, again, (stale, results), parallel_iterations=1, name="redo")[1]
 
     def read(self, io: TowerIO) -> list[Values]:
         read = {id(value.variable): value for value in io.reads}
@@ -202,3 +207,8 @@ class ReplicatedMode(CentralMode):
         replicated = set(map(id, ops.replica_variables.values()))
         for variable in ops.written:
             pass_on(variable, apart_from=devices if id(variable) in replicated else ())
+
+
+def _identity_on(device: str, tensor: tf.Tensor) -> tf.Tensor:
+    with tf.device(device):
+        return tf.identity(tensor)
