@@ -124,6 +124,19 @@ def test_timings_are_compared_with_the_peers_and_a_peer_may_fail(monkeypatch, ca
     ) in report
 
 
+@pytest.mark.parametrize(("nccl_ms", "advice"), [(8, 'Choose `all_reduce="nccl"`'), (9.8, "1.02x"), (None, "failed")])
+def test_the_report_says_which_all_reduce_to_choose(monkeypatch, capsys, nccl_ms, advice):
+    def answer(contender, **_):
+        if contender == "towers_nccl" and not nccl_ms:
+            raise ChildError("hung", "NCCL waits.")
+        return nccl_ms if contender == "towers_nccl" else 10
+
+    fake_timings(monkeypatch, answer)
+    cli.main(["check", "--only=mlp,towers,towers_nccl"])
+    report = capsys.readouterr().out
+    assert advice in report and ('Keep `all_reduce="copies"`' in report) == (nccl_ms != 8)
+
+
 def test_ctrl_c_keeps_what_is_done(monkeypatch, capsys):
     def answer(towers, **_):
         if towers > 1:

@@ -47,11 +47,9 @@ class Program(NamedTuple):
     function: Any
     arguments: list
 
-    def lowered(self, with_constants=True):
+    def lowered(self):
         """TensorFlow refuses variables for a device that is not there, so a program with some gets the CPU's HLO."""
-        known = {
-            at: xla.constant_value(x) for at, x in enumerate(self.arguments) if x.dtype.is_integer and with_constants
-        }
+        known = {at: xla.constant_value(x) for at, x in enumerate(self.arguments) if x.dtype.is_integer}
         known = {at: value for at, value in known.items() if value is not None}
         variables = xla.variables_like(self.arguments)
         given = known | variables

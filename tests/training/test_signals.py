@@ -98,7 +98,8 @@ def test_a_terminal_that_hangs_up_saves_the_run(tmp_path, nohup):
     def steps():
         return log.read_text().count("\n") if log.exists() else 0
 
-    with started([*nohup, *command], stdout=theirs, stderr=theirs, cwd=tmp_path) as process:
+    command = ["env", "--default-signal=HUP", *nohup, *command]  # The tests may run under nohup themselves.
+    with started(command, stdout=theirs, stderr=theirs, cwd=tmp_path) as process:
         os.close(theirs)
         wait_until(process, steps)
         os.close(ours)

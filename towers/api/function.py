@@ -313,7 +313,7 @@ class PartitionedFunction(EntryPoint):
         step = self._step(variant, options, tensors, calls)
         self._note_copied(step.mode)
         if variant.key.is_size_known or is_split_already or current_workers():
-            return Runner(step.run, trace.specs)
+            return Runner(step.run, trace.specs, step.is_compiled)
 
         def sharded(tensors: Sequence[tf.Tensor]) -> Any:
             results = step.run(*tensors)

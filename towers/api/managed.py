@@ -21,6 +21,10 @@ class ManagedFunction(PartitionedFunction):
     calls_sync = True
     _may_ignore_clip_norm = True  # The steps that train and those that do not share their options.
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._choice().xla
+
     def on_share(self, *args: Any, share_of: int | None) -> Any:
         """A call in which each worker gives its own share of a batch, whose size is `share_of` unless that varies."""
         return self._call(self._read_share(args, share_of))

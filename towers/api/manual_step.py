@@ -43,7 +43,9 @@ class ManualStep:
     def runner(self) -> Callable[[Sequence[tf.Tensor]], Result]:
         is_for_a_session = not (tf.executing_eagerly() or tf.inside_function())
         trains = self._request.optimizer is not None
-        return self._with_train_op if is_for_a_session and trains else Runner(self.run, self.step.interface.specs)
+        if is_for_a_session and trains:
+            return self._with_train_op
+        return Runner(self.run, self.step.interface.specs, self.step.is_compiled)
 
     def run(self, *tensors: tf.Tensor) -> Result:
         result = self._result(self.step.evaluate(tensors))

@@ -1,6 +1,6 @@
 """Writes the results of the checks as Markdown."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from towers.check.catalog import Check
@@ -10,6 +10,7 @@ _TITLES = {
     name.lower(): name for name in ("TensorFlow", "Keras", "Python", "CUDA", "cuDNN", "NCCL", "Driver", "System")
 }
 _DETAIL_CHARACTERS = 3000
+_CLEAR_GAIN = 1.05
 
 
 def markdown(results: CheckResults) -> str:
@@ -83,6 +84,23 @@ def _speed(results: CheckResults) -> Iterator[str]:
         "First step s",
     ]
     yield _table(columns, map(row, checks))
+    yield from _all_reduce_to_choose(checks, rates)
+
+
+def _all_reduce_to_choose(checks: Sequence[Check], rates: Mapping[tuple[Any, ...], float]) -> Iterator[str]:
+    """By the most towers that were tried, on the model where NCCL does worst."""
+    cases = [tuple(check.case.values()) for check in checks if check.status != "not run"]
+    tried = [(model, towers) for model, name, towers in cases if name == "towers_nccl"]
+    most = max((towers for _, towers in tried), default=0)
+    models = [model for model, towers in tried if towers == most and (model, "towers", most) in rates]
+    if any((model, "towers_nccl", towers) not in rates for model, towers in tried):
+        yield '**Keep `all_reduce="copies"`**, the default: NCCL failed here.'
+    elif models:
+        gain = min(rates[model, "towers_nccl", most] / rates[model, "towers", most] for model in models)
+        choice = (
+            '**Choose `all_reduce="nccl"`**' if gain >= _CLEAR_GAIN else '**Keep `all_reduce="copies"`**, the default'
+        )
+        yield f"{choice}: on {most} towers, NCCL's rate was {gain:.2f}x that of copies, at worst."
 
 
 def _details(results: CheckResults) -> Iterator[str]:

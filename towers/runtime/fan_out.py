@@ -13,6 +13,7 @@ from towers.compiler.ir.nodes import TOWER, Node, emit
 from towers.compiler.ir.values import BATCH_SIZE, SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, TURN, Values
 from towers.compiler.scheduling.layer_groups import Prefetch
 from towers.compiler.scheduling.tower_program import TowerProgram
+from towers.compiler.xla.origins import as_data
 from towers.core.pinning import home_of
 from towers.core.splitting import Count, Shards, Span
 from towers.devices.hardware import are_gpus
@@ -121,6 +122,9 @@ class FanOut:
         index, offset = tower.index, examples.offset
         if self.cross_worker:
             index, offset = self.cross_worker.in_cluster(index, offset)
+        if program.io.nccl:  # An op that needs one as a constant is left out of XLA, so that the programs stay alike.
+            with tf.device(tower.host):
+                index, offset = map(as_data, (index, offset))
         numbers = {TOWER_INDEX: index, SHARD_SIZE: span.size, SHARD_OFFSET: offset, BATCH_SIZE: self.global_batch_size}
         return tower.values | numbers | {value: own(self.tensors[value.position]) for value in program.input_shards}
 

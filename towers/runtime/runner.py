@@ -12,14 +12,15 @@ from towers.compat.tensorflow.handles import eager_function, is_for_eager_calls_
 from towers.compiler.ir.nodes import trace_function
 from towers.core.splitting import Shards
 from towers.errors import TowersError
+from towers.runtime.progress import with_progress
 from towers.runtime.workers import calling_workers
 
 
 class Runner:
     """Calls `build`, which adds a step's ops, as a TensorFlow function: one for eager calls, and one for graphs."""
 
-    def __init__(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> None:
-        self._build, self._specs = build, specs
+    def __init__(self, build: Callable[..., Any], specs: Sequence[tf.TensorSpec], is_compiled: bool = False) -> None:
+        self._build, self._specs, self._is_compiled = build, specs, is_compiled
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
         with tf.device(None), calling_workers():
@@ -38,7 +39,7 @@ class Runner:
 
     @functools.cached_property
     def _for_eager_calls(self) -> Callable[[Sequence[tf.Tensor]], Any]:
-        return eager_function(self._run, self._specs)
+        return with_progress(eager_function(self._run, self._specs), self._is_compiled)
 
     @functools.cached_property
     def _for_graphs(self) -> Any:

@@ -113,6 +113,10 @@ class Step:
         if self._is_random:
             self.calls.count()
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.schedule.phases[-1].global_ops.is_compiled
+
     @functools.cached_property
     def _is_random(self) -> bool:
         return any(CALL_COUNT in node.inputs for node in self.schedule.program.nodes)

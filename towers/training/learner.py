@@ -21,6 +21,7 @@ from towers.data.splits import Block, Position
 from towers.models.model import by_name
 from towers.runtime.modes.interface import variable_home
 from towers.runtime.out_of_memory import explaining_out_of_memory
+from towers.runtime.progress import with_progress
 from towers.runtime.workers import calling_workers
 from towers.training import prefetch
 from towers.training.job import Job
@@ -56,13 +57,17 @@ class Learner:
         weighted, optimizer = dataclasses.replace(job, objective=objective), self.optimizer
 
         def training_step(*batch: Any) -> Stepped:
-            return train_on(weighted, Optimizer.of(optimizer), batch)
+            stepped = train_on(weighted, Optimizer.of(optimizer), batch)
+            if weighted.averages.pairs:
+                weighted.averages.update(Optimizer.of(optimizer).inner.iterations, stepped.skipped)
+            return stepped
 
         self.function = ManagedFunction(training_step, job.devices, config.train.seed, config.step)
         self._rate = tf.function(self.schedule.__call__, [tf.TensorSpec([], tf.int64)], autograph=False)
         self._updates = Optimizer.of(self.optimizer).inner.iterations  # Keras 3.8's loss scaler does not count them.
         self.results_gpu = results_gpu(config.step, job.devices)
         self._loops: dict[int | None, Any] = {}
+        self._has_run: set[Any] = set()
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -104,10 +109,7 @@ class Learner:
     def step(self, *batch: Any, size: int | None = None) -> Stepped:
         """A worker gets its share of a batch of `size` examples."""
         with _naming_the_setting():
-            result = self.function.on_share(*batch, share_of=size)
-        if self.job.averages.pairs:
-            self.job.averages.update(self._updates, result.skipped)
-        return result
+            return self.function.on_share(*batch, share_of=size)
 
     @functools.cached_property
     def prefetches(self) -> bool:
@@ -130,6 +132,9 @@ class Learner:
         """
         config, share = self.job.config, self.job.share
         loop, start = self.loop(self._fixed(size)), share.before(offset, config.train.batch_size)
+        if count and loop not in self._has_run:
+            self._has_run.add(loop)
+            loop = with_progress(loop, self.function.is_compiled)
         with tf.device("/cpu:0"):
             numbers = tf.constant(start), tf.constant(count)
         with (

@@ -6,10 +6,12 @@ import tensorflow as tf
 from keras import layers
 
 import towers
+from tests.support.gpu_compiler import recorded_programs
 from tests.support.graphs import before, compiled, names_inside, of_tower, ops_of, types_in
 from tests.support.reference import assert_close, cpus
 from tests.support.running_gpus import GPUS, on_gpus
 from tests.support.twins import normal, training
+from towers.compat.tensorflow.xla import obstacle
 
 X = normal(6, 3, 4)
 ENTRY_POINTS = pytest.mark.parametrize("entry_point", ["tower_fn", "function"])
@@ -141,3 +143,18 @@ def test_a_loops_gradient_in_a_session(xla):
         with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
             session.run(tf.compat.v1.global_variables_initializer())
             assert_close(session.run(gradient), X.mean())
+
+
+def test_all_towers_get_one_program_whatever_their_place_in_the_batch(as_gpu):
+    """Dropout draws by the shard's offset, and a mask of the global batch is sliced by it."""
+
+    @towers.function(devices=cpus(3), seed=0)
+    def step(x):
+        return tf.nn.dropout(x, 0.5) @ tf.ones([4, 4]) * tf.range(6.0)[:, None]
+
+    with recorded_programs() as programs:
+        step(tf.ones([6, 4]))
+    (program,) = programs
+    assert any(item.dtype == tf.int32 for item in program.arguments)
+    specs = [tf.TensorSpec(item.shape, item.dtype) for item in program.arguments]
+    assert obstacle(program.function, specs, "GPU") is None  # It needs no argument as a constant.

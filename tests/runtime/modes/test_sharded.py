@@ -181,6 +181,25 @@ def test_no_gpu_holds_much_more_than_its_share(entry_point, steps):
     check_a_deep_model(entry_point, GPUS, steps)
 
 
+TWO_SLOTS = {
+    **{name: getattr(optimizers, name) for name in ("Adadelta", "Adamax", "AdamW", "Ftrl", "Lamb", "Nadam")},
+    "RMSprop": lambda: optimizers.RMSprop(momentum=0.9),
+    "clipped Lamb": lambda: optimizers.LossScaleOptimizer(optimizers.Lamb(global_clipnorm=1.0)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TWO_SLOTS)
+@on_gpus
+def test_an_update_holds_few_temporaries(name):
+    gc.collect()
+    take_peaks()
+    before, weights = max(take_peaks()), 48 * 513 * 512 * 4
+    model, optimizer = built(functools.partial(dense_stack, 48, 512), TWO_SLOTS[name], GPUS)
+    peak, _ = held_and_moved(step_through("function", model, optimizer, GPUS), batches(32, width=512)[0])
+    assert peak - before <= 1.5 * weights
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 def test_on_eight_gpus(entry_point):

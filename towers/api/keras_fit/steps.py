@@ -17,6 +17,7 @@ from towers.compat.keras import trainer as keras_trainer
 from towers.compiler.tracing.tracer import TracingOptions
 from towers.core.options import StepOptions
 from towers.runtime.out_of_memory import explaining_out_of_memory
+from towers.runtime.progress import with_progress
 from towers.runtime.workers import calling_workers
 
 
@@ -96,7 +97,8 @@ class StepLoop:
     def _in_graph(self, batches: Any) -> Any:
         """A worker has one function for the calls that it makes alone, and one for the others."""
         if (key := (current_workers(), self.step.calls_sync)) not in self._graphs:
-            self._graphs[key] = keras_trainer.iterator_function(self._model, lambda x: self.step(_without_optionals(x)))
+            function = keras_trainer.iterator_function(self._model, lambda x: self.step(_without_optionals(x)))
+            self._graphs[key] = with_progress(function, self.step.is_compiled and tf.executing_eagerly())
         return self._graphs[key](batches)
 
     def _on_own_examples(self, batches: Iterator[Any], workers: Workers) -> Any:

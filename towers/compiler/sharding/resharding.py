@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.compat.tensorflow.graphs import is_being_compiled
 from towers.compiler.ir.abstract import AbstractValue, quotient
 from towers.compiler.ir.nodes import HOST, Node, compute
 from towers.compiler.ir.shardings import PARTIAL_SUM, REDUCTIONS, REPLICATED, Partial, Sharded, Sharding
@@ -165,6 +166,9 @@ def _slice(full: tf.Tensor, aval: AbstractValue, dim: int, shard: Shard) -> tf.T
     start, count = shard.offset * per_unit, shard.size * per_unit
     if not isinstance(per_unit, int):
         count = tf.where(tf.equal(length % shard.total, 0), count, tf.where(tf.equal(length, 1), 1, length + 1))
+    elif isinstance(count, int) and is_being_compiled():
+        # XLA makes a slice's start a constant, which would give each tower a program of its own.
+        return tf.gather(full, start + tf.range(count), axis=dim)
     return tf.slice(full, [*before, start, *after], [*[-1] * len(before), count, *[-1] * len(after)])
 
 

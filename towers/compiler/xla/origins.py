@@ -36,6 +36,12 @@ def note(tensor: tf.Tensor, origin: Origin) -> None:
     _found.setdefault(tensor.graph, {})[tensor.name] = origin
 
 
+def as_data(number: int | tf.Tensor) -> tf.Tensor:
+    """The number as a tensor that counts as depending on the data."""
+    note(tensor := tf.identity(number), Origin(value_varies=True))
+    return tensor
+
+
 def origin_of(tensor: tf.Tensor) -> Origin:
     if not tf.is_symbolic_tensor(tensor):
         return Origin(value_varies=True)

@@ -39,11 +39,14 @@ class Averages:
                 average.assign(variable)
 
     def update(self, updates: Any, skipped: tf.Tensor) -> None:
-        """The decay starts low, as in `tf.train.ExponentialMovingAverage`, so that the first weights soon fade."""
+        """For a step under `function`, which compiles it with the update, and shards it for a split table.
+
+        The decay starts low, as in `tf.train.ExponentialMovingAverage`, so that the first weights soon fade.
+        """
         with tf.device(backend_variable(updates).device):
             count = tf.cast(updates, tf.float32)
             rate = tf.where(skipped, 0.0, 1 - tf.minimum(self.decay, (1 + count) / (10 + count)))
-        for variable, average in self._shard_pairs:
+        for variable, average in self.pairs.values():
             with tf.device(average.device):
                 average.assign_sub((average - variable) * tf.cast(rate, average.dtype))
 
