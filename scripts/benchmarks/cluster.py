@@ -1,6 +1,7 @@
 """Times a step of `deep` on local workers: towers against a compiled loop on MultiWorkerMirroredStrategy.
 
     python scripts/benchmarks/cluster.py [--workers 2] [--steps 300] [--rounds 5]
+    python scripts/benchmarks/cluster.py --only resnet_local resnet_sync --steps 10
 
 The strategy makes one replica on each worker without GPUs, so one tower on each is the fair comparison. Every
 contender is a job of its own, with the same batch and Adam, and outside `fit` each step ends with reading its loss. The
@@ -24,7 +25,7 @@ import numpy as np
 import tensorflow as tf
 
 import towers
-from towers.check.models import deep, random_batch
+from towers.check.models import deep, random_batch, resnet20
 from towers.check.steps import losses, training_step
 
 BATCH = 128
@@ -35,6 +36,7 @@ OURS = {
     "function_1": "function, 1 tower a worker",
     "fit_1": "fit, 1 tower a worker",
 }
+RESNETS = {"resnet_local": "resnet, local batch norm", "resnet_sync": "resnet, synchronized batch norm"}
 
 
 def strategy_step(workers, xla):
@@ -69,12 +71,16 @@ def tower_fn_step(workers, count):
     return repeated(lambda: float(loss.step(optimizer, x, y).loss))
 
 
-def function_step(workers, count):
+def function_step(workers, count, build=deep, **options):
     devices, _ = towers.configure_devices(int(count), kind="cpu"), towers.join_cluster()
-    model, optimizer = deep(), keras.optimizers.Adam()
+    model, optimizer = build(), keras.optimizers.Adam()
     x, y = map(tf.constant, random_batch(model, BATCH))
-    step = towers.function(training_step(model, optimizer), devices=devices)
+    step = towers.function(training_step(model, optimizer), devices=devices, **options)
     return repeated(lambda: float(step(x, y)))
+
+
+def resnet_step(workers, batch_norm):
+    return function_step(workers, 1, functools.partial(resnet20, 32), batch_norm=batch_norm)
 
 
 def fit_step(workers, count):
@@ -92,6 +98,7 @@ def repeated(step):
 
 def run_worker(options):
     makers = {"strategy": strategy_step, "tower_fn": tower_fn_step, "function": function_step, "fit": fit_step}
+    makers["resnet"] = resnet_step
     kind = next(filter(options.contender.startswith, makers))
     run = makers[kind](options.workers, options.contender.removeprefix(kind).lstrip("_"))
     for turn in itertools.count():
@@ -147,13 +154,13 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", choices=[*BASELINES, *OURS], default=[*BASELINES, *OURS])
+    parser.add_argument("--only", nargs="+", choices=[*BASELINES, *OURS, *RESNETS], default=[*BASELINES, *OURS])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--turns", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contender:
         return run_worker(options)
-    times, labels = measure(options), BASELINES | OURS
+    times, labels = measure(options), BASELINES | OURS | RESNETS
     first = statistics.median(times[options.only[0]])
     print(f"| | ms a step | times as fast as {labels[options.only[0]]} |\n|---|---|---|")
     for name, each in times.items():

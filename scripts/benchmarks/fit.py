@@ -6,13 +6,15 @@ from typing import Any
 
 import keras
 
+STEPS_PER_EPOCH = 100
+
 
 def fit_timer(
     model: keras.Model, optimizer: Any, data: Callable[[], Any], wait: Callable[[], Any] = lambda: None
 ) -> Callable[[int], float]:
     """A function that fits for a number of steps, and returns the seconds per step.
 
-    It times from the first batch's start to the epoch's end, which leaves out what `fit` does once.
+    It times from the first epoch's start to the last one's end, which leaves out what `fit` does once.
     `data()` gives endless batches, and `wait()` returns once the devices have finished.
     """
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -27,8 +29,9 @@ def fit_timer(
 
     def run(steps: int) -> float:
         marks.clear()
-        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_epoch_end=finish)
-        model.fit(data(), steps_per_epoch=steps, verbose=0, shuffle=False, callbacks=[clock])
-        return (marks[-1] - marks[0]) / steps
+        clock = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=finish)
+        epochs, length = max(round(steps / STEPS_PER_EPOCH), 1), min(steps, STEPS_PER_EPOCH)
+        model.fit(data(), epochs=epochs, steps_per_epoch=length, verbose=0, shuffle=False, callbacks=[clock])
+        return (marks[-1] - marks[0]) / (epochs * length)
 
     return run

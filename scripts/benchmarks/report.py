@@ -38,11 +38,14 @@ def print_summary(everything: dict[str, Results]) -> None:
     for work, results in everything.items():
         for name in results:
             for peers in PEERS.get(name.partition("@")[0], []):
-                speeds = [_speed_up(each, name, peers) for each in (results, _looped(results))]
+                looped = _looped(results)
+                speeds = [_speed_up(each, name, peers) for each in (results, looped, looped | {name: results[name]})]
                 if any(speeds):
-                    lines.append(f"{work:<14}{name:<14}{speeds[0]:<20}{speeds[1]:<20}{_memory(results, name, peers)}")
+                    columns = "".join(f"{speed:<22}" for speed in speeds)
+                    lines.append(f"{work:<14}{name:<14}{columns}{_memory(results, name, peers)}")
     if lines:
-        print(f"\n{'Times as fast':<28}{'eager':<20}{'in a loop':<20}peak memory (less code)", *lines, sep="\n")
+        titles = "".join(f"{title:<22}" for title in ("eager", "in a loop", "eager, peer in a loop"))
+        print(f"\n{'Times as fast':<28}{titles}peak memory (less code)", *lines, sep="\n")
 
 
 def print_comparison(everything: dict[str, Results], other: Path) -> None:

@@ -3,7 +3,7 @@
     python scripts/benchmarks/time_start.py [CASE ...] [--variables 300,3000] [--options JSON]
     python scripts/benchmarks/time_start.py tower_fn function --variables 100 --against CHECKOUT --rounds 21
 
-The case `fit` is EfficientNetV2B0's first `fit`, of one batch, under `parallelize` and in plain Keras. `lengths` is a
+The case `fit` is EfficientNetV2B0's first `fit`, of ten images, under `parallelize` and in plain Keras. `lengths` is a
 small transformer's `fit` under both, over 200 batches that each have another length. `tower_fn` and `function` are the
 first step of a stack of small Dense layers with Adam, for each number of variables; `tf_function` is the same on one
 device. The imports and the making of the model are left out. The making of the optimizer's slots is not.
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import checkouts
 
-TOWERS, BATCH, CLASSES, IMAGE, WIDTH = 2, 16, 10, (64, 64, 3), 8
+TOWERS, BATCH, CLASSES, IMAGE, WIDTH = 2, 16, 10, (32, 32, 3), 8
 LENGTHS = 200
 DEFAULT = ["fit", "lengths", "tower_fn", "function"]
 
@@ -37,12 +37,12 @@ def first_fit(devices: list[str], on_towers: bool, options: dict[str, Any]) -> C
     import towers
 
     model = keras.applications.EfficientNetV2B0(weights=None, input_shape=IMAGE, classes=CLASSES)
-    x, y = np.random.default_rng(0).uniform(0, 255, (BATCH, *IMAGE)).astype("f"), np.arange(BATCH) % CLASSES
+    x, y = np.random.default_rng(0).uniform(0, 255, (CLASSES, *IMAGE)).astype("f"), np.arange(CLASSES)
 
     def start() -> None:
         trained = towers.parallelize(model, devices, **options) if on_towers else model
-        trained.compile("adam", "sparse_categorical_crossentropy")
-        trained.fit(x, y, batch_size=BATCH, verbose=0)
+        trained.compile("sgd", "sparse_categorical_crossentropy")
+        trained.fit(x, y, batch_size=len(x), verbose=0)
 
     return start
 
