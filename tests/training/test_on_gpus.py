@@ -18,11 +18,11 @@ def digits(*settings):
 
 
 @pytest.fixture(scope="module")
-def on_cpus(tmp_path_factory):
+def on_one_cpu(tmp_path_factory):
     @functools.cache
-    def trained(count, dropout):
-        folder = tmp_path_factory.mktemp("on_cpus")
-        settings = f"devices.count={count}", f"model.args.dropout={dropout}", "step.xla=false", f"output_dir={folder}"
+    def trained(dropout):
+        folder = tmp_path_factory.mktemp("on_one_cpu")
+        settings = "devices.count=1", f"model.args.dropout={dropout}", "step.xla=false", f"output_dir={folder}"
         assert cli.main(["train", *digits(*settings)]) == 0
         return folder
 
@@ -30,14 +30,14 @@ def on_cpus(tmp_path_factory):
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize(("cpus", "dropout"), [(1, 0), (4, 0.1)], ids=["one CPU", "four, with dropout's masks"])
+@pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("mode", [pytest.param("central", marks=pytest.mark.slow), "replicated"])
-def test_digits_trains_to_the_weights_of_cpus(mode, cpus, dropout, on_cpus, tmp_path):
+def test_digits_trains_to_the_weights_of_one_cpu(mode, dropout, on_one_cpu, tmp_path):
     flags = digits("devices.count=4", f"step.variable_mode={mode}", f"model.args.dropout={dropout}")
     done = subprocess.run(**running_gpus.command(4, "towers.train", *flags), cwd=tmp_path, capture_output=True)
 
     assert done.returncode == 0, done.stderr
-    summary, expected = json.loads(done.stdout), on_cpus(cpus, dropout)
+    summary, expected = json.loads(done.stdout), on_one_cpu(dropout)
     assert summary["devices"] == [f"/device:GPU:{index}" for index in range(4)]
     assert ("copies" in done.stderr) == (mode == "replicated")
     assert_close(runs.tensors(tmp_path / "runs/digits"), runs.tensors(expected), 1e-5)

@@ -75,10 +75,11 @@ def is_variable_handle(tensor: tf.Tensor) -> bool:
 
 def held_by(handle: tf.Tensor) -> tf.TensorSpec | None:
     """What the variable of this handle holds, or `None` for any other tensor."""
-    if not is_variable_handle(handle):
+    if handle.dtype != tf.resource:
         return None
     data = handle_data_util.get_resource_handle_data(handle) if tf.is_symbolic_tensor(handle) else handle._handle_data
-    return next((tf.TensorSpec(tf.TensorShape(item.shape), item.dtype) for item in data.shape_and_type), None)
+    held = getattr(data, "shape_and_type", ())
+    return tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype) if len(held) == 1 else None
 
 
 @contextlib.contextmanager
