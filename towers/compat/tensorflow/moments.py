@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.smart_cond import smart_constant_value
 
@@ -86,8 +87,17 @@ def _sums_by_example(x: tf.Tensor, axes: Sequence[int], weights: tf.Tensor | Non
 
 def _added(sums: Sequence[tf.Tensor], axes: Sequence[int], all_sum: AllSum | None) -> list[tf.Tensor]:
     """The examples' sums, added up as one tensor."""
-    stacked = tf.reduce_sum(tf.stack(sums, 1), 0, True) if 0 in axes else tf.stack(sums, 1)
+    stacked = tf.reduce_sum(_stacked(sums), 0, True) if 0 in axes else _stacked(sums)
     return tf.unstack(all_sum(stacked) if all_sum else stacked, len(sums), 1)
+
+
+def _stacked(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`tf.stack(tensors, 1)` as selections, which XLA fuses into a sum, where a concatenation is a kernel of its own."""
+    stacked, *others = (tf.expand_dims(tensor, 1) for tensor in tensors)
+    positions = np.arange(len(tensors)).reshape(-1, *[1] * (stacked.shape.rank - 2))
+    for position, other in enumerate(others, 1):
+        stacked = tf.where(positions == position, other, stacked)
+    return stacked
 
 
 def _size(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:

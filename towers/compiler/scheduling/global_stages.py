@@ -18,6 +18,7 @@ from towers.compiler.ir.values import Value
 from towers.compiler.scheduling.sides import Snapshot
 from towers.compiler.scheduling.tower_program import Target
 from towers.compiler.xla.kernels import can_compile_with_variables
+from towers.compiler.xla.rematerialization import fused_from_inputs, with_recomputed
 from towers.compiler.xla.stages import constants_of, stage
 from towers.core.pinning import home_of
 from towers.devices.names import same_device
@@ -57,6 +58,9 @@ class GlobalStages:
         for kind, group in reversed(_groups(others, kinds, before)):
             if kind and _is_worth_compiling(group):
                 outputs = tuple(value for node in group for value in node.outputs if value in needed)
+                if not kind.is_repeated:  # So that XLA makes one kernel of a batch norm's two moving statistics.
+                    repeated = (node for node in others if kinds[node] == _Kind(kind.device, True))
+                    group = with_recomputed(group, fused_from_inputs(repeated))
                 group = [self._stage(kind, constants_of(group, constants, None) + group, outputs)]
             else:
                 group = list(map(self._inside_a_branch, group))

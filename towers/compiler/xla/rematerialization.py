@@ -5,7 +5,7 @@ programs it would have to, so a step that is divided would hold several times on
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -30,8 +30,8 @@ def worth_recomputing(programs: Sequence[Sequence[Node]], results: Collection[Va
     last_use = made | {value: number for value, number, _ in reads} | dict.fromkeys(results, len(programs))
     # What a matrix product or an op outside XLA reads is stored in any case.
     stored = {v for v, number, node in reads if node.place or (node.type in HEAVY and made.get(v) == number)}
-    cheap = {value: node for nodes in programs for node in filter(_is_fused, nodes) for value in node.outputs}
-    cheap = {value: node for value, node in cheap.items() if value not in stored and value not in results}
+    fused = (node for nodes in programs for node in nodes if not node.place and _is_fused(node))
+    cheap = {value: node for node in fused for value in node.outputs if value not in stored and value not in results}
     found: dict[Value, Node] = {}
 
     def recomputed(value: Value, size: int, until: int, depth: int) -> _Plan:
@@ -60,6 +60,17 @@ def worth_recomputing(programs: Sequence[Sequence[Node]], results: Collection[Va
     return found
 
 
+def fused_from_inputs(nodes: Iterable[Node]) -> dict[Value, Node]:
+    """The node of each value that element-wise ops alone make from the inputs of this program."""
+    found, stored = dict[Value, Node](), set[Value]()
+    for node in nodes:
+        if _is_fused(node) and stored.isdisjoint(node.inputs):
+            found |= dict.fromkeys(node.outputs, node)
+        else:
+            stored.update(node.outputs)
+    return found
+
+
 def with_recomputed(nodes: Sequence[Node], makers: Mapping[Value, Node]) -> list[Node]:
     """The nodes, after those of the `makers` that they need. A value keeps its id."""
     made = {value for node in nodes for value in node.outputs}
@@ -75,7 +86,7 @@ def with_recomputed(nodes: Sequence[Node], makers: Mapping[Value, Node]) -> list
 
 
 def _is_fused(node: Node) -> bool:
-    if node.place or node.has_effect:
+    if node.has_effect:
         return False
     if node.op is None:
         return node.is_alias or node.label == UNPACK
