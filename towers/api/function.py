@@ -18,6 +18,7 @@ from towers.api.worker_batches import given_global_batch, given_in_shares, globa
 from towers.cluster.barrier import Activity
 from towers.cluster.joining import alone, current_workers
 from towers.cluster.workers import Workers
+from towers.compat.garbage import collecting_seldom
 from towers.compat.tensorflow import graphs
 from towers.compat.tensorflow.functions import forgetting_new_traces
 from towers.compiler.ir.lines import line_of
@@ -363,7 +364,7 @@ class PartitionedFunction(EntryPoint):
         return returned
 
     def _call(self, arguments: Arguments) -> Any:
-        with self._context().one_call:
+        with self._context().one_call, collecting_seldom():
             call = self._traced(arguments)
             return self._using_variant(call, functools.partial(self._run, call))
 

@@ -16,6 +16,7 @@ from towers.api.result import Result
 from towers.api.verify import Verification, compare
 from towers.cluster.barrier import digest
 from towers.cluster.joining import alone, current_workers
+from towers.compat.garbage import collecting_seldom
 from towers.compat.keras.variables import backend_variable, is_split
 from towers.compat.optimizers import Optimizer
 from towers.compat.tensorflow.functions import on_taped_gradient
@@ -139,7 +140,7 @@ class TowerFunction(EntryPoint):
             return compare(reference, lambda *given: runner(given), tensors, context.host)
 
     def _run(self, request: Request, batch: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
-        with self._context().one_call:
+        with self._context().one_call, collecting_seldom():
             signature, tensors = self._signatures.read(batch, kwargs)
             runner = self._runner(request, signature, tensors)
             size = length_of(tensors[signature.is_split.index(True)])

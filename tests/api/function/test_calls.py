@@ -271,8 +271,9 @@ def test_xla_compiles_the_sharded_ops_and_the_update():
     step = spread(training(dense(), squared_error)[0], xla=True)
     graph = tf.function(lambda: step(X, Y)).get_concrete_function().graph.as_graph_def()
     compiled = [f for f in graph.library.function if f.attr["_XlaMustCompile"].b]
-    kinds = [{node.op for node in f.node_def} for f in compiled]
-    assert {("MatMul" in each, "ReadVariableOp" in each) for each in kinds} == {(True, False), (False, True)}
+    has_products = [any(node.op == "MatMul" for node in f.node_def) for f in compiled]
+    has_variables = [any(each.type == tf.resource for each in f.signature.input_arg) for f in compiled]
+    assert set(zip(has_products, has_variables, strict=True)) == {(True, False), (False, True)}
 
 
 def test_a_table_stays_at_home_and_a_loop_on_its_tower():

@@ -28,4 +28,6 @@ def _once(executor_type: str | None, serialized: bytes) -> Any:
     config = tf.compat.v1.ConfigProto.FromString(serialized)
     rewriting = config.graph_options.rewrite_options
     rewriting.meta_optimizer_iterations, rewriting.disable_tfg_optimizer = rewriting.ONE, True
+    if not tf.config.get_visible_devices("GPU"):  # These two passes only ever rewrite ops on GPUs.
+        rewriting.layout_optimizer, rewriting.memory_optimization = rewriting.OFF, rewriting.NO_MEM_OPT
     return context.FunctionCallOptions(executor_type, config)

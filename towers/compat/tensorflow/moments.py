@@ -92,7 +92,7 @@ def _added(sums: Sequence[tf.Tensor], axes: Sequence[int], all_sum: AllSum | Non
 
 
 def _stacked(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """`tf.stack(tensors, 1)` as selections, which XLA fuses into a sum, where a concatenation is a kernel of its own."""
+    """`tf.stack(tensors, 1)` as selections, which XLA fuses into a sum. A concatenation is a kernel of its own."""
     stacked, *others = (tf.expand_dims(tensor, 1) for tensor in tensors)
     positions = np.arange(len(tensors)).reshape(-1, *[1] * (stacked.shape.rank - 2))
     for position, other in enumerate(others, 1):
