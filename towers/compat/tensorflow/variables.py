@@ -78,7 +78,7 @@ def held_by(handle: tf.Tensor) -> tf.TensorSpec | None:
     if handle.dtype != tf.resource:
         return None
     data = handle_data_util.get_resource_handle_data(handle) if tf.is_symbolic_tensor(handle) else handle._handle_data
-    held = getattr(data, "shape_and_type", ())
+    held = getattr(data, "shape_and_type", [])
     return tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype) if len(held) == 1 else None
 
 
