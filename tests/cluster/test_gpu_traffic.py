@@ -42,6 +42,6 @@ def test_the_gpus_share_the_reduction_and_the_host_sees_each_byte_once(found, ca
 
 
 @pytest.mark.slow
-def test_with_nccl_the_gpus_of_all_workers_are_one_group(found):
+def test_nccl_between_the_gpus_of_two_workers_gives_one_devices_weights(found):
     """TensorFlow's ring stands in for NCCL, so the bytes say nothing."""
     assert all(worker["error"] < 1e-5 for worker in found(SECOND[-1]))

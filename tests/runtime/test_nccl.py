@@ -1,8 +1,10 @@
 """`all_reduce="nccl"`. Its graph is run with TensorFlow's ring in place of NCCL, and compiled for an H100."""
 
+import concurrent.futures
 import os
 import re
 import sys
+import time
 
 import keras
 import pytest
@@ -94,12 +96,30 @@ def test_towers_whose_programs_differ_make_their_collectives_outside_xla(on_cpus
     assert work.loose["CollectiveReduceV2"] == 1
 
 
+def test_threads_take_turns_with_all_functions_that_use_nccl(on_cpus):
+    inside, most = [], []
+
+    def note():
+        inside.append(None), time.sleep(0.05), most.append(len(inside)), inside.pop()
+
+    def step(x):
+        tf.numpy_function(note, [], [])
+        return x - tf.reduce_mean(x)
+
+    steps = [towers.function(step, devices=DEVICES, all_reduce="nccl") for _ in range(2)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(lambda each: [each(tf.ones([6])) for _ in range(5)], steps))
+    assert most == [1] * 10
+
+
 @slow
-@pytest.mark.parametrize("towers_each", [1, 2])
-def test_two_workers_match_one_device(tmp_path, towers_each):
+@pytest.mark.parametrize(("workers", "towers_each"), [(2, 2), (3, 1)])
+def test_workers_match_one_device(tmp_path, workers, towers_each):
     command = [sys.executable, "-m", "tests.support.nccl_program", str(towers_each)]
-    with Tasks(command, tmp_path, workers=2, environ={**os.environ, "PYTHONPATH": str(ROOT)}) as tasks:
-        assert tasks.statuses() == [0, 0], tasks.logs
+    local = [1] if towers_each > 1 else []
+    expected = {"function": [workers], "tower_fn": [workers], "own": [workers], "compress": [], "alone": local}
+    with Tasks(command, tmp_path, workers=workers, environ={**os.environ, "PYTHONPATH": str(ROOT)}) as tasks:
+        assert tasks.statuses() == [0] * workers, tasks.logs
         for found in map(checks, tasks.logs):
-            assert set(found) == {"function", "tower_fn"} and max(each["error"] for each in found.values()) < 1e-4
-            assert all(each["workers"] == [2] for each in found.values())
+            assert {name: each["workers"] for name, each in found.items()} == expected
+            assert all(each["error"] < (1e-2 if name == "compress" else 1e-4) for name, each in found.items()), found

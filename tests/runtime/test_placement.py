@@ -1,5 +1,6 @@
 """Where a step's ops run, judged by TensorFlow's own placer on simulated GPUs, with soft placement off."""
 
+import collections
 import re
 
 import keras
@@ -81,7 +82,8 @@ def test_replicated_towers_all_reduce_with_nccl_and_update_their_own_copies():
 
     assert devices_of(verdict, r"CollectiveReduceV2") == everywhere
     assert devices_of(verdict, r"update/.*ResourceApplyAdam") == everywhere
-    assert len(reductions) % 4 == 0 and {node.attr["communication_hint"].s for node in reductions} == {b"nccl"}
+    assert {node.attr["communication_hint"].s for node in reductions} == {b"nccl"}
+    assert collections.Counter(node.device for node in reductions) == dict.fromkeys(everywhere, len(reductions) / 4)
 
 
 def test_an_input_that_two_stages_use_is_sent_once():

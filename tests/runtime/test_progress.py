@@ -20,7 +20,7 @@ def test_only_the_first_call_of_a_compiled_step_reports(monkeypatch, caplog, xla
         return x + 1
 
     step(tf.ones([4]))
-    assert ("XLA has been compiling" in caplog.text) == xla
+    assert ("first call has run for" in caplog.text) == xla
     caplog.clear()
     step(tf.ones([4]))
-    assert "XLA has been compiling" not in caplog.text
+    assert "first call has run for" not in caplog.text

@@ -9,7 +9,8 @@ import numpy as np
 import towers
 from towers.cluster import nccl
 
-devices = towers.configure_devices(int(sys.argv[1]), kind="cpu")
+count = int(sys.argv[1])
+everyones = towers.configure_devices(2 * count, kind="cpu")
 cluster = towers.join_cluster(timeout_s=120)
 
 from tests.support.entry_points import built, plain_step, state_of, step_through  # noqa: E402
@@ -26,13 +27,24 @@ def network():
     )
 
 
-for entry_point in ("function", "tower_fn"):
+def check(name, entry_point, devices, share=lambda x: x, sizes=(8, 8, 7, 8), **options):
     groups.clear()
     ours, twin = (built(network, lambda: keras.optimizers.SGD(0.1, 0.9), devices[0]) for _ in range(2))
-    step, plain = step_through(entry_point, *ours, devices, all_reduce="nccl", batch_norm="sync"), plain_step(*twin)
-    for seed, size in enumerate([8, 8, 7, 8]):
+    step = step_through(entry_point, *ours, devices, all_reduce="nccl", batch_norm="sync", **options)
+    plain = plain_step(*twin)
+    for seed, size in enumerate(sizes):
         batch = normal(size, 4, seed=seed), normal(size, 4, seed=seed + 9)
         plain(*batch)
-        step(*(np.array_split(x, cluster.count)[cluster.index] if entry_point == "tower_fn" else x for x in batch))
+        step(*map(share, batch))
     error = max(np.abs(one - other).max() for one, other in zip(state_of(*ours), state_of(*twin), strict=True))
-    print(json.dumps({"check": entry_point, "error": float(error), "workers": sorted({g.workers for g in groups})}))
+    print(json.dumps({"check": name, "error": float(error), "workers": sorted({g.worker_count for g in groups})}))
+
+
+own, same = everyones[cluster.index % 2 :: 2], everyones[:count]
+with cluster.alone():
+    check("alone", "function", same, sizes=[8] * (1 + cluster.index))
+check("function", "function", own)
+check("tower_fn", "tower_fn", own, lambda x: np.array_split(x, cluster.count)[cluster.index])
+# Of three workers, the middle one has a third of the batch, as it would if all had the same.
+check("own", "function", own, lambda x: np.split(x, [6, 10][: cluster.count - 1])[cluster.index], [12, 12], rows="own")
+check("compress", "function", same, compress="float16")

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
+from towers.cluster import nccl
 from towers.cluster.joining import current_driver, current_workers, has_workers, spread
 from towers.compat.keras.variables import is_split
 from towers.compat.tensorflow.functions import identity_trace_type
@@ -81,8 +82,8 @@ class Context:
     devices: list[str]
     options: StepOptions
     pin: Pin
+    one_call: threading.RLock
     calls: dict[bool, tf.Variable] = dataclasses.field(default_factory=dict)
-    one_call: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     variables: dict[int, Any] = dataclasses.field(default_factory=dict)
     copied: dict[int, Any] = dataclasses.field(default_factory=dict)
     runners: dict[tuple[Any, ...], Any] = dataclasses.field(default_factory=dict)
@@ -194,7 +195,8 @@ class EntryPoint(abc.ABC):
             is_central = graph is not None and self._options.may_be_central and not self.calls_sync
             options = self._options.in_mode("central") if is_central else self._options
             pin = Pin(device_list(variable_home(options, devices), "variable_device"))
-            self._contexts.setdefault(graph, Context(graph is not None, devices, options, pin))
+            lock = nccl.ONE_CALL if options.all_reduce == "nccl" else threading.RLock()
+            self._contexts.setdefault(graph, Context(graph is not None, devices, options, pin, lock))
         return self._contexts[graph]
 
     def _choice(self, may_compile: bool = True) -> Tuning:

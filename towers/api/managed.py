@@ -10,6 +10,7 @@ from towers.api.verify import Verification
 from towers.api.worker_batches import given_in_shares
 from towers.cluster.joining import alone, current_workers
 from towers.cluster.workers import Workers
+from towers.compat.garbage import collecting_seldom
 from towers.compiler.tracing.arguments import Arguments
 from towers.compiler.tracing.tracer import observations_of
 from towers.runtime.step import Step
@@ -45,7 +46,7 @@ class ManagedFunction(PartitionedFunction):
         return self._prepare(self._read_share(args, share_of))
 
     def _prepare(self, arguments: Arguments) -> int:
-        with self._context().one_call, self._explaining_memory(arguments.batch_size):
+        with self._context().one_call, collecting_seldom(), self._explaining_memory(arguments.batch_size):
             call = self._traced(arguments)
             self._using_variant(call, blaming_towers()(lambda variant: self._prepared(variant, call.tensors)))
         return arguments.batch_size or 0

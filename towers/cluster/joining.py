@@ -138,6 +138,11 @@ def current_workers() -> Workers | None:
     return role if isinstance(role := _role(), Workers) and not _is_alone.get() else None
 
 
+def worker_index() -> int:
+    """This worker's number, also inside `alone`. It is 0 in any other process."""
+    return _joined.role.index if isinstance(_joined.role, Workers) else 0
+
+
 def current_driver() -> Driver | None:
     """Set on the chief of a job with parameter servers."""
     return role if isinstance(role := _role(), Driver) else None

@@ -3,49 +3,57 @@
 import dataclasses
 import functools
 import itertools
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from towers.cluster.collectives import instance_key, summed
+from towers.cluster.joining import worker_index
 from towers.compat.tensorflow.variables import hidden_variable
 from towers.devices.names import canonical, parse_device
 from towers.errors import TowersError
 
 IMPLEMENTATION = "nccl"
 """On devices that are not GPUs, TensorFlow takes its own ring instead."""
+ONE_CALL = threading.RLock()
+"""Two threads could start their collectives in opposite orders on two GPUs, and wait for each other for ever."""
 _groups = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NcclGroup:
-    """The `devices` of so many `workers`, for the collectives of one step.
+    """One step's all-reduce group: these local `devices`, in each of `worker_count` processes.
 
-    All devices must start their collectives in one order. So each has a variable among the `lanes`, which a collective
-    counts as writing, and which all steps share. A collective is matched with those of the same name and size.
+    All devices must start their collectives in one order. So each has a variable among the `ordering_tokens`, which a
+    collective counts as writing. That orders the steps within one graph; threads must take turns by `ONE_CALL`.
+    A collective is matched with those of the same name and size, in the group of the same `key`.
     """
 
     devices: Sequence[str]
-    workers: int
-    lanes: Sequence[tf.Variable]
+    worker_count: int
+    key: int
+    ordering_tokens: Sequence[tf.Variable]
     names: Iterator[str]
 
     @classmethod
-    def of(cls, devices: Sequence[str], workers: int) -> "NcclGroup":
-        """Threads may run several steps at once, so each has names of its own. Workers run one at a time."""
+    def of(cls, devices: Sequence[str], worker_count: int) -> "NcclGroup":
+        """One task resolves all groups of a cluster. Workers may name other GPUs, and each has its own local groups."""
         require_nccl(devices)
-        lane = _shared_lane if tf.compat.v1.executing_eagerly_outside_functions() else _new_lane
-        prefix = next(_groups) if workers == 1 else "step"
+        members = (worker_count, len(devices)) if worker_count > 1 else (worker_index(), *map(canonical, devices))
+        token = _shared_token if tf.compat.v1.executing_eagerly_outside_functions() else _new_token
+        prefix = next(_groups) if worker_count == 1 else "step"  # Workers may build their steps in different orders.
         names = (f"{prefix}/{number}" for number in itertools.count())
-        return cls(devices, workers, [lane(canonical(device)) for device in devices], names)
+        key = zlib.crc32(repr(members).encode()) >> 1
+        return cls(devices, worker_count, key, [token(canonical(device)) for device in devices], names)
 
-    def all_reduce(self, name: str, value: tf.Tensor, lane: tf.Variable | None = None) -> tf.Tensor:
-        """The current device's op. XLA can compile it without a `lane`, and the caller must then order it."""
+    def all_reduce(self, name: str, value: tf.Tensor, ordering_token: tf.Variable | None = None) -> tf.Tensor:
+        """The current device's op. XLA can compile it without a token, and the caller must then order it."""
         group = {
-            "group_size": self.workers * len(self.devices),
-            "group_key": zlib.crc32(repr((self.workers, *map(canonical, self.devices))).encode()) >> 1,
-            "ordering_token": [] if lane is None else [lane.handle],
+            "group_size": self.worker_count * len(self.devices),
+            "group_key": self.key,
+            "ordering_token": [] if ordering_token is None else [ordering_token.handle],
             "communication_hint": IMPLEMENTATION,
         }
 
@@ -55,11 +63,11 @@ class NcclGroup:
 
         return summed(value, reduce)
 
-    def in_turn(self, tower: int, *after: tf.Tensor | tf.Operation) -> tf.Tensor:
-        """A token that comes `after` these, and after the tower's earlier collectives. Its later ones wait for it."""
+    def ordering_point(self, tower: int, *after: tf.Tensor | tf.Operation) -> tf.Tensor:
+        """A tensor that comes `after` these, and after the tower's earlier collectives. Its later ones wait for it."""
         with tf.device(self.devices[tower]):
             with tf.control_dependencies(after):
-                written = tf.raw_ops.AssignVariableOp(resource=self.lanes[tower].handle, value=0.0)
+                written = tf.raw_ops.AssignVariableOp(resource=self.ordering_tokens[tower].handle, value=0.0)
             with tf.control_dependencies([written]):
                 return tf.identity(0.0)
 
@@ -78,8 +86,8 @@ def require_nccl(devices: Sequence[str]) -> None:
         )
 
 
-def _new_lane(device: str) -> tf.Variable:
-    return hidden_variable(lambda: tf.constant(0.0), "lane", device)
+def _new_token(device: str) -> tf.Variable:
+    return hidden_variable(lambda: tf.constant(0.0), "nccl_order", device)
 
 
-_shared_lane = functools.cache(_new_lane)
+_shared_token = functools.cache(_new_token)

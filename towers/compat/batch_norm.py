@@ -88,7 +88,7 @@ def synced_batch_norm(all_sum: AllSum) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def batch_norm_by_batch() -> Iterator[None]:
+def moments_as_sums() -> Iterator[None]:
     """For a trace of the global batch: its moments, the fused op's too, become sums that one all-reduce completes."""
     of_the_batch = functools.partial(moments, None)
 
@@ -101,7 +101,7 @@ def batch_norm_by_batch() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_FUSED.using(lambda _, *inputs, **attrs: _fused(of_the_batch, *inputs, **attrs)))
-        for hook in [_ANY_MOMENTS, *_SLIM[:1] * slim_is_imported()]:
+        for hook in [_ANY_MOMENTS, _SLIM[0]] if slim_is_imported() else [_ANY_MOMENTS]:
             if hook.probe.allows():
                 stack.enter_context(hook.using(replace))
         yield

@@ -10,7 +10,7 @@ import tensorflow as tf
 from towers.compat.tensorflow import int32, philox
 from towers.compat.tensorflow.graphs import StandIns, in_any_order, standing_in
 from towers.compiler.ir.nodes import TOWER, Node, emit
-from towers.compiler.ir.values import BATCH_SIZE, SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, TURN, Values
+from towers.compiler.ir.values import BATCH_SIZE, NCCL_TOKEN, SHARD_OFFSET, SHARD_SIZE, TOWER_INDEX, Values
 from towers.compiler.scheduling.layer_groups import Prefetch
 from towers.compiler.scheduling.tower_program import TowerProgram
 from towers.compiler.xla.origins import as_data
@@ -59,7 +59,7 @@ class FanOut:
         """The results of each active tower, by its index. `given` has what each tower reads besides its shard."""
         if nccl := self._program.io.nccl:
             agreed = [self.cross_worker.agreed] if self.cross_worker else []
-            given = [values | {TURN: nccl.in_turn(index, *agreed)} for index, values in enumerate(given)]
+            given = [values | {NCCL_TOKEN: nccl.ordering_point(index, *agreed)} for index, values in enumerate(given)]
         towers, micro_batches = list(self._towers(given)), self.mode.options.num_micro_batches
         with contextlib.nullcontext() if self._program.acts_outside else in_any_order(), standing_in(self._stand_ins):
             if micro_batches == 1:
@@ -70,7 +70,7 @@ class FanOut:
                 results = [values for loop in loops for values in loop.run()]
         if nccl:
             for index, values in enumerate(results):
-                nccl.in_turn(index, *values.values())
+                nccl.ordering_point(index, *values.values())
         return {tower.index: values for tower, values in zip(towers, results, strict=True)}
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 from absl import logging
 
 _SECONDS = 30
-_STILL_COMPILING = "XLA has been compiling the step for %d s. That is done once for each shape of the batch."
+_STILL_COMPILING = "The step's first call has run for %d s. XLA compiles during it, once for each shape of the batch."
 
 
 def with_progress(function: Callable[..., Any], is_compiled: bool) -> Callable[..., Any]:

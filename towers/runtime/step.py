@@ -72,7 +72,7 @@ class Step:
         return self.returned(self.evaluate(tensors))
 
     def evaluate(self, tensors: Sequence[tf.Tensor]) -> StepState:
-        """Workers cannot redo a step alone, so each checks its copies of the weights before it starts."""
+        """Builds the step. In one process, where it can be redone, the passes need not wait for the replicas' check."""
         state, fan_out = self._begin(tensors)
         if self.schedule.can_be_redone and not self.workers and tf.compat.v1.executing_eagerly_outside_functions():
             self._run_optimistically(state, fan_out)

@@ -86,11 +86,13 @@ class StepBuilder:
         """Whether the towers may make their collectives themselves.
 
         XLA may reorder and combine those, so all towers must have the very same program. Nor can it cancel one, so
-        no tower may have an assertion.
+        no tower may have an assertion. All workers must come to the same answer.
         """
         interface, nodes, count = self.interface, self.program.nodes, workers.count if workers else 1
         size, is_compressed = interface.local_batch_size, workers and self.options.compress != "none"
-        if not size or size % len(self.devices) or (workers and interface.batch_size != size * count):
+        if not size or size % len(self.devices):
+            return False
+        if workers and (interface.has_own_examples or interface.batch_size != size * count):
             return False
         sums = (self.program.specs[node.inputs[0]] for node in nodes if isinstance(node, AllReduce))
         return (

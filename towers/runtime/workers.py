@@ -121,7 +121,8 @@ def count_workers() -> int:
 def outline_of(io: TowerIO) -> object:
     """What a phase sends to other workers, as far as that is the same for any batch."""
     sums = [[(repr(item.shape), item.dtype.name) for item in bucket.items] for bucket in io.buckets]
-    return sums, [(gather.spec.shape.rank, gather.spec.dtype.name) for gather in io.gathers.values()]
+    gathers = [(gather.spec.shape.rank, gather.spec.dtype.name) for gather in io.gathers.values()]
+    return sums, gathers, io.nccl is None
 
 
 @contextlib.contextmanager

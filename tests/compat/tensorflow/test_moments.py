@@ -52,6 +52,14 @@ def test_the_variance_of_shards_stays_accurate_when_the_mean_is_large(dtype, mea
     assert step.report(x).joins == ()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axes", [[0], [0, 1]], ids=str)
+def test_what_is_not_finite_gives_tensorflows_moments(axes, dtype):
+    x = normal(3, 2, 4).astype(dtype)
+    x[0, 0, :3] = np.inf, -np.inf, np.nan
+    np.testing.assert_allclose(moments(None, tf.constant(x), axes, False)[:2], tf.nn.moments(x, axes), 1e-5)
+
+
 def test_a_constant_has_no_negative_variance():
     x = np.broadcast_to(np.float32(1e6) + 1e4 * normal(50), (7, 3, 50))
     variance = towers.function(lambda x: tf.nn.moments(x, [0, 1])[1], devices=cpus(3))(x).numpy()

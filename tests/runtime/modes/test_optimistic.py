@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import towers
 from tests.support.counting import work_on
 from tests.support.entry_points import built, plain_step, state_of, step_through
 from tests.support.reference import assert_close, assert_replicas_equal, cpus
@@ -69,6 +70,21 @@ def test_a_step_that_could_fail_on_stale_weights_checks_them_first(as_gpu):
     model.set_weights(weights)
     assert_close(step(X, Y), first)
     assert work_on(DEVICES[0], step, X, Y).waits > 0
+
+
+def test_a_loop_inside_a_branch_might_not_end_on_stale_weights(as_gpu):
+    with tf.device(DEVICES[0]):
+        w = tf.Variable(tf.ones([WIDTH, WIDTH]))
+
+    def losses(x):
+        def halved():
+            return tf.while_loop(lambda y: ~tf.reduce_all(y < 1), lambda y: [y / 2], [tf.stop_gradient(x @ w)])[0]
+
+        return tf.reduce_mean((x @ w) * tf.stop_gradient(tf.cond(x[0, 0] > 0, halved, lambda: x)), 1)
+
+    step, optimizer = towers.tower_fn(losses, devices=DEVICES), momentum()
+    step.step(optimizer, X)
+    assert work_on(DEVICES[0], lambda x: step.step(optimizer, x).loss, X).waits > 0
 
 
 @on_gpus

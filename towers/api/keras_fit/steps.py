@@ -70,7 +70,7 @@ class StepLoop:
     def __call__(self, batches: Iterator[Any], in_one_epoch: bool = False) -> Any:
         """`in_one_epoch` promises that no weight was assigned since the last call, if that had the same `batches`.
 
-        Any other call of a replicated step has to wait for a check of the towers' copies.
+        Any other call of a replicated step has to check the towers' copies.
         """
         self.step.calls_sync = in_one_epoch and tf.executing_eagerly()
         if self.step.calls_sync and batches is not self._latest_batches:

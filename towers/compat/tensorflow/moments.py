@@ -41,30 +41,31 @@ def moments(
         weights = tf.broadcast_to(tf.cast(weights, x.dtype), tf.shape(x))
         x = tf.where(tf.equal(weights, 0), tf.zeros([], x.dtype), x)  # What is masked may be NaN.
 
-    def about(x: tf.Tensor) -> Moments:
-        first, second, size = _sums_by_example(x, [axis for axis in axes if axis], weights)
+    def over_all_shards(x: tf.Tensor) -> Moments:
+        sums, squares, size = _sums_by_example(x, [axis for axis in axes if axis], weights)
         if all_sum is None and weights is None:
-            (first, second), size = _added([first, second], axes, all_sum), _size(x, axes)
+            (sums, squares), size = _added([sums, squares], axes, all_sum), _size(x, axes)
         else:
-            first, second, size = _added([first, second, tf.broadcast_to(size, tf.shape(first))], axes, all_sum)
+            sums, squares, size = _added([sums, squares, tf.broadcast_to(size, tf.shape(sums))], axes, all_sum)
         divide = tf.divide if weights is None else tf.math.divide_no_nan
-        mean = divide(first, size)
+        mean = divide(sums, size)
         if weights is None and not is_fused and variance_holds_the_mean():
-            variance = divide(second, size) - (held := tf.stop_gradient(mean)) * (2 * mean - held)
+            # The second term equals mean², but has no second derivative, as if the mean were a constant.
+            variance = divide(squares, size) - (held := tf.stop_gradient(mean)) * (2 * mean - held)
         else:
-            variance = divide(second, size) - tf.square(mean)
+            variance = divide(squares, size) - tf.square(mean)
         return Moments(mean, variance - tf.stop_gradient(tf.minimum(variance, 0)), size)  # Rounding may go below 0.
 
-    mean, variance, size = about(x)
+    mean, variance, size = over_all_shards(x)
     if dtype == tf.float64:
-        mean, variance, _ = about(x - (origin := tf.stop_gradient(mean)))
+        mean, variance, _ = over_all_shards(x - (origin := _finite_constant(mean)))
         mean += origin
     mean, variance = (tf.cast(value if keepdims else tf.squeeze(value, axes), dtype) for value in (mean, variance))
     return Moments(mean, variance, tf.cast(size, x.dtype))
 
 
 def _sums_by_example(x: tf.Tensor, axes: Sequence[int], weights: tf.Tensor | None) -> list[tf.Tensor]:
-    """The sums of x, of x² and of the weights, in float64. Only what is left after the reduction is that wide."""
+    """The sums of x, of x² and of the weights, in float64. With `axes`, only what is left of them is so wide."""
 
     def weighted(values: tf.Tensor) -> tf.Tensor:
         return values if weights is None else values * tf.cast(weights, values.dtype)
@@ -76,13 +77,14 @@ def _sums_by_example(x: tf.Tensor, axes: Sequence[int], weights: tf.Tensor | Non
     if not axes:
         return [weighted(x := _wide(x)), weighted(tf.square(x)), size]
     if weights is None:
-        center = tf.stop_gradient(tf.reduce_mean(x, axes, True))
+        center = tf.reduce_mean(x, axes, True)
     else:
-        center = tf.stop_gradient(tf.cast(tf.math.divide_no_nan(total(weighted(x)), size), x.dtype))
-    # XLA would store a difference that both sums read, but fuses each of two into its sum.
-    first, second = total(weighted(x - center)), total(weighted(tf.square(center - x)))
-    shifted = size * (center := _wide(center)) + first
-    return [shifted, second + center * (shifted + first), size]
+        center = tf.cast(tf.math.divide_no_nan(total(weighted(x)), size), x.dtype)
+    center = _finite_constant(center)
+    # Written as both x - center and center - x, so that XLA fuses each into its sum, and stores no shared difference.
+    sums, squares = total(weighted(x - center)), total(weighted(tf.square(center - x)))
+    shifted = size * (center := _wide(center)) + sums
+    return [shifted, squares + center * (shifted + sums), size]
 
 
 def _added(sums: Sequence[tf.Tensor], axes: Sequence[int], all_sum: AllSum | None) -> list[tf.Tensor]:
@@ -103,6 +105,11 @@ def _stacked(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 def _size(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
     lengths = [x.shape.as_list()[axis] or tf.shape(x, tf.int64)[axis] for axis in axes]
     return _wide(tf.convert_to_tensor(math.prod(lengths), tf.int64))
+
+
+def _finite_constant(center: tf.Tensor) -> tf.Tensor:
+    """Taking an infinite center from an infinite element would make the mean NaN, where TensorFlow's is infinite."""
+    return tf.where(tf.math.is_finite(center := tf.stop_gradient(center)), center, tf.zeros([], center.dtype))
 
 
 def _wide(tensor: tf.Tensor) -> tf.Tensor:

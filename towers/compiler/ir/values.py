@@ -52,7 +52,7 @@ Values: TypeAlias = dict[Value, Any]
 TOWER_INDEX = Value(is_local=True, label="tower_index")
 SHARD_OFFSET = Value(is_local=True, label="shard_offset")
 SHARD_SIZE = Value(is_local=True, label="shard_size")
-TURN = Value(is_local=True, label="turn")
+NCCL_TOKEN = Value(is_local=True, label="nccl_token")
 """A token that the first NCCL collective in a tower's program waits for."""
 BATCH_SIZE = Value(label="batch_size")
 CALL_COUNT = Value(label="call_count")

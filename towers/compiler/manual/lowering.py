@@ -90,6 +90,7 @@ def lower(traces: Mapping[int | None, ShardTrace], signature: Signature, update:
         batch_size=None,
         local_batch_size=size,
         is_given_global_batch=False,
+        has_own_examples=True,
         variables=lowering.variables,
         unmanaged=[],
         captures=lowering.captures,

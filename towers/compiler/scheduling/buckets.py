@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.cluster.nccl import NcclGroup
 from towers.compiler.ir.nodes import TOWER, UNPACK, Node, alias, compute
-from towers.compiler.ir.values import TURN, Value, Values
+from towers.compiler.ir.values import NCCL_TOKEN, Value, Values
 from towers.compiler.scheduling.layer_groups import LARGE_BYTES
 from towers.compiler.xla.stages import END_OF_STAGE
 
@@ -143,7 +143,7 @@ def nccl_node(total: Value, operand: Value, group: NcclGroup) -> Node:
 
 def in_one_order(nodes: Sequence[Node]) -> Iterator[Node]:
     """Has each NCCL collective wait for the one before it, so that no two towers start them in different orders."""
-    previous = TURN
+    previous = NCCL_TOKEN
     for node in nodes:
         if node.label == _NCCL:
             node, previous = dataclasses.replace(node, inputs=(*node.inputs, previous)), node.outputs[0]

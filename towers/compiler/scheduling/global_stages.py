@@ -24,7 +24,7 @@ from towers.core.pinning import home_of
 from towers.devices.names import same_device
 
 _FEWEST_OPS = 6
-"""Fewer ops run as soon by themselves, and need no compilation."""
+"""Below this many ops, compiling saves no time."""
 
 
 class _Kind(NamedTuple):
@@ -36,7 +36,7 @@ class _Kind(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GlobalStages:
-    """`repeated` has the node that a replica runs for each one of the update, and gains those of the stages."""
+    """`repeated` maps each op of the update to the one that a replica runs. `of` adds an entry for each such stage."""
 
     variables: Mapping[Value, Any]
     target: Target
@@ -71,7 +71,7 @@ class GlobalStages:
     def _kind(self, node: Node) -> _Kind | None:
         """Ops on all-gathered values, such as a sparse update, are left out: their lengths change with the batch."""
         device = next((each for each in self.target.devices if same_device(each, node.place or "")), None)
-        if not device or isinstance(node, SingleDeviceNode | Snapshot) or not self._is_repeated_as_it_is(node):
+        if not device or isinstance(node, SingleDeviceNode | Snapshot) or self._differs_on_replicas(node):
             return None
         held = [self.variables.get(handle) for handle in node.handles]
         if any(item is None or not same_device(home_of(item), device) for item in held):
@@ -81,8 +81,8 @@ class GlobalStages:
         is_compilable = has_shapes and can_compile_with_variables(node, self.target.xla)
         return _Kind(device, node in self.repeated) if is_compilable else None
 
-    def _is_repeated_as_it_is(self, node: Node) -> bool:
-        return self.repeated.get(node, node).build is node.build
+    def _differs_on_replicas(self, node: Node) -> bool:
+        return self.repeated.get(node, node).build is not node.build
 
     def _stage(self, kind: _Kind, body: Sequence[Node], outputs: tuple[Value, ...]) -> Node:
         def without(refused: Mapping[Node, str]) -> list[Node]:

@@ -78,7 +78,7 @@ def _waits(placed: Sequence[Placed], variables: Mapping[Value, Any]) -> _Waits:
     makers = {(value, side): node for node, side in placed for value in node.outputs}
     makers |= {(node.handle, False): node for node in on_towers if isinstance(node, Snapshot)}
     before = ordered_by_effects([node for node, side in placed if not side], variables)
-    for first, second in itertools.pairwise(node for node, side in placed if side and _keeps_its_order(node)):
+    for first, second in itertools.pairwise(node for node, side in placed if side and _is_ordered_on_towers(node)):
         before[second].append(first)
 
     def gap(first: Node, second: Node) -> bool:
@@ -91,7 +91,7 @@ def _waits(placed: Sequence[Placed], variables: Mapping[Value, Any]) -> _Waits:
     return waits
 
 
-def _keeps_its_order(node: Node) -> bool:
+def _is_ordered_on_towers(node: Node) -> bool:
     """Workers may have other traces of a manual region, and must still agree on the phase of each collective."""
     uses_a_resource = not all(isinstance(handle, VariableHandle) for handle in node.handles)
     return node.has_effect or uses_a_resource or isinstance(node, spmd.ManualNode)

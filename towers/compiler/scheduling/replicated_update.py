@@ -29,8 +29,11 @@ class ReplicatedUpdate:
     def inputs(self) -> set[Value]:
         return {value for node in self.nodes.values() for value in node.inputs}
 
-    def among(self, rewritten: Sequence[Node], not_repeated: set[Value]) -> dict[Node, Node]:
-        """`nodes` for one phase's global ops after later passes. A replica is sent the values `not_repeated`."""
+    def replica_nodes_for(self, rewritten: Sequence[Node], not_repeated: set[Value]) -> dict[Node, Node]:
+        """Maps each of a phase's `rewritten` ops that replicas repeat to the replica's version of it.
+
+        The values that are `not_repeated` are computed once, and sent to the replicas.
+        """
         rebuilt = {node.op: own for node, own in self.nodes.items() if own is not node}
         needed, found = set(self.inputs), {}
         for node in reversed(rewritten):

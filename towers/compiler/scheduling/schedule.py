@@ -156,10 +156,11 @@ class _Scheduler:
         if self._target.streams_weights:
             placed = [colocated_inside(node, variables) for node in placed]
         written = {value: variables[value] for node in nodes for value in written_handles(node) if value in variables}
-        repeated = self._update.among(placed, self._not_repeated(nodes, io)) if self._update else {}
+        repeated = self._update.replica_nodes_for(placed, self._not_repeated(nodes, io)) if self._update else {}
         return GlobalOps(placed, results, variables, list(written.values()), repeated, self._target)
 
     def _not_repeated(self, nodes: Sequence[Node], io: TowerIO) -> set[Value]:
+        """The values that only one device makes: sums that it alone gets, and what is not part of the update."""
         assert self._update is not None
         summed = {value for bucket in io.for_replicas for value in bucket.values}
         once = (node for node in nodes if node not in self._update.nodes and summed.isdisjoint(node.inputs))

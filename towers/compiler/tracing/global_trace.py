@@ -31,6 +31,7 @@ class StepInterface:
         batch_size: The size of the global batch, if that is static.
         local_batch_size: The number of examples that this process computes, if that is static.
         is_given_global_batch: Whether it is given all examples, rather than only those.
+        has_own_examples: Whether each worker brings its own, so that their numbers may differ in any way.
         variables: The variables that the variable mode manages, by handle.
         unmanaged: Variables among the `captures` whose uses cannot be followed. Any may be written.
         captures: All other tensors that it reads from outside.
@@ -44,6 +45,7 @@ class StepInterface:
     batch_size: int | None
     local_batch_size: int | None
     is_given_global_batch: bool
+    has_own_examples: bool
     variables: dict[Value, Any]
     unmanaged: list[Any]
     captures: dict[Value, tf.Tensor]
@@ -129,6 +131,7 @@ def read_trace(call: TracedCall, key: StepKey) -> GlobalTrace:
         batch_size=key.batch_size,
         local_batch_size=key.local_batch_size,
         is_given_global_batch=is_given_global_batch,
+        has_own_examples=key.given == "share",
         variables=variables,
         unmanaged=unmanaged,
         captures={value: item for value, item in captures.items() if value not in variables},

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from towers.compat.batch_norm import batch_norm_by_batch, batch_norm_by_shard
+from towers.compat.batch_norm import batch_norm_by_shard, moments_as_sums
 from towers.compat.keras.layer_norm import short_layer_norm
 from towers.compat.ledger import Ledger
 from towers.compat.optimizers import changing_gradients, clipped, fusing_updates
@@ -91,7 +91,7 @@ def tracer_of(
             tracing_a_step(),
             short_layer_norm(),
             dilating_by_example(),
-            batch_norm_by_shard(shard_sum) if options.batch_norm == "local" else batch_norm_by_batch(),
+            batch_norm_by_shard(shard_sum) if options.batch_norm == "local" else moments_as_sums(),
             fusing_updates(),
             changing_gradients(clip),
         ):

@@ -88,10 +88,10 @@ def _along_a_chain(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor
 def by_nccl(operands: Operands, group: NcclGroup, name: str, after: Sequence[tf.Operation] = ()) -> list[tf.Tensor]:
     """Every device of the group takes part, so a tower that had no work gives zeros."""
     first, sums = next(iter(operands.values())), []
-    for index, (device, lane) in enumerate(zip(group.devices, group.lanes, strict=True)):
+    for index, (device, token) in enumerate(zip(group.devices, group.ordering_tokens, strict=True)):
         with tf.device(device), tf.control_dependencies(after):
             operand = operands[index] if index in operands else tf.zeros(first.shape, first.dtype)
-            sums.append(group.all_reduce(name, operand, lane))
+            sums.append(group.all_reduce(name, operand, token))
     if tf.compat.v1.executing_eagerly_outside_functions():
         return sums
     with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.

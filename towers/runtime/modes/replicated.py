@@ -120,8 +120,9 @@ class ReplicatedMode(CentralMode):
             return stale
 
         def again(stale: tf.Tensor, first: Nest) -> tuple[tf.Tensor, Nest]:
+            # The first attempt must have finished, so that the two do not hold their activations at once.
             with tf.control_dependencies(tf.nest.flatten(first)):
-                refresh(self.copied)  # Only then, so that the two attempts do not hold their activations at once.
+                refresh(self.copied)
             redone = tf.nest.map_structure(lambda like, own: _identity_on(like.device, own), results, run(trusting))
             with tf.device(host):
                 stale = tf.logical_not(stale)
@@ -162,7 +163,7 @@ class ReplicatedMode(CentralMode):
     def reduce(
         self, io: TowerIO, towers: ByTower, workers: CrossWorker | None, values: Values, replicas: ByDevice
     ) -> None:
-        nccl = self.nccl if self.nccl and (self.nccl.workers > 1 or not workers) else None
+        nccl = self.nccl if self.nccl and (self.nccl.worker_count > 1 or not workers) else None
         if not (self._replica_devices or nccl):
             super().reduce(io, towers, workers, values, replicas)
             return
