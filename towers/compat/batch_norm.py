@@ -93,9 +93,7 @@ def moments_as_sums() -> Iterator[None]:
     of_the_batch = functools.partial(moments, None)
 
     def replace(plain: Any, x: Any, axes: Any, *args: Any, **kwargs: Any) -> Any:
-        is_dense = isinstance(x, tf.Tensor) and x.dtype.is_floating and x.shape.rank
-        is_static = isinstance(axes, list | tuple) and all(isinstance(axis, int) for axis in axes)
-        if args or not (is_dense and is_static and 0 in axes and tf.is_symbolic_tensor(x)):
+        if args or not _is_over_the_batch(x, axes):
             return plain(x, axes, *args, **kwargs)
         return of_the_batch(x, axes, bool(kwargs.get("keepdims") or kwargs.get("keep_dims")))[:2]
 
@@ -105,6 +103,15 @@ def moments_as_sums() -> Iterator[None]:
             if hook.probe.allows():
                 stack.enter_context(hook.using(replace))
         yield
+
+
+def _is_over_the_batch(x: Any, axes: Any) -> bool:
+    """Axes that are out of range, or repeated, are left for TensorFlow to refuse."""
+    if not (tf.is_symbolic_tensor(x) and x.dtype.is_floating and isinstance(axes, list | tuple)):
+        return False
+    rank = x.shape.rank or 0
+    found = {axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank}
+    return 0 in axes and len(found) == len(axes)
 
 
 @contextlib.contextmanager

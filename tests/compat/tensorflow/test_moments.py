@@ -43,13 +43,23 @@ def test_what_has_no_weight_does_not_count_even_if_it_is_nan(axes):
     assert_close(found[:2], tf.nn.weighted_moments(x, axes, weights))
 
 
-@pytest.mark.parametrize("shape", [(11, 3), (11, 6, 6, 3)], ids=str)
-@pytest.mark.parametrize(("dtype", "mean"), [("float32", 1e4), ("float64", 1e11)])
-def test_the_variance_of_shards_stays_accurate_when_the_mean_is_large(dtype, mean, shape):
-    x, axes = (mean + normal(*shape).astype("float64")).astype(dtype), list(range(len(shape) - 1))
-    step = towers.function(lambda x: tf.nn.moments(x, axes)[1], devices=cpus(3))
-    np.testing.assert_allclose(step(x), np.var(x.astype("float64") - mean, tuple(axes)), rtol=2e-6)
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("shape", [(1000, 7), (101, 6, 5, 7)], ids=str)
+@pytest.mark.parametrize(("dtype", "finer"), [("float32", 1), ("float64", 1e-7)])
+def test_the_variance_of_shards_stays_accurate_when_the_mean_is_large(dtype, finer, shape, xla):
+    """Down to a spread of the last bit or two, as of timestamps, and to none."""
+    means, spreads = np.array([[1e4, 1e6, 1.7e9, 1.7e9, -(2.0**30), 1e6 + 0.3, 1.7e9], [1, 1, 300, 99, 99, 0, 0]])
+    x, axes = (means + finer * spreads * normal(*shape)).astype(dtype), list(range(len(shape) - 1))
+    step = towers.function(lambda x: tf.nn.moments(x, axes)[1], devices=cpus(3), xla=xla)
+    exact, last_bit = np.var((x - x.reshape(-1, 7)[0]).astype("float64"), tuple(axes)), np.spacing(means.astype(dtype))
+    np.testing.assert_array_less(abs(step(x) - exact), 2e-6 * exact + 1e-3 * last_bit**2)
     assert step.report(x).joins == ()
+
+
+@pytest.mark.parametrize("axes", [[0, 2], [0, -3], [0, 0]], ids=str)
+def test_axes_that_tensorflow_refuses_are_refused(axes):
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"eduction|uplicate"):
+        towers.function(lambda x: tf.nn.moments(x, axes), devices=cpus(2))(normal(6, 2))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

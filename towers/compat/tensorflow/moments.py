@@ -12,6 +12,9 @@ from tensorflow.python.framework.smart_cond import smart_constant_value
 
 AllSum = Callable[[tf.Tensor], tf.Tensor]
 
+_COARSE_BITS = 12
+"""Their squares have 24 of float64's 53 bits, which leaves room for the exact sum of 2²⁹ alike ones."""
+
 
 class Moments(NamedTuple):
     """`size` is how many elements each mean is of, in a shape that broadcasts against a mean with `keepdims`."""
@@ -19,6 +22,15 @@ class Moments(NamedTuple):
     mean: tf.Tensor
     variance: tf.Tensor
     size: tf.Tensor
+
+
+class _Sums(NamedTuple):
+    """In float64. The sum of x is `coarse + rest`, and that of x² is `coarse_squares + rest_of_squares`."""
+
+    coarse: tf.Tensor
+    coarse_squares: tf.Tensor
+    rest: tf.Tensor
+    rest_of_squares: tf.Tensor
 
 
 def moments(
@@ -31,9 +43,9 @@ def moments(
 ) -> Moments:
     """The moments over these axes, and over any shards that `all_sum` adds. `is_fused`: as `FusedBatchNorm` has them.
 
-    In float32, E[x²] - E[x]² loses all digits when the mean is large. So each example is centered on its own mean,
-    and only its sums are shifted back and added up, in float64. There is no wider type for float64 itself, which
-    is centered on the global mean, at the price of a second all-reduce.
+    E[x²] - E[x]² loses digits when the mean is large, even in float64. So each example is centered on its own mean,
+    and each sum travels in two parts: a coarse one of so few bits that float64 adds it up exactly, and the small rest.
+    That is not enough for a float64 `x`, which is centered on the global mean, at the price of a second all-reduce.
     """
     dtype, axes = x.dtype, sorted(axis % x.shape.rank for axis in axes)
     x = x if dtype == tf.float64 else tf.cast(x, tf.float32)
@@ -42,20 +54,14 @@ def moments(
         x = tf.where(tf.equal(weights, 0), tf.zeros([], x.dtype), x)  # What is masked may be NaN.
 
     def over_all_shards(x: tf.Tensor) -> Moments:
-        sums, squares, size = _sums_by_example(x, [axis for axis in axes if axis], weights)
+        own, size = _sums_by_example(x, [axis for axis in axes if axis], weights)
         if all_sum is None and weights is None:
-            (sums, squares), size = _added([sums, squares], axes, all_sum), _size(x, axes)
+            totals, size = _added(own, axes, all_sum), _size(x, axes)
         else:
-            sums, squares, size = _added([sums, squares, tf.broadcast_to(size, tf.shape(sums))], axes, all_sum)
-        divide = tf.divide if weights is None else tf.math.divide_no_nan
-        mean = divide(sums, size)
-        if weights is None and not is_fused and variance_holds_the_mean():
-            # The second term equals mean², but has no second derivative, as if the mean were a constant.
-            variance = divide(squares, size) - (held := tf.stop_gradient(mean)) * (2 * mean - held)
-        else:
-            variance = divide(squares, size) - tf.square(mean)
-        return Moments(mean, variance - tf.stop_gradient(tf.minimum(variance, 0)), size)  # Rounding may go below 0.
+            *totals, size = _added([*own, tf.broadcast_to(size, tf.shape(own.coarse))], axes, all_sum)
+        return _moments_of(_Sums(*totals), size, tf.divide if weights is None else tf.math.divide_no_nan, holds_mean)
 
+    holds_mean = weights is None and not is_fused and variance_holds_the_mean()
     mean, variance, size = over_all_shards(x)
     if dtype == tf.float64:
         mean, variance, _ = over_all_shards(x - (origin := _finite_constant(mean)))
@@ -64,27 +70,44 @@ def moments(
     return Moments(mean, variance, tf.cast(size, x.dtype))
 
 
-def _sums_by_example(x: tf.Tensor, axes: Sequence[int], weights: tf.Tensor | None) -> list[tf.Tensor]:
-    """The sums of x, of x² and of the weights, in float64. With `axes`, only what is left of them is so wide."""
-
-    def weighted(values: tf.Tensor) -> tf.Tensor:
-        return values if weights is None else values * tf.cast(weights, values.dtype)
+def _sums_by_example(x: tf.Tensor, axes: Sequence[int], weights: tf.Tensor | None) -> tuple[_Sums, tf.Tensor]:
+    """Each example's sums over these axes, and that of its weights. Only what is left of the axes becomes float64."""
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        return _wide(tf.reduce_sum(values, axes, True) if axes else values)
+        weighted = values if weights is None else values * weights
+        return _wide(tf.reduce_sum(weighted, axes, True) if axes else weighted)
 
-    size = _size(x, axes) if weights is None else total(weights)
-    if not axes:
-        return [weighted(x := _wide(x)), weighted(tf.square(x)), size]
     if weights is None:
-        center = tf.reduce_mean(x, axes, True)
+        size, center = _size(x, axes), tf.reduce_mean(x, axes, True) if axes else x
     else:
-        center = tf.cast(tf.math.divide_no_nan(total(weighted(x)), size), x.dtype)
+        size = total(tf.ones_like(x))
+        center = tf.cast(tf.math.divide_no_nan(total(x), size), x.dtype)
     center = _finite_constant(center)
     # Written as both x - center and center - x, so that XLA fuses each into its sum, and stores no shared difference.
-    sums, squares = total(weighted(x - center)), total(weighted(tf.square(center - x)))
-    shifted = size * (center := _wide(center)) + sums
-    return [shifted, squares + center * (shifted + sums), size]
+    offsets, squares = total(x - center), total(tf.square(center - x))
+    coarse = _leading_bits(center := _wide(center))
+    rest = (lost := size * (center - coarse)) + offsets
+    rest_of_squares = squares + center * (rest + offsets) + coarse * lost
+    return _Sums(coarse_sum := size * coarse, coarse_sum * coarse, rest, rest_of_squares), size
+
+
+def _moments_of(sums: _Sums, size: tf.Tensor, divide: Callable[..., tf.Tensor], holds_mean: bool) -> Moments:
+    """Shifts the sums to an origin near the mean. The large terms cancel first, which they do exactly."""
+    coarse, coarse_squares = tf.stop_gradient(sums.coarse), tf.stop_gradient(sums.coarse_squares)
+    origin = _leading_bits(tf.stop_gradient(divide(coarse, size)))
+    offset = divide((coarse - (at_origin := size * origin)) + sums.rest, size)
+    squares = divide((coarse_squares - at_origin * origin) + sums.rest_of_squares, size)
+    if holds_mean:  # The last term equals offset², but has no second derivative, as if the mean were a constant.
+        variance = squares - 2 * origin * offset - (held := tf.stop_gradient(offset)) * (2 * offset - held)
+    else:
+        variance = squares - (2 * origin + offset) * offset
+    variance -= tf.stop_gradient(tf.minimum(variance, 0))  # Rounding may go below 0.
+    return Moments(origin + offset, variance, size)
+
+
+def _leading_bits(wide: tf.Tensor) -> tf.Tensor:
+    """By a mask, since XLA may leave out a cast to a narrower type and back."""
+    return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(wide, tf.int64), -1 << (53 - _COARSE_BITS)), tf.float64)
 
 
 def _added(sums: Sequence[tf.Tensor], axes: Sequence[int], all_sum: AllSum | None) -> list[tf.Tensor]:

@@ -14,7 +14,7 @@ from towers.compiler.ir.values import Value
 from towers.compiler.rules.elementwise import ELEMENTWISE
 from towers.compiler.rules.products import HEAVY
 
-_FUSED = frozenset({*ELEMENTWISE, *VIEWS, "BiasAdd", "BroadcastTo", "Fill", "Select", "Tile", "Unpack"})
+_FUSED = frozenset({*ELEMENTWISE, *VIEWS, "BiasAdd", "Bitcast", "BroadcastTo", "Fill", "Select", "Tile", "Unpack"})
 _MAX_DEPTH = 6
 """How many ops may lie between a value and those that it is computed from again."""
 _ANY_LENGTH = 32
