@@ -75,7 +75,8 @@ class Step:
         """Builds the step. In one process, where it can be redone, the passes need not wait for the replicas' check."""
         state, fan_out = self._begin(tensors)
         if self.schedule.can_be_redone and not self.workers and tf.compat.v1.executing_eagerly_outside_functions():
-            self._run_optimistically(state, fan_out)
+            with callbacks_in_order(self.schedule.program.nodes):
+                self._run_optimistically(state, fan_out)
         else:
             self._run_phases(self.schedule, state, fan_out)
         self._finish()

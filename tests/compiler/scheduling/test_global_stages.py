@@ -9,6 +9,7 @@ from keras import optimizers
 import towers
 from tests.support.counting import work_on
 from tests.support.entry_points import built, dense_stack, plain_step, state_of, step_through
+from tests.support.gpu_compiler import compiles_something
 from tests.support.reference import assert_close, assert_replicas_equal, cpus
 from tests.support.twins import normal, same_as_tf_function
 
@@ -99,6 +100,21 @@ def test_a_failed_assertion_keeps_a_compiled_update_from_writing():
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
         step(np.where(np.arange(6)[:, None] == 5, 99, x).astype("f"), x)
     assert_close(state_of(model, optimizer), before, 0)
+
+
+def test_an_index_from_a_variable_is_not_compiled_in_as_a_constant():
+    def make():
+        with tf.device(DEVICES[0]):
+            count, total = tf.Variable(0, dtype=tf.int64), tf.Variable(0.0)
+
+        def step(x):
+            count.assign_add(1)
+            return total.assign_add(tf.tanh(tf.reduce_mean(x, 0)[count % 9] + total) / 2)
+
+        return step, lambda: [count, total]
+
+    step = same_as_tf_function(make, [(normal(6, 9),)] * 2, devices=DEVICES, xla="auto")
+    assert not compiles_something(lambda: step(normal(6, 9)))
 
 
 CHANGES = [

@@ -95,11 +95,14 @@ def _obstacle(function: Callable[..., Any], arguments: Sequence[Argument], platf
 
     def probe(witness: tf.Tensor) -> Any:
         number = witness + gen_xla_ops.xla_replica_id()  # Or XLA would work the constant out, at any cost.
+        # XLA may want a variable's value as a constant too. It takes a call's results to depend on all its arguments.
+        handles = {at: variable.handle for at, variable in variables.items()}
+        handles = handles and tf.function(lambda handles, other: handles, autograph=False)(handles, number)
 
         def argument(at: int, item: Argument) -> tf.Tensor:
             if isinstance(item, tf.TensorSpec):
                 return tf.broadcast_to(tf.raw_ops.Cast(x=number, DstT=item.dtype), item.shape)
-            return variables[at].handle if at in variables else tf.constant(item)
+            return handles[at] if at in handles else tf.constant(item)
 
         return function(*itertools.starmap(argument, enumerate(arguments)))
 
