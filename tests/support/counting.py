@@ -15,6 +15,7 @@ from unittest import mock
 import tensorflow as tf
 
 from tests.support.gpu_compiler import Program
+from tests.support.graphs import before
 from towers.compat.tensorflow.graphs import OpRecord
 from towers.compat.tensorflow.variables import held_by
 from towers.compiler.ir.inlining import FUNCTION_ATTRIBUTES, functions_of
@@ -125,10 +126,4 @@ def _entered(op):
 
 def _branches_before(op):
     """The host decides a branch, and so has to wait for the device that computes its condition."""
-    seen, pending = set(), [op]
-    while pending:
-        op = pending.pop()
-        new = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen
-        seen |= new
-        pending += new
-    return sum(each.type in BRANCHES | LOOPS for each in seen)
+    return sum(each.type in BRANCHES | LOOPS for each in before(op))

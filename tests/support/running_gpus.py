@@ -2,7 +2,7 @@
 
 TensorFlow's placer, partitioner, executor and allocator are the real ones, and so are each kernel's dtypes and
 host-memory rules. The arithmetic is the CPU's. There is no XLA, no cuDNN and no timing. TensorFlow's own ring
-stands in for NCCL.
+stands in for NCCL in towers' steps. `NcclAllReduce` is a float32 stand-in, whose bytes are not counted.
 
 The GPUs must exist before TensorFlow starts, so they are used in another process:
 
