@@ -41,7 +41,7 @@ def _capture_by_name(graph: tf.Graph) -> None:
     def capture(tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
         if tensor.dtype == tf.resource and not tf.is_symbolic_tensor(tensor):
             if tensor.ref() not in found:
-                found[tensor.ref()] = _by_name(graph, tensor)
+                found[tensor.ref()] = _by_name(graph, tensor, len(found))
             if found[tensor.ref()] is not None:
                 return found[tensor.ref()]
         return as_argument(tensor, *args, **kwargs)
@@ -69,22 +69,23 @@ def eager_function(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> 
     return functools.partial(optimized_once, functools.partial(call, function, captures=function.captured_inputs))
 
 
-def _by_name(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor | None:
+def _by_name(graph: tf.Graph, handle: tf.Tensor, number: int) -> tf.Tensor | None:
     """Finds nothing for a lookup table, an iterator, or a variable in another process."""
     is_local = handle.device.startswith(f"{context.context().host_address_space()}/")
     match = is_local and _VARIABLE.search(repr(handle))
     held: Sequence[Any] = getattr(handle._handle_data, "shape_and_type", ())
     if not match or len(held) != 1:
         return None
-    with (
-        graph.as_default(),
-        graph.name_scope("variables/"),
-        graph.control_dependencies(None),
-        graph.colocate_with(None, ignore_existing=True),
-        graph.device(handle.device),
-    ):
-        shape = tf.TensorShape(held[0].shape)
-        return tf.raw_ops.VarHandleOp(dtype=held[0].dtype, shape=shape, shared_name=match[1], container=match[2])
+    attr = tf.compat.v1.AttrValue
+    attrs = {"dtype": attr(type=held[0].dtype), "shape": attr(shape=held[0].shape)}
+    attrs |= {"shared_name": attr(s=match[1].encode()), "container": attr(s=match[2].encode())}
+    # There is one for each weight and slot, and `tf.raw_ops`, with the scopes that it needs, takes three times as long.
+    with graph.control_dependencies(None), graph.colocate_with(None, ignore_existing=True):
+        op = graph._create_op_internal(
+            "VarHandleOp", [], name=f"variables/{number}/", attrs=attrs, compute_device=False
+        )
+    op._set_device_from_string(handle.device)
+    return op.outputs[0]
 
 
 def _reaches_the_variable() -> bool:

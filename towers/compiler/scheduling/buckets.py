@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -84,8 +85,11 @@ class Bucket:
             pieces = _split(flat[:end], sizes[:aligned]) + _split(flat[end:], sizes[aligned:])
         else:
             pieces = _split(flat, sizes)
-        pairs = zip(pieces, self.items, strict=True)
-        return [piece if item.shape.rank == 1 else tf.reshape(piece, item.shape) for piece, item in pairs]
+        constant = functools.cache(lambda shape: tf.constant(shape.as_list(), tf.int32))
+        return [
+            piece if item.shape.rank == 1 else tf.raw_ops.Reshape(tensor=piece, shape=constant(item.shape))
+            for piece, item in zip(pieces, self.items, strict=True)
+        ]
 
     def packing_node(self) -> Node:
         if len(self.items) == 1:
