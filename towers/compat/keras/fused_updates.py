@@ -90,9 +90,9 @@ def _adam(optimizer: Any, scalar: Callable[[Any], tf.Tensor], learning_rate: Any
     def update(gradient: tf.Tensor, handle: tf.Tensor, index: int) -> None:
         m, v = optimizer._momentums[index].handle, optimizer._velocities[index].handle
         for name, rate in rates.items():
-            slot, target = (m, gradient) if name == "beta1" else (v, tf.square(gradient))
+            slot, target = (m, gradient) if name == "beta1" else (v, tf.raw_ops.Square(x=gradient))
             old = tf.raw_ops.ReadVariableOp(resource=slot, dtype=gradient.dtype)
-            tf.raw_ops.ResourceApplyGradientDescent(var=slot, alpha=rate, delta=old - target)
+            tf.raw_ops.ResourceApplyGradientDescent(var=slot, alpha=rate, delta=tf.raw_ops.Sub(x=old, y=target))
         tf.raw_ops.ResourceApplyAdam(var=handle, m=m, v=v, grad=gradient, **shared)
 
     return update
