@@ -79,7 +79,7 @@ def _by_name(graph: tf.Graph, handle: tf.Tensor, number: int) -> tf.Tensor | Non
     attr = tf.compat.v1.AttrValue
     attrs = {"dtype": attr(type=held[0].dtype), "shape": attr(shape=held[0].shape)}
     attrs |= {"shared_name": attr(s=match[1].encode()), "container": attr(s=match[2].encode())}
-    # There is one for each weight and slot, and `tf.raw_ops`, with the scopes that it needs, takes three times as long.
+    # There is one for each weight and slot, and `tf.raw_ops`, with the scopes that it needs, takes longer.
     with graph.control_dependencies(None), graph.colocate_with(None, ignore_existing=True):
         op = graph._create_op_internal(
             "VarHandleOp", [], name=f"variables/{number}/", attrs=attrs, compute_device=False

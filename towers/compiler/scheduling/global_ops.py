@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -17,6 +17,13 @@ from towers.compiler.scheduling.colocation import one_at_a_time
 from towers.compiler.scheduling.global_stages import GlobalStages
 from towers.compiler.scheduling.tower_program import Target
 from towers.core.pinning import home_of
+
+
+class Staged(NamedTuple):
+    """What runs on the variables themselves, and what a replica runs on its copies."""
+
+    at_home: list[Node]
+    on_replicas: list[Node]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,14 +57,13 @@ class GlobalOps:
         return is_asked and tf.compat.v1.executing_eagerly_outside_functions()
 
     @functools.cached_property
-    def staged(self) -> tuple[list[Node], list[Node]]:
-        """What runs on the variables themselves, and what a replica runs."""
+    def staged(self) -> Staged:
         nodes, repeated = self.nodes, dict(self.repeated)
         if self.target and self.is_compiled:
             nodes = GlobalStages(self.variables, self.target, repeated).of(nodes, self.results)
         if self.target and self.target.streams_weights:
             nodes = one_at_a_time(nodes)
-        return nodes, [repeated[node] for node in nodes if node in repeated]
+        return Staged(nodes, [repeated[node] for node in nodes if node in repeated])
 
     @functools.cached_property
     def replica_variables(self) -> dict[Value, Any]:

@@ -29,7 +29,7 @@ def by_copies(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
     if len(operands) == 1 or count * first.dtype.size < len(devices) * _LEAST_SLICE_BYTES or count > tf.int32.max:
         return _along_a_chain(operands, devices)
     sums = _reduce_scatter(operands, devices)
-    return [_on(device, _concatenated, sums, first.shape) for device in devices]
+    return [on_device(device, _concatenated, sums, first.shape) for device in devices]
 
 
 def added(operands: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -48,23 +48,23 @@ def to_host(operands: Operands, devices: Sequence[str], nccl: NcclGroup | None) 
     first = next(iter(operands.values()))
     if nccl:
         totals = enumerate(zip(devices, by_nccl(operands, nccl, next(nccl.names)), strict=True))
-        sums = [_on(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
+        sums = [on_device(device, _slices, total, len(devices))[index] for index, (device, total) in totals]
     else:
         sums = _reduce_scatter(operands, devices)
-    return _on(host_of(devices[0]), _concatenated, sums, first.shape)
+    return on_device(host_of(devices[0]), _concatenated, sums, first.shape)
 
 
 def from_host(value: tf.Tensor, devices: Sequence[str]) -> list[tf.Tensor]:
     """A broadcast, in which each GPU takes one slice from the host, and the rest from the other GPUs."""
-    slices = _on(host_of(devices[0]), _slices, value, len(devices))
+    slices = on_device(host_of(devices[0]), _slices, value, len(devices))
     # Grappler would take an identity away, and have every GPU read the host.
-    arrived = [_on(devices[index], lambda x: tf.raw_ops.Snapshot(input=x), x) for index, x in enumerate(slices)]
-    return [_on(device, _concatenated, arrived, value.shape) for device in devices]
+    arrived = [on_device(devices[index], lambda x: tf.raw_ops.Snapshot(input=x), x) for index, x in enumerate(slices)]
+    return [on_device(device, _concatenated, arrived, value.shape) for device in devices]
 
 
 def _reduce_scatter(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor]:
-    slices = [_on(devices[index], _slices, operand, len(devices)) for index, operand in operands.items()]
-    return [_on(device, added, own) for device, own in zip(devices, zip(*slices, strict=True), strict=True)]
+    slices = [on_device(devices[index], _slices, operand, len(devices)) for index, operand in operands.items()]
+    return [on_device(device, added, own) for device, own in zip(devices, zip(*slices, strict=True), strict=True)]
 
 
 def _slices(value: tf.Tensor, count: int) -> list[tf.Tensor]:
@@ -81,8 +81,8 @@ def _along_a_chain(operands: Operands, devices: Sequence[str]) -> list[tf.Tensor
     """Each tower adds its operand to the sum so far. The first is the last to do so."""
     *others, (_, total) = operands.items()
     for index, operand in reversed(others):
-        total = _on(devices[index], tf.add, total, operand)
-    return [_on(device, tf.identity, total) for device in devices]
+        total = on_device(devices[index], tf.add, total, operand)
+    return [on_device(device, tf.identity, total) for device in devices]
 
 
 def by_nccl(operands: Operands, group: NcclGroup, name: str, after: Sequence[tf.Operation] = ()) -> list[tf.Tensor]:
@@ -95,9 +95,9 @@ def by_nccl(operands: Operands, group: NcclGroup, name: str, after: Sequence[tf.
     if tf.compat.v1.executing_eagerly_outside_functions():
         return sums
     with tf.control_dependencies(sums):  # So that a Session that fetches one of them runs all.
-        return [_on(device, tf.identity, total) for device, total in zip(group.devices, sums, strict=True)]
+        return [on_device(device, tf.identity, total) for device, total in zip(group.devices, sums, strict=True)]
 
 
-def _on(device: str, make: Callable[..., Any], *inputs: Any) -> Any:
+def on_device(device: str, make: Callable[..., Any], *inputs: Any) -> Any:
     with tf.device(device):
         return make(*inputs)

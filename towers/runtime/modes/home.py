@@ -25,7 +25,7 @@ def run_at_home(ops: GlobalOps, values: Values) -> None:
     if any(map(is_split, ops.variables.values())):
         emit(on_table_shards(ops.nodes, ops.variables, ops.results), values)
     elif not (is_for_eager_calls_only() and _is_small_work_for_a_cpu(ops) and small_updates.PROBE.allows()):
-        emit(ops.staged[0], values)
+        emit(ops.staged.at_home, values)
     elif guard := _guarded_update(ops):
         _run_around(guard, ops, values)
     else:

@@ -29,7 +29,7 @@ from towers.core.pinning import home_of
 from towers.devices.kernels import can_hold_variable
 from towers.devices.names import host_of, parse_device, same_device
 from towers.errors import TowersError
-from towers.runtime.modes.all_reduce import by_copies, by_nccl, from_host, is_worth_slicing
+from towers.runtime.modes.all_reduce import by_copies, by_nccl, from_host, is_worth_slicing, on_device
 from towers.runtime.modes.central import CentralMode
 from towers.runtime.modes.copies import catch_up, copy_on, pass_on, refresh
 from towers.runtime.modes.fingerprints import are_current, can_be_watched, refresh_if_assigned, refresh_what_differs
@@ -123,7 +123,8 @@ class ReplicatedMode(CentralMode):
             # The first attempt must have finished, so that the two do not hold their activations at once.
             with tf.control_dependencies(tf.nest.flatten(first)):
                 refresh(self.copied)
-            redone = tf.nest.map_structure(lambda like, own: _identity_on(like.device, own), results, run(trusting))
+            second = run(trusting)
+            redone = tf.nest.map_structure(lambda like, own: on_device(like.device, tf.identity, own), results, second)
             with tf.device(host):
                 stale = tf.logical_not(stale)
             leave_results_in_place()
@@ -199,17 +200,12 @@ class ReplicatedMode(CentralMode):
             for variable in ops.replica_variables.values():
                 catch_up(variable, devices)
             refresh(ops.hyperparameters)  # So that a new learning rate needs no sync.
-            emit(ops.staged[0], values)  # Just as on the replicas, so that all round alike.
+            emit(ops.staged.at_home, values)  # Just as on the replicas, so that all round alike.
         else:
             super().run(ops, values, replicas)
         for device in devices:
             handles = {handle: copy_on(item, device).handle for handle, item in ops.replica_variables.items()}
-            emit(ops.staged[1], collections.ChainMap(replicas.setdefault(device, {}), handles, values), device)
+            emit(ops.staged.on_replicas, collections.ChainMap(replicas.setdefault(device, {}), handles, values), device)
         replicated = set(map(id, ops.replica_variables.values()))
         for variable in ops.written:
             pass_on(variable, apart_from=devices if id(variable) in replicated else ())
-
-
-def _identity_on(device: str, tensor: tf.Tensor) -> tf.Tensor:
-    with tf.device(device):
-        return tf.identity(tensor)
